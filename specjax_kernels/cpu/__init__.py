@@ -1,0 +1,19 @@
+"""Native CPU kernels, called through `jax.ffi`."""
+
+from specjax_kernels.backend import Backend
+from specjax_kernels.cpu import library, ops, tiling
+
+__all__ = ["CpuBackend", "library"]
+
+
+class CpuBackend(Backend):
+    load_weight = staticmethod(tiling.load_weight)
+    embed = staticmethod(ops.embed)
+    rms_norm = staticmethod(ops.rms_norm)
+    linear = staticmethod(ops.linear)
+    split_heads = staticmethod(ops.split_heads)
+    new_cache = staticmethod(ops.new_cache)
+    write_cache = staticmethod(ops.write_cache)
+    paged_attention = staticmethod(ops.paged_attention)
+    sample = staticmethod(ops.sample)
+    top_logprobs = staticmethod(ops.top_logprobs)

@@ -1,0 +1,185 @@
+// Causal attention over the paged cache, and the writes to it.
+//
+// The cache starts uninitialised: keys past a sequence's end are read but masked, and values
+// past it are never read.
+#pragma once
+
+#include "kernels.h"
+#include "pool.h"
+#include "vector_math.h"
+
+namespace specjax {
+namespace {
+
+constexpr int kQueryRows = 24;  // (token, head) pairs that share one pass over a head's pages.
+constexpr int kSpan = kColumns * kLanes;
+static_assert(kSpan % kPage == 0);
+
+INLINE F load_cached(const float* from) { return load<F>(from); }
+INLINE F load_cached(const Half* from) { return load_half(from); }
+INLINE void put(float& to, float x) { to = x; }
+INLINE void put(Half& to, float x) { to = to_half(min(max(x, -65504.0f), 65504.0f)); }
+
+template <class Stored>
+void write_head(const WriteArgs& a, int head) {
+  const int dim = a.cache.dim;
+  for (int64_t row = 0; row < a.rows; ++row) {
+    if (a.places[row] < 0) continue;
+    const int64_t page = (int64_t{a.places[row] / kPage} * a.cache.kv_heads + head) * kPage * dim;
+    const int64_t offset = a.places[row] % kPage, from = (row * a.cache.kv_heads + head) * dim;
+    Stored* keys = static_cast<Stored*>(a.cache.keys) + page + offset;
+    Stored* values = static_cast<Stored*>(a.cache.values) + page + offset * dim;
+    for (int d = 0; d < dim; ++d) put(keys[d * kPage], a.k[from + d]);
+    for (int d = 0; d < dim; ++d) put(values[d], a.v[from + d]);
+  }
+}
+
+void write_cache(const WriteArgs& a) {
+  parallel_for(a.cache.kv_heads,
+               [&](int head) { a.cache.half ? write_head<Half>(a, head) : write_head<float>(a, head); });
+}
+
+// One KV head of one sequence.
+template <class Stored>
+struct HeadPages {
+  const Stored *keys, *values;
+  const int32_t* table;
+  int64_t page_step;
+  int last_page, dim;
+
+  INLINE int64_t find(int position) const { return table[min(position / kPage, last_page)] * page_step; }
+};
+
+// scores[t][start .. start + kSpan) = q[t] . keys, for T rows.
+template <int T, class Stored>
+INLINE void score_span(const HeadPages<Stored>& pages, int start, const float* q, float* scores, int stride) {
+  const Stored *keys[kColumns], *next[kColumns];
+  UNROLL for (int c = 0; c < kColumns; ++c) {
+    const int position = start + c * kLanes;
+    keys[c] = pages.keys + pages.find(position) + position % kPage;
+    // The last span fetches the first values instead.
+    next[c] = (position + kSpan) / kPage <= pages.last_page ? pages.keys + pages.find(position + kSpan)
+                                                            : pages.values + pages.find(c * kLanes);
+  }
+  F tile[T][kColumns] = {};
+  for (int d = 0; d < pages.dim; ++d) {
+    F k[kColumns];
+    UNROLL for (int c = 0; c < kColumns; ++c) {
+      if (c * kLanes % kPage == 0) __builtin_prefetch(next[c] + d * kPage);
+      k[c] = load_cached(keys[c] + d * kPage);
+    }
+    UNROLL for (int t = 0; t < T; ++t) {
+      UNROLL for (int c = 0; c < kColumns; ++c) tile[t][c] = fma(splat(q[t * pages.dim + d]), k[c], tile[t][c]);
+    }
+  }
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int c = 0; c < kColumns; ++c) store(scores + t * stride + start + c * kLanes, tile[t][c]);
+  }
+}
+
+// sums[t][first .. first + kSpan) += weights[t] . values, over positions start .. end of one page.
+template <int T, class Stored>
+INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int first, const float* weights,
+                     int stride, float* sums) {
+  int columns[kColumns];  // A head narrower than the tile repeats its last vector.
+  F tile[T][kColumns];
+  UNROLL for (int c = 0; c < kColumns; ++c) {
+    columns[c] = min(first + c * kLanes, pages.dim - kLanes);
+    UNROLL for (int t = 0; t < T; ++t) tile[t][c] = load<F>(sums + t * pages.dim + columns[c]);
+  }
+  const Stored* values = pages.values + pages.find(start);
+  const Stored* next = pages.values + pages.find(start + 3 * kPage);
+  for (int position = start; position < end; ++position, values += pages.dim, next += pages.dim) {
+    F v[kColumns];
+    UNROLL for (int c = 0; c < kColumns; ++c) {
+      if (c * kLanes * sizeof(Stored) % 64 == 0) __builtin_prefetch(next + columns[c]);
+      v[c] = load_cached(values + columns[c]);
+    }
+    UNROLL for (int t = 0; t < T; ++t) {
+      UNROLL for (int c = 0; c < kColumns; ++c) tile[t][c] = fma(splat(weights[t * stride + position]), v[c], tile[t][c]);
+    }
+  }
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int c = 0; c < kColumns; ++c) store(sums + t * pages.dim + columns[c], tile[t][c]);
+  }
+}
+
+// Turns the first `visible` scores into unnormalised weights, the rest into 0. Returns their sum.
+INLINE float soften(float* scores, int visible, int padded) {
+  for (int i = visible; i < padded; ++i) scores[i] = -kInfinity;
+  const float peak = largest(scores, padded);
+  F total{};
+  for (int i = 0; i < padded; i += kLanes) {
+    const F weights = exp(load<F>(scores + i) - peak);
+    store(scores + i, weights);
+    total += weights;
+  }
+  return sum_lanes(total);
+}
+
+// Rows first .. first + kQueryRows of a sequence's (token, query head) pairs on one KV head.
+template <class Stored>
+void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
+  const int dim = a.cache.dim, group = a.heads / a.cache.kv_heads;
+  const int rows = min(kQueryRows, a.counts[slot] * group - first);
+  const auto visible = [&](int row) { return a.lengths[slot] - a.counts[slot] + (first + row) / group + 1; };
+  const auto place = [&](int row) {
+    const int64_t token = a.starts[slot] + (first + row) / group;
+    return (token * a.heads + kv_head * group + (first + row) % group) * dim;
+  };
+  const int length = visible(rows - 1), stride = round_up(length, kSpan) + kPage;
+  const HeadPages<Stored> pages{static_cast<const Stored*>(a.cache.keys) + kv_head * kPage * dim,
+                                static_cast<const Stored*>(a.cache.values) + kv_head * kPage * dim,
+                                a.table + int64_t{slot} * a.table_width,
+                                int64_t{a.cache.kv_heads} * kPage * dim,
+                                (length - 1) / kPage,
+                                dim};
+
+  auto* q = static_cast<float*>(scratch(Scope::kItem, rows * (2 * dim + stride) * sizeof(float)));
+  float *sums = q + rows * dim, *scores = sums + rows * dim, totals[kQueryRows];
+  std::memset(sums, 0, rows * dim * sizeof(float));
+  for (int row = 0; row < rows; ++row) {
+    for (int d = 0; d < dim; d += kLanes) store(q + row * dim + d, load<F>(a.q + place(row) + d) * a.scale);
+  }
+  for (int start = 0; start < length; start += kSpan) {
+    for (int row = 0; row < rows; row += kTokens) {
+      with_count(rows - row, [&](auto count) {
+        score_span<count.value>(pages, start, q + row * dim, scores + row * stride, stride);
+      });
+    }
+  }
+  for (int row = 0; row < rows; ++row) totals[row] = soften(scores + row * stride, visible(row), round_up(length, kLanes));
+  for (int start = 0; start < length; start += kPage) {
+    for (int row = 0; row < rows; row += kTokens) {
+      for (int d = 0; d < dim; d += kSpan) {
+        with_count(rows - row, [&](auto count) {
+          mix_page<count.value>(pages, start, min(start + kPage, length), d, scores + row * stride, stride,
+                                sums + row * dim);
+        });
+      }
+    }
+  }
+  for (int row = 0; row < rows; ++row) {
+    for (int d = 0; d < dim; d += kLanes) store(a.out + place(row) + d, load<F>(sums + row * dim + d) / totals[row]);
+  }
+}
+
+void attention(const AttentionArgs& a) {
+  struct Tile {
+    int slot, first;
+  };
+  const int group = a.heads / a.cache.kv_heads;
+  int count = 0;
+  for (int slot = 0; slot < a.slots; ++slot) count += divide_up(a.counts[slot] * group, kQueryRows);
+  auto* tiles = static_cast<Tile*>(scratch(Scope::kCall, count * sizeof(Tile)));
+  for (int slot = 0, i = 0; slot < a.slots; ++slot) {
+    for (int first = 0; first < a.counts[slot] * group; first += kQueryRows) tiles[i++] = {slot, first};
+  }
+  parallel_for(count * a.cache.kv_heads, [&](int item) {
+    const auto [slot, first] = tiles[item % count];
+    a.cache.half ? attend<Half>(a, slot, item / count, first) : attend<float>(a, slot, item / count, first);
+  });
+}
+
+}  // namespace
+}  // namespace specjax

@@ -1,0 +1,134 @@
+// The XLA custom calls: unpack buffers, call the active kernel. ops.py is the other side.
+//
+// An absent optional operand arrives as an empty buffer. `live` counts the rows to compute.
+#include "xla/ffi/api/ffi.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "dispatch.h"
+
+namespace specjax {
+namespace {
+
+namespace ffi = xla::ffi;
+using Any = ffi::AnyBuffer;
+using Floats = ffi::Buffer<ffi::F32>;
+using Ints = ffi::Buffer<ffi::S32>;
+using Words = ffi::Buffer<ffi::U32>;
+template <class Buffer>
+using Out = ffi::Result<Buffer>;
+
+template <class Buffer>
+int size(const Buffer& buffer, int axis) {
+  return static_cast<int>(buffer.dimensions()[axis]);
+}
+
+const float* optional(const Floats& buffer) { return buffer.element_count() ? buffer.typed_data() : nullptr; }
+
+int live_rows(const Ints& live, int rows) { return std::clamp(*live.typed_data(), 0, rows); }
+
+template <class Buffer>
+auto* zeroed(Out<Buffer>& buffer) {
+  std::memset(buffer->untyped_data(), 0, buffer->size_bytes());
+  return buffer->typed_data();
+}
+
+Matrix matrix(int32_t format, const Any& data, const Any& scales, int outputs, int inputs) {
+  return {static_cast<Format>(format), static_cast<const uint8_t*>(data.untyped_data()),
+          static_cast<const uint8_t*>(scales.untyped_data()), size(data, 0), size(data, 1), outputs, inputs};
+}
+
+CacheLayer cache_layer(const Any& keys, const Any& values, const Ints& layer) {
+  const size_t offset = keys.size_bytes() / size(keys, 0) * *layer.typed_data();
+  return {static_cast<char*>(keys.untyped_data()) + offset, static_cast<char*>(values.untyped_data()) + offset,
+          keys.element_type() == ffi::F16, size(keys, 2), size(keys, 3)};
+}
+
+ffi::Error linear(Floats x, Any data, Any scales, Floats norm, Floats bias, Floats residual, Ints live,
+                  Out<Floats> out, int32_t format, float eps, bool gated) {
+  active_kernels().linear({matrix(format, data, scales, size(*out, 1), size(x, 1) / (gated ? 2 : 1)),
+                           x.typed_data(), optional(norm), optional(bias), optional(residual), eps, gated,
+                           live_rows(live, size(x, 0)), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error embed(Ints tokens, Any data, Any scales, Ints live, Out<Floats> out, int32_t format, int32_t vocab) {
+  active_kernels().embed({matrix(format, data, scales, vocab, size(*out, 1)), tokens.typed_data(),
+                          live_rows(live, size(tokens, 0)), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error rms_norm(Floats x, Floats weight, Ints live, Out<Floats> out, float eps) {
+  active_kernels().rms_norm(
+      {x.typed_data(), weight.typed_data(), eps, live_rows(live, size(x, 0)), size(x, 1), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error split_heads(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm, Ints live,
+                       Out<Floats> q, Out<Floats> k, Out<Floats> v, float eps) {
+  active_kernels().split_heads({qkv.typed_data(), frequencies.typed_data(), optional(q_norm), optional(k_norm),
+                                positions.typed_data(), eps, live_rows(live, size(qkv, 0)), size(*q, 1),
+                                size(*k, 1), size(*q, 2), q->typed_data(), k->typed_data(), v->typed_data()});
+  return ffi::Error::Success();
+}
+
+// Leaves its results untouched, so the system backs a page of the cache only once it is used.
+ffi::Error allocate(Out<Any>, Out<Any>) { return ffi::Error::Success(); }
+
+// The results alias the first two operands.
+ffi::Error write_cache(Any, Any, Ints layer, Floats k, Floats v, Ints places, Out<Any> keys, Out<Any> values) {
+  active_kernels().write_cache(
+      {cache_layer(*keys, *values, layer), k.typed_data(), v.typed_data(), places.typed_data(), size(k, 0)});
+  return ffi::Error::Success();
+}
+
+ffi::Error attention(Floats q, Any keys, Any values, Ints layer, Ints table, Ints starts, Ints counts,
+                     Ints lengths, Out<Floats> out, float scale) {
+  active_kernels().attention({cache_layer(keys, values, layer), q.typed_data(), table.typed_data(),
+                              starts.typed_data(), counts.typed_data(), lengths.typed_data(), scale,
+                              size(table, 0), size(table, 1), size(q, 1), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error sample(Floats logits, Floats temperature, Ints top_k, Floats top_p, Floats min_p, Words keys,
+                  Ints live, Out<Ints> tokens, Out<Floats> cutoffs) {
+  active_kernels().sample({logits.typed_data(), temperature.typed_data(), top_p.typed_data(), min_p.typed_data(),
+                           top_k.typed_data(), keys.typed_data(), live_rows(live, size(logits, 0)),
+                           size(logits, 1), zeroed(tokens), zeroed(cutoffs)});
+  return ffi::Error::Success();
+}
+
+ffi::Error logprobs(Floats logits, Ints tokens, Out<Ints> ids, Out<Floats> values, Out<Ints> ranks) {
+  active_kernels().logprobs({logits.typed_data(), tokens.typed_data(), size(logits, 0), size(logits, 1),
+                             size(*ids, 1) - 1, zeroed(ids), zeroed(ranks), zeroed(values)});
+  return ffi::Error::Success();
+}
+
+}  // namespace
+
+#define HANDLER(name, binding)                                                          \
+  SPECJAX_EXPORT XLA_FFI_Error* specjax_##name(XLA_FFI_CallFrame* frame) {              \
+    static auto* const handler = ffi::Ffi::Bind() binding.To(name).release();           \
+    return handler->Call(frame);                                                        \
+  }
+
+// clang-format off
+HANDLER(linear, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
+                .Ret<Floats>().Attr<int32_t>("format").Attr<float>("eps").Attr<bool>("gated"))
+HANDLER(embed, .Arg<Ints>().Arg<Any>().Arg<Any>().Arg<Ints>()
+               .Ret<Floats>().Attr<int32_t>("format").Attr<int32_t>("vocab"))
+HANDLER(rms_norm, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Floats>().Attr<float>("eps"))
+HANDLER(split_heads, .Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
+                     .Ret<Floats>().Ret<Floats>().Ret<Floats>().Attr<float>("eps"))
+HANDLER(allocate, .Ret<Any>().Ret<Any>())
+HANDLER(write_cache, .Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
+                     .Ret<Any>().Ret<Any>())
+HANDLER(attention, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
+                   .Ret<Floats>().Attr<float>("scale"))
+HANDLER(sample, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Words>().Arg<Ints>()
+                .Ret<Ints>().Ret<Floats>())
+HANDLER(logprobs, .Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>().Ret<Ints>())
+// clang-format on
+
+}  // namespace specjax

@@ -1,0 +1,75 @@
+// How each weight format is read. One block of a tile (kTileRows x kBlock weights) is kLines
+// lines; a line holds the same few inputs for each of the tile's rows, side by side.
+#pragma once
+
+#include "kernels.h"
+#include "vector_math.h"
+
+namespace specjax {
+namespace {
+
+// Float formats give the weights of input `i` of a line.
+struct Float32 {
+  static constexpr bool kQuantised = false;
+  static constexpr int kLaneBytes = 4, kLines = 32, kScaleBytes = 0;
+  static INLINE F weights(const uint8_t* line, int) { return load<F>(line); }
+};
+
+struct Float16 {
+  static constexpr bool kQuantised = false;
+  static constexpr int kLaneBytes = 2, kLines = 32, kScaleBytes = 0;
+  static INLINE F weights(const uint8_t* line, int) { return load_half(line); }
+};
+
+struct Bfloat16 {
+  static constexpr bool kQuantised = false;
+  static constexpr int kLaneBytes = 4, kLines = 16, kScaleBytes = 0;
+  static INLINE F weights(const uint8_t* line, int i) {
+    const U pair = load<U>(line);
+    return (F)(i == 0 ? pair << 16 : pair & 0xffff0000u);
+  }
+};
+
+// Quantised formats give inputs 4i .. 4i + 3 of a line, as bytes offset by 128.
+struct Int8 {
+  static constexpr bool kQuantised = true;
+  static constexpr int kLaneBytes = 4, kLines = 8, kScaleBytes = 2;
+  static INLINE U weights(const uint8_t* line, int) { return load<U>(line); }
+  static INLINE F scales(const uint8_t* from) { return load_half(from); }
+};
+
+struct Mxfp4 {
+  static constexpr bool kQuantised = true;
+  static constexpr int kLaneBytes = 4, kLines = 4, kScaleBytes = 1;
+  // Twice each e2m1 value is an integer; the scale is halved to match.
+  static constexpr uint8_t kDoubled[16] = {128, 129, 130, 131, 132, 134, 136, 140,
+                                           128, 127, 126, 125, 124, 122, 120, 116};
+  static INLINE U weights(const uint8_t* line, int i) {
+    return lookup(kDoubled, load<U>(line) >> (4 * i) & 0x0f0f0f0fu);
+  }
+  static INLINE F scales(const uint8_t* from) { return (F)(widen_bytes(from) << 23) * 0.5f; }
+};
+
+template <class Fmt>
+constexpr int kLineBytes = Fmt::kLaneBytes * kTileRows;
+
+template <class Fmt>
+constexpr int kBlockBytes = kLineBytes<Fmt> * Fmt::kLines;
+
+// Calls of weights() that one line answers.
+template <class Fmt>
+constexpr int kPerLine = kBlock / Fmt::kLines / (Fmt::kQuantised ? 4 : 1);
+
+template <class Body>
+INLINE void with_format(Format format, const Body& body) {
+  switch (format) {
+    case Format::kFloat32: return body(Float32{});
+    case Format::kFloat16: return body(Float16{});
+    case Format::kBfloat16: return body(Bfloat16{});
+    case Format::kInt8: return body(Int8{});
+    case Format::kMxfp4: return body(Mxfp4{});
+  }
+}
+
+}  // namespace
+}  // namespace specjax

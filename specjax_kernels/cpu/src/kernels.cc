@@ -1,0 +1,11 @@
+// Compiled once for each instruction set, which SPECJAX_ISA names.
+#include "attention.h"
+#include "linear.h"
+#include "rows.h"
+#include "sampling.h"
+
+namespace specjax {
+
+const Kernels SPECJAX_ISA = {linear, embed, rms_norm, split_heads, write_cache, attention, sample, logprobs};
+
+}  // namespace specjax

@@ -1,0 +1,111 @@
+// The arguments of each CPU kernel, and the table of kernels that each instruction set provides.
+//
+// Every kernel sums a token's terms in an order that does not depend on the other tokens of the
+// call. That is what makes a verified block bit-identical to one token at a time.
+#pragma once
+
+#include <cstdint>
+
+namespace specjax {
+
+constexpr int kTileRows = 16;  // Output rows that are interleaved in memory.
+constexpr int kStreams = 4;    // Tiles read at once: one stream alone cannot fill the memory bus.
+constexpr int kBlock = 32;     // Inputs that share a quantisation scale.
+constexpr int kPage = 16;      // Tokens in a page of the KV cache.
+
+// In the order of FORMATS in weights.py.
+enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kMxfp4 };
+
+// A weight matrix as laid out by tiling.py.
+struct Matrix {
+  Format format;
+  const uint8_t* data;
+  const uint8_t* scales;
+  int tiles, blocks, outputs, inputs;
+};
+
+struct LinearArgs {
+  Matrix weight;
+  const float *x, *norm, *bias, *residual;  // All but x may be null.
+  float eps;
+  bool gated;
+  int rows;
+  float* out;
+};
+
+struct EmbedArgs {
+  Matrix weight;
+  const int32_t* tokens;
+  int rows;
+  float* out;
+};
+
+struct NormArgs {
+  const float *x, *weight;
+  float eps;
+  int rows, width;
+  float* out;
+};
+
+struct HeadsArgs {
+  const float *qkv, *frequencies, *q_norm, *k_norm;  // The norms may be null.
+  const int32_t* positions;
+  float eps;
+  int rows, heads, kv_heads, dim;
+  float *q, *k, *v;
+};
+
+// One layer of the cache: keys are [page, head, dim, kPage], values [page, head, kPage, dim].
+struct CacheLayer {
+  void *keys, *values;
+  bool half;
+  int kv_heads, dim;
+};
+
+struct WriteArgs {
+  CacheLayer cache;
+  const float *k, *v;
+  const int32_t* places;  // page * kPage + offset, or negative to skip the row.
+  int rows;
+};
+
+struct AttentionArgs {
+  CacheLayer cache;
+  const float* q;
+  const int32_t *table, *starts, *counts, *lengths;
+  float scale;
+  int slots, table_width, heads;
+  float* out;
+};
+
+struct SampleArgs {
+  const float *logits, *temperature, *top_p, *min_p;
+  const int32_t* top_k;
+  const uint32_t* keys;
+  int rows, vocab;
+  int32_t* tokens;
+  float* cutoffs;
+};
+
+struct LogprobsArgs {
+  const float* logits;
+  const int32_t* tokens;  // Negative to skip the row.
+  int rows, vocab, top;
+  int32_t *ids, *ranks;
+  float* logprobs;
+};
+
+struct Kernels {
+  void (*linear)(const LinearArgs&);
+  void (*embed)(const EmbedArgs&);
+  void (*rms_norm)(const NormArgs&);
+  void (*split_heads)(const HeadsArgs&);
+  void (*write_cache)(const WriteArgs&);
+  void (*attention)(const AttentionArgs&);
+  void (*sample)(const SampleArgs&);
+  void (*logprobs)(const LogprobsArgs&);
+};
+
+extern const Kernels portable, avx2, avx512, neon;
+
+}  // namespace specjax

@@ -1,0 +1,47 @@
+"""The weight layout that the CPU kernels read (see src/formats.h).
+
+Data is `[tile, block, line, row, lane]`: 16 rows side by side, each with the few inputs that fill one
+lane of a vector. Scales are `[tile, block, row]`.
+"""
+
+from __future__ import annotations
+
+import math
+import mmap
+
+import numpy as np
+
+from specjax_kernels.weights import BLOCK, Encoded, Format, Weight, convert_in_chunks, encode
+
+TILE_ROWS, STREAMS = 16, 4
+
+
+def _tile(rows: np.ndarray, format: Format) -> Encoded:
+    data, scales = encode(rows, format)
+    tiles, blocks = len(rows) // TILE_ROWS, -(-rows.shape[1] // BLOCK)
+    if format == "int8":
+        data = data.view(np.uint8) ^ 128
+    elif format == "mxfp4":  # Low nibbles hold a lane's first four inputs, high nibbles the next four.
+        codes = np.stack([data & 15, data >> 4], axis=-1).reshape(-1, 2, 4)
+        data = codes[:, 0] | codes[:, 1] << 4
+    lanes = np.ascontiguousarray(data).reshape(len(rows), -1).view(np.uint16 if format == "float16" else np.uint32)
+    return (
+        lanes.reshape(tiles, TILE_ROWS, blocks, -1).transpose(0, 2, 3, 1),
+        scales.reshape(tiles, TILE_ROWS, scales.shape[1]).swapaxes(1, 2),
+    )
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Page-aligned memory, which JAX adopts without a copy, in huge pages where the system has them."""
+    count = math.prod(shape)
+    memory = mmap.mmap(-1, max(count * dtype.itemsize, 1), flags=mmap.MAP_PRIVATE)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype, count).reshape(shape)
+
+
+def load_weight(matrix: np.ndarray, format: Format) -> Weight:
+    padding = -len(matrix) % (TILE_ROWS * STREAMS)
+    padded = np.pad(matrix, ((0, padding), (0, 0))) if padding else matrix
+    data, scales = convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)
+    return Weight(data, scales, format, matrix.shape)

@@ -1,0 +1,92 @@
+"""Finding the device, and the fastest backend for it."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+from pathlib import Path
+
+import jax
+
+from specjax_kernels import cpu
+from specjax_kernels.backend import Backend
+
+# Platform -> its name, the driver's device file, and how to install its JAX plugin.
+_GPUS = {
+    "rocm": ("ROCm", "/dev/kfd", "install ROCm 7, then run `pip install '.[rocm]'` in the specjax folder"),
+    "cuda": ("CUDA", "/dev/nvidiactl", "run `pip install '.[cuda]'` in the specjax folder"),
+}
+
+
+class PlatformError(RuntimeError):
+    """The device or the kernels that were asked for are not there."""
+
+
+def _find_device() -> jax.Device:
+    asked = os.environ.get("JAX_PLATFORMS", "")
+    try:
+        return jax.devices()[0]
+    except (RuntimeError, AssertionError) as error:  # JAX asserts when it has skipped every platform.
+        wanted = [gpu for key, gpu in _GPUS.items() if key in asked.split(",")]
+        if not wanted:
+            raise PlatformError(f"JAX could not start its device: {error}") from error
+        name, _, remedy = wanted[0]
+        raise PlatformError(
+            f"JAX_PLATFORMS={asked} asks for {name}, but JAX found no {name} device. "
+            f"On a machine with such a GPU, {remedy}. To run on the CPU, unset JAX_PLATFORMS."
+        ) from error
+
+
+def _unused_gpu_notice() -> str | None:
+    if os.environ.get("JAX_PLATFORMS") == "cpu":
+        return None
+    for key, (name, device_file, remedy) in _GPUS.items():
+        if any(found.name.startswith(f"jax-{key}") for found in _plugins()):
+            return f"JAX's {name} plugin is installed but found no GPU, so specjax runs on the CPU."
+        if Path(device_file).exists():
+            return f"This machine has a {name} driver, but specjax runs on the CPU. To use the GPU, {remedy}."
+    return None
+
+
+def _plugins() -> list[importlib.metadata.Distribution]:
+    return [entry.dist for entry in importlib.metadata.entry_points(group="jax_plugins") if entry.dist]
+
+
+def select_backend(reference: bool = False) -> Backend:
+    """Pallas on a GPU, the native kernels on a CPU, and otherwise (or if asked) plain XLA."""
+    device = _find_device()
+    on_host = device.platform == "cpu"
+    if reference or device.platform not in ("cpu", "gpu"):
+        return Backend(on_host=on_host)
+    if not on_host:
+        from specjax_kernels.gpu import PallasBackend  # Pallas is slow to import.
+
+        return PallasBackend("Pallas attention, XLA for the rest", on_host=False)
+    try:
+        description = cpu.library.start()
+    except cpu.library.NotBuilt as error:
+        return Backend(
+            notice=f"The CPU kernels are missing ({error}), so specjax runs on the XLA reference: several "
+            "times slower, with little or no gain from speculation, and near-ties may depend on the batch. "
+            "Install g++ or clang++, then reinstall specjax with `pip install --force-reinstall --no-deps "
+            "--no-cache-dir .`"
+        )
+    except ValueError as error:
+        raise PlatformError(str(error)) from error
+    return cpu.CpuBackend(description, skips_padding=True, notice=_unused_gpu_notice())
+
+
+def describe_devices() -> list[str]:
+    if _find_device().platform == "cpu":
+        info = Path("/proc/cpuinfo")
+        lines = info.read_text().splitlines() if info.exists() else []
+        names = [line.split(":", 1)[1].strip() for line in lines if line.startswith("model name")]
+        return [names[0] if names else platform.processor() or platform.machine()]
+    return [device.device_kind for device in jax.devices()]
+
+
+def describe_platform() -> str:
+    """`cpu`, or the GPU runtime and its version."""
+    device = _find_device()
+    return "cpu" if device.platform == "cpu" else " ".join(device.client.platform_version.split())

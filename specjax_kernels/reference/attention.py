@@ -1,0 +1,71 @@
+"""The paged cache and causal attention over it."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from specjax_kernels.paging import PAGE_SIZE, KVPages, Sequences, tile_queries
+
+MASKED = -1e30
+_TILE_ROWS, _PAGES_PER_STEP = 32, 4
+
+Softmax = tuple[Array, Array, Array]  # A running softmax: the peak, the sum of weights, the weighted sum.
+
+
+def new_cache(layers: int, pages: int, kv_heads: int, dim: int, dtype: DTypeLike) -> KVPages:
+    return KVPages(*(jnp.zeros(shape, dtype) for shape in KVPages.shapes(layers, pages, kv_heads, dim)))
+
+
+def write_cache(
+    cache: KVPages,
+    layer: Int[Array, ""],
+    k: Float[Array, "T kv_heads dim"],
+    v: Float[Array, "T kv_heads dim"],
+    places: Int[Array, " T"],
+) -> KVPages:
+    """Store row `t` at `places[t]`, which is `page * PAGE_SIZE + offset`, or negative to skip it."""
+    page, offset, zero = places // PAGE_SIZE, places % PAGE_SIZE, jnp.zeros_like(places)
+    # Indexing all five axes in order keeps XLA from transposing, and so copying, the cache.
+    axes = jax.lax.ScatterDimensionNumbers((1, 2, 3, 4, 5), (), (0, 1, 2, 3, 4))
+
+    def put(pages: Array, index: list[Array], rows: Array) -> Array:
+        most = float(jnp.finfo(pages.dtype).max)
+        rows = rows.clip(-most, most).astype(pages.dtype)[:, None, None]
+        return jax.lax.scatter(pages, jnp.stack([zero + layer, page, zero, *index], 1), rows, axes, mode="drop")
+
+    return KVPages(
+        put(cache.keys, [zero, offset], k[:, :, :, None]), put(cache.values, [offset, zero], v[:, :, None, :])
+    )
+
+
+def start_softmax(shape: tuple[int, ...]) -> Softmax:
+    return jnp.full(shape[:-1], MASKED, jnp.float32), jnp.zeros(shape[:-1]), jnp.zeros(shape)
+
+
+def paged_attention(
+    q: Float[Array, "T heads dim"], cache: KVPages, layer: Int[Array, ""], seqs: Sequences, *, scale: float
+) -> Float[Array, "T heads dim"]:
+    """Attend from each query to its sequence's cached positions, up to and including its own."""
+    tiles = tile_queries(q, cache.keys.shape[2], seqs, _TILE_ROWS)
+    span = _PAGES_PER_STEP * PAGE_SIZE
+
+    def visit(step: Array, state: Softmax) -> Softmax:
+        peak, total, out = state
+        pages = seqs.table[tiles.slots[:, None], step * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)]
+        k, v = (array[layer, pages].astype(q.dtype) for array in cache)
+        options = {"precision": "highest", "preferred_element_type": jnp.float32}
+        scores = jnp.einsum("nhrd,nphds->nhrps", tiles.q, k, **options).reshape(*peak.shape, span) * scale
+        scores = jnp.where(step * span + jnp.arange(span) < tiles.visible[:, None, :, None], scores, MASKED)
+        new_peak = jnp.maximum(peak, scores.max(axis=-1))
+        weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
+        by_page = weights.astype(q.dtype).reshape(*peak.shape, -1, PAGE_SIZE)
+        update = jnp.einsum("nhrps,nphsd->nhrd", by_page, v, **options)
+        return new_peak, total * decay + weights.sum(axis=-1), out * decay[..., None] + update
+
+    steps = -(-tiles.visible.max() // span)
+    _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax(tiles.q.shape))
+    return tiles.restore(out / jnp.maximum(total, 1)[..., None]).astype(q.dtype)

@@ -1,0 +1,89 @@
+"""The ops that treat each token by itself."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import DTypeLike
+from jaxtyping import Float, Int
+
+from specjax_kernels.weights import Format, Weight, convert_in_chunks, decode, encode
+
+
+class Norm(NamedTuple):
+    """The parameters of an RMS norm."""
+
+    weight: Float[Array, " D"]
+    eps: float
+
+
+def load_weight(matrix: np.ndarray, format: Format) -> Weight:
+    """Convert an `[outputs, inputs]` matrix to `format` and put it on the device."""
+    data, scales = convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty)
+    return Weight(data, scales, format, matrix.shape)
+
+
+def embed(tokens: Int[Array, " T"], table: Weight, dtype: DTypeLike, *, live: Array) -> Float[Array, "T D"]:
+    scales = None if table.scales is None else table.scales[tokens]
+    return decode(table.data[tokens], scales, table.format, table.shape[1]).astype(dtype)
+
+
+def rms_norm(x: Float[Array, "T D"], norm: Norm, *, live: Array) -> Float[Array, "T D"]:
+    wide = x.astype(jnp.float32)
+    scale = jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + norm.eps)
+    return (wide * scale * norm.weight).astype(x.dtype)
+
+
+def linear(
+    x: Float[Array, "T D"],
+    weight: Weight,
+    *,
+    live: Array,
+    gated: bool = False,
+    norm: Norm | None = None,
+    bias: Float[Array, " O"] | None = None,
+    residual: Float[Array, "T O"] | None = None,
+    dtype: DTypeLike | None = None,
+) -> Float[Array, "T O"]:
+    """`norm(gate(x)) @ weight.T + bias + residual`, in `dtype` or that of `x`.
+
+    A gated `x` is twice as wide: `silu` of its first half times its second half.
+    """
+    if gated:
+        gate, up = jnp.split(x, 2, axis=-1)
+        x = jax.nn.silu(gate) * up
+    if norm is not None:
+        x = rms_norm(x, norm, live=live)
+    matrix = decode(weight.data, weight.scales, weight.format, weight.shape[1]).astype(x.dtype)
+    y = jnp.einsum("td,od->to", x, matrix, precision="highest", preferred_element_type=jnp.float32)
+    for term in (bias, residual):
+        y = y if term is None else y + term
+    return y.astype(dtype or x.dtype)
+
+
+def split_heads(
+    qkv: Float[Array, "T width"],
+    positions: Int[Array, " T"],
+    frequencies: Float[Array, " half_dim"],
+    *,
+    live: Array,
+    kv_heads: int,
+    norms: tuple[Norm, Norm] | None = None,
+) -> tuple[Array, Array, Array]:
+    """Cut a fused projection into heads; normalise and rotate (half-split pairs) queries and keys."""
+    heads = qkv.reshape(len(qkv), -1, 2 * len(frequencies))
+    q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
+    if norms is not None:
+        q, k = rms_norm(q, norms[0], live=live), rms_norm(k, norms[1], live=live)
+    angles = positions[:, None, None] * frequencies
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+
+    def rotate(x: Array) -> Array:
+        low, high = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x.dtype)
+
+    return rotate(q), rotate(k), v

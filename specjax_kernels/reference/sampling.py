@@ -1,0 +1,111 @@
+"""Sampling by keyed Gumbel noise, and log-probabilities."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Float, Int, UInt32
+
+
+class Filters(NamedTuple):
+    """Each row's settings. Temperature 0 is greedy; 0, 1 and 0 turn the other three off."""
+
+    temperature: Float[Array, " R"]
+    top_k: Int[Array, " R"]
+    top_p: Float[Array, " R"]
+    min_p: Float[Array, " R"]
+
+
+class TopLogprobs(NamedTuple):
+    """Column 0 is the given token; the likeliest tokens follow, best first."""
+
+    ids: Int[Array, "R 1+top"]
+    logprobs: Float[Array, "R 1+top"]
+    ranks: Int[Array, " R"]  # Of the given token, from 1.
+
+
+def _scramble(x: Array) -> Array:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    return x ^ x >> 16
+
+
+def _hash(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> Array:
+    return _scramble(_scramble(jnp.asarray(counter).astype(jnp.uint32) ^ keys[..., 0]) + keys[..., 1])
+
+
+def derive_keys(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> UInt32[Array, "*B 2"]:
+    """An independent key for each value of `counter`."""
+    return jnp.stack([_hash(keys, counter), _hash(~keys[..., ::-1], counter)], axis=-1)
+
+
+def uniform(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> Float[Array, "*B"]:
+    """A number in (0, 1) that depends on the key and the counter alone."""
+    return jnp.minimum(((_hash(keys, counter) >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+
+
+def _threshold(logits: Array, weights: ArrayLike, needed: Array) -> Array:
+    """The largest value at which the logits that reach it weigh `needed`, found bit by bit."""
+    sign = np.uint32(1 << 31)
+
+    def as_float(order: Array) -> Array:
+        return jax.lax.bitcast_convert_type(jnp.where(order >= sign, order ^ sign, ~order), jnp.float32)
+
+    def try_bit(bit: Array, found: Array) -> Array:
+        trial = found | sign >> bit.astype(jnp.uint32)
+        mass = jnp.where(logits >= as_float(trial)[:, None], weights, 0).sum(axis=1)
+        return jnp.where(mass >= needed, trial, found)
+
+    found = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros(len(logits), jnp.uint32))
+    return jnp.where(found > 0, as_float(found), -jnp.inf)
+
+
+def sample(
+    logits: Float[Array, "R V"], filters: Filters, keys: UInt32[Array, "R 2"], *, live: Array
+) -> tuple[Int[Array, " R"], Float[Array, " R"]]:
+    """Return `argmax(filtered logits / temperature + noise(key, token))`, and the lowest logit kept.
+
+    The filters apply in the order min_p, top_k, top_p. Tokens tied at the edge are all kept.
+    """
+    peak, best = logits.max(axis=1), logits.argmax(axis=1)
+    random = (filters.temperature > 0) & (jnp.arange(len(logits)) < live)
+
+    def weights(cutoff: Array) -> Array:
+        scaled = (logits - peak[:, None]) / filters.temperature[:, None]
+        return jnp.where(logits >= cutoff[:, None], jnp.exp(scaled), 0)
+
+    def by_count(cutoff: Array) -> Array:
+        return _threshold(logits, 1.0, filters.top_k)
+
+    def by_mass(cutoff: Array) -> Array:
+        kept = weights(cutoff)
+        return _threshold(logits, kept, filters.top_p * kept.sum(axis=1))
+
+    def draw() -> tuple[Array, Array]:
+        cutoff = peak + filters.temperature * jnp.log(filters.min_p)
+        for on, find in ((filters.top_k > 0, by_count), (filters.top_p < 1, by_mass)):
+            found = jax.lax.cond((on & random).any(), find, lambda cutoff: cutoff, cutoff)
+            cutoff = jnp.where(on, found.clip(cutoff, peak), cutoff)
+        # The first arrival of this race is the Gumbel argmax, with one logarithm fewer.
+        arrivals = -jnp.log1p(-uniform(keys[:, None], jnp.arange(logits.shape[1]))) / weights(cutoff)
+        return jnp.where(random, arrivals.argmin(axis=1), best), jnp.where(random, cutoff, peak)
+
+    return jax.lax.cond(random.any(), draw, lambda: (best, peak))
+
+
+def top_logprobs(logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: int) -> TopLogprobs:
+    """Score each row's token and its `top` likeliest ones. A negative token skips its row."""
+
+    def score() -> TopLogprobs:
+        ids = jnp.concatenate([tokens.clip(0)[:, None], jax.lax.top_k(logits, top)[1]], axis=1)
+        picked = jnp.take_along_axis(logits, ids, axis=1)
+        ranks = 1 + (logits > picked[:, :1]).sum(axis=1)
+        return TopLogprobs(ids, picked - jax.nn.logsumexp(logits, axis=1, keepdims=True), ranks)
+
+    return jax.lax.cond((tokens >= 0).any(), score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))

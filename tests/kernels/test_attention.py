@@ -1,0 +1,85 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import softmax
+
+from specjax_kernels import PAGE_SIZE, Backend, KVPages, Sequences
+from specjax_kernels.gpu import attention as pallas
+
+# A decode, an idle slot, a verified block across a page's edge, a whole prompt, a later chunk.
+LENGTHS, COUNTS = np.array([150, 40, 34, 21, 130]), np.array([1, 0, 5, 21, 37])
+SHAPES = [(9, 3, 64), (4, 4, 16), (4, 1, 80), (2, 1, 8)]  # Heads, KV heads, head size.
+
+
+class Case:
+    """Scattered pages filled through `ops`, and the same attention done densely in NumPy."""
+
+    def __init__(self, ops, heads, kv_heads, dim, dtype, stale=7.0):
+        rng = np.random.default_rng(0)
+        self.table = rng.permutation(50).reshape(5, 10).astype(np.int32)
+        self.k, self.v = rng.normal(size=(2, 5, 160, kv_heads, dim)).astype(jnp.dtype(dtype)).astype(np.float32)
+        self.q = rng.normal(size=(5, 160, heads, dim)).astype(np.float32)
+        positions = np.arange(160)
+        places = self.table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+        places = np.where(positions < LENGTHS[:, None], places, -1).astype(np.int32).ravel()
+        empty = KVPages(*(jnp.full(shape, stale, dtype) for shape in KVPages.shapes(2, 50, kv_heads, dim)))
+        flat = (x.reshape(-1, kv_heads, dim) for x in (self.k, self.v))
+        self.cache = ops.write_cache(empty, jnp.int32(1), *flat, places)
+
+    def run(self, attention, counts=COUNTS, lengths=LENGTHS, dtype=jnp.float32):
+        q = np.concatenate([q[end - n : end] for q, n, end in zip(self.q, counts, lengths, strict=True)])
+        seqs = Sequences(*map(jnp.asarray, (self.table, np.cumsum(counts) - counts, counts, lengths)))
+        padded = jnp.asarray(np.pad(q, ((0, 3), (0, 0), (0, 0))), dtype)
+        out = jax.jit(functools.partial(attention, scale=0.3))(padded, self.cache, jnp.int32(1), seqs)
+        return np.asarray(out, np.float32)[:-3]
+
+    def dense(self):
+        group, rows = self.q.shape[2] // self.k.shape[2], []
+        for slot, (count, length) in enumerate(zip(COUNTS, LENGTHS, strict=True)):
+            for position in range(length - count, length):
+                k, v = (np.repeat(x[slot, : position + 1], group, axis=1) for x in (self.k, self.v))
+                weights = softmax(np.einsum("hd,shd->hs", self.q[slot, position], k) * 0.3, axis=1)
+                rows.append(np.einsum("hs,shd->hd", weights, v))
+        return np.stack(rows)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_reference_matches_dense_attention(shape):
+    case = Case(Backend(), *shape, "float32")
+    np.testing.assert_allclose(case.run(Backend.paged_attention), case.dense(), atol=1e-5)
+    assert (case.cache.keys[0] == 7).all()
+    assert (case.cache.values[1] != 7).sum() == LENGTHS.sum() * shape[1] * shape[2]
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_the_cpu_kernel_matches_dense_attention(native, shape, dtype):
+    case = Case(native, *shape, dtype, stale=7.0 if shape[2] % 16 else np.nan)
+    np.testing.assert_allclose(case.run(native.paged_attention), case.dense(), atol=1e-5)
+
+
+def test_a_cpu_query_has_the_same_bits_in_any_block(native):
+    case = Case(native, 9, 3, 64, "float16")
+    block = case.run(native.paged_attention)[-37:]
+    for row in range(0, 37, 4):
+        alone = case.run(native.paged_attention, np.array([0, 0, 0, 0, 1]), np.array([0, 0, 0, 0, 94 + row]))
+        np.testing.assert_array_equal(alone[0], block[row])
+
+
+def test_half_precision_writes_round_and_saturate_like_the_reference(native):
+    values = np.random.default_rng(0).normal(size=(16, 1, 64)) * np.logspace(-9, 6, 64)
+    args = jnp.int32(0), *[jnp.asarray(values, jnp.float32)] * 2, jnp.arange(16)
+    actual, expected = (ops.write_cache(ops.new_cache(1, 1, 1, 64, jnp.float16), *args) for ops in (native, Backend()))
+    np.testing.assert_array_equal(actual.keys, expected.keys)
+    assert np.isfinite(actual.values).all()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
+def test_the_pallas_kernel_matches_dense_attention(shape, dtype, tolerance):
+    case = Case(Backend(), *shape, dtype)
+    attention = functools.partial(pallas.paged_attention, interpret=jax.default_backend() != "gpu")
+    np.testing.assert_allclose(case.run(attention, dtype=dtype), case.dense(), atol=tolerance)

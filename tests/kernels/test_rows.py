@@ -1,0 +1,104 @@
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from specjax_kernels import Backend, Norm, stored_bytes
+from specjax_kernels.weights import FORMATS, decode, encode
+
+REFERENCE = Backend()
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
+
+
+def relative_error(actual, expected):
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    ("format", "error"), [("float32", 0), ("float16", 3e-4), ("bfloat16", 2e-3), ("int8", 6e-3), ("mxfp4", 0.12)]
+)
+def test_a_format_keeps_its_precision_and_size(format, error):
+    matrix = normal(40, 96) * np.logspace(-2, 2, 40, dtype=np.float32)[:, None]
+    matrix[3] = 0
+    weight = REFERENCE.load_weight(matrix, format)
+    values = np.asarray(decode(weight.data, weight.scales, format, 96), np.float32)
+    assert relative_error(values, matrix) <= error
+    assert not values[3].any()
+    assert sum(part.nbytes for part in encode(matrix, format)) == stored_bytes(matrix.shape, format)
+
+
+def test_mxfp4_is_the_ocp_format():
+    matrix = normal(8, 64)
+    data, scales = encode(matrix, "mxfp4")
+    factors = np.repeat(scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32), 32, axis=1)
+    codes = np.stack([data & 15, data >> 4], axis=-1).reshape(8, 64)
+    values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    np.testing.assert_array_equal(values, (matrix / factors).astype(ml_dtypes.float4_e2m1fn).astype(np.float32))
+    np.testing.assert_array_equal(decode(data, scales, "mxfp4", 64), values * factors)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(("outputs", "inputs"), [(192, 128), (70, 41)])
+def test_linear_matches_the_reference(native, format, outputs, inputs):
+    matrix, live = normal(outputs, inputs) / inputs**0.5, jnp.int32(53)
+    for width, options in [
+        (inputs, {}),
+        (inputs, {"norm": Norm(normal(inputs), 1e-2), "bias": normal(outputs)}),
+        (2 * inputs, {"gated": True, "residual": normal(56, outputs)}),
+    ]:
+        actual, expected = (
+            ops.linear(normal(56, width), ops.load_weight(matrix, format), live=live, **options)[:53]
+            for ops in (native, REFERENCE)
+        )
+        assert relative_error(actual, expected) < (0.01 if format in ("int8", "mxfp4") else 1e-6)
+
+
+@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+def test_quantised_linear_is_exact_on_activations_that_need_no_rounding(native, format):
+    x = np.random.default_rng(0).integers(-127, 128, (5, 64)).astype(np.float32)
+    x[:, ::32] = 127
+    actual, expected = (
+        ops.linear(x, ops.load_weight(normal(64, 64), format), live=jnp.int32(5)) for ops in (native, REFERENCE)
+    )
+    assert relative_error(actual, expected) < 1e-6
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_row_has_the_same_bits_in_any_batch(native, format):
+    weight, x, norm = native.load_weight(normal(130, 96), format), normal(101, 96), Norm(normal(96), 1e-6)
+    whole = np.asarray(native.linear(x, weight, live=jnp.int32(101), norm=norm))
+    for count in [*range(1, 15), 49, 97]:
+        part = native.linear(np.roll(x, -3, axis=0), weight, live=jnp.int32(count), norm=norm)
+        np.testing.assert_array_equal(np.asarray(part)[:count], whole[3 : 3 + count])
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_embed_matches_the_reference(native, format):
+    tokens, matrix = jnp.arange(70)[::-1], normal(70, 41) * np.logspace(-6, 1, 70, dtype=np.float32)[:, None]
+    actual, expected = (
+        ops.embed(tokens, ops.load_weight(matrix, format), jnp.float32, live=jnp.int32(70))
+        for ops in (native, REFERENCE)
+    )
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_rms_norm_matches_the_reference(native):
+    actual, expected = (
+        ops.rms_norm(normal(9, 41), Norm(normal(41), 0.1), live=jnp.int32(9)) for ops in (native, REFERENCE)
+    )
+    np.testing.assert_allclose(actual, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize("dim", [12, 64])
+@pytest.mark.parametrize("normed", [False, True])
+def test_split_heads_matches_the_reference(native, dim, normed):
+    norms = (Norm(normal(dim), 0.1), Norm(normal(dim, seed=1), 0.1)) if normed else None
+    args = normal(9, 10 * dim), jnp.arange(9) * 911, jnp.asarray(np.logspace(0, -4, dim // 2))
+    actual, expected = (
+        ops.split_heads(*args, live=jnp.int32(9), kv_heads=2, norms=norms) for ops in (native, REFERENCE)
+    )
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
