@@ -1,0 +1,41 @@
+"""Fast, exact speculative decoding for LLMs in JAX.
+
+The names here are the public surface. Everything in a submodule is internal.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from specjax.config import SamplingParams
+from specjax.errors import CheckpointError, DeviceError, InputError, SpecjaxError
+from specjax.outputs import Completion, Delta, Logprob, RequestOutput, SpeculationStats
+
+if TYPE_CHECKING:
+    from specjax.api import LLM, generate
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "Completion",
+    "Delta",
+    "DeviceError",
+    "InputError",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "SpecjaxError",
+    "SpeculationStats",
+    "generate",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import JAX only when it is needed, so that `specjax --help` answers at once."""
+    if name in ("LLM", "generate"):
+        from specjax import api
+
+        return getattr(api, name)
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("specjax")
+    raise AttributeError(f"module 'specjax' has no attribute {name!r}")

@@ -87,7 +87,10 @@ def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Ar
 
 
 def convert_in_chunks(
-    matrix: np.ndarray, convert: Callable[[np.ndarray], Encoded], allocate: Callable[..., np.ndarray], step: int = 1
+    matrix: np.ndarray,
+    convert: Callable[[np.ndarray], Encoded],
+    allocate: Callable[..., np.ndarray],
+    step: int = 1,
 ) -> tuple[Array, Array | None]:
     """Put a converted matrix on the device. `convert` makes one row of each `step` rows of its chunk."""
     rows = max(_CHUNK // matrix.shape[1] // step, 1) * step

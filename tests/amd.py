@@ -18,7 +18,9 @@ def lower(jitted, *args, arch):
 
 def triton_calls(operation):
     """The backend configs of the Triton custom calls under an MLIR operation."""
-    if operation.name == "stablehlo.custom_call" and "triton" in str(operation.attributes["call_target_name"]):
+    if operation.name == "stablehlo.custom_call" and "triton" in str(
+        operation.attributes["call_target_name"]
+    ):
         yield operation.attributes["mhlo.backend_config"]
     for region in operation.regions:
         for block in region:

@@ -24,7 +24,9 @@ _HEAD_MULTIPLE = 16  # Attention reads a head in whole vectors.
 def _call(name: str, results: Any, *operands: Array | None, aliases: int = 0, **attributes: Any) -> Any:
     """The first `aliases` operands are updated in place."""
     call = jax.ffi.ffi_call(f"specjax_{name}", results, input_output_aliases={i: i for i in range(aliases)})
-    return call(*(np.empty(0, np.float32) if operand is None else operand for operand in operands), **attributes)
+    return call(
+        *(np.empty(0, np.float32) if operand is None else operand for operand in operands), **attributes
+    )
 
 
 def _floats(*shape: int) -> Shape:
@@ -42,7 +44,9 @@ def _format(weight: Weight) -> np.int32:
 def embed(tokens: Array, table: Weight, dtype: DTypeLike, *, live: Array) -> Array:
     vocab, width = table.shape
     operands = tokens, table.data, table.scales, live
-    return _call("embed", _floats(len(tokens), width), *operands, format=_format(table), vocab=np.int32(vocab))
+    return _call(
+        "embed", _floats(len(tokens), width), *operands, format=_format(table), vocab=np.int32(vocab)
+    )
 
 
 def rms_norm(x: Array, norm: Norm, *, live: Array) -> Array:
@@ -67,7 +71,12 @@ def linear(
     scale, eps = norm or (None, 0.0)
     operands = x, weight.data, weight.scales, scale, bias, residual, live
     return _call(
-        "linear", _floats(len(x), outputs), *operands, format=_format(weight), eps=np.float32(eps), gated=gated
+        "linear",
+        _floats(len(x), outputs),
+        *operands,
+        format=_format(weight),
+        eps=np.float32(eps),
+        gated=gated,
     )
 
 
@@ -83,7 +92,9 @@ def split_heads(
     dim = 2 * len(frequencies)
     results = [_floats(len(qkv), n, dim) for n in (qkv.shape[1] // dim - 2 * kv_heads, kv_heads, kv_heads)]
     (q_norm, eps), (k_norm, _) = norms or ((None, 0.0), (None, 0.0))
-    q, k, v = _call("split_heads", results, qkv, positions, frequencies, q_norm, k_norm, live, eps=np.float32(eps))
+    q, k, v = _call(
+        "split_heads", results, qkv, positions, frequencies, q_norm, k_norm, live, eps=np.float32(eps)
+    )
     return q, k, v
 
 
@@ -110,10 +121,14 @@ def paged_attention(q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, 
 
 
 def sample(logits: Array, filters: Filters, keys: Array, *, live: Array) -> tuple[Array, Array]:
-    tokens, cutoffs = _call("sample", [_ints(len(logits)), _floats(len(logits))], logits, *filters, keys, live)
+    tokens, cutoffs = _call(
+        "sample", [_ints(len(logits)), _floats(len(logits))], logits, *filters, keys, live
+    )
     return tokens, cutoffs
 
 
 def top_logprobs(logits: Array, tokens: Array, *, top: int) -> TopLogprobs:
     rows = len(logits)
-    return TopLogprobs(*_call("logprobs", [_ints(rows, top + 1), _floats(rows, top + 1), _ints(rows)], logits, tokens))
+    return TopLogprobs(
+        *_call("logprobs", [_ints(rows, top + 1), _floats(rows, top + 1), _ints(rows)], logits, tokens)
+    )

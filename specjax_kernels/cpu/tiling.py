@@ -24,7 +24,11 @@ def _tile(rows: np.ndarray, format: Format) -> Encoded:
     elif format == "mxfp4":  # Low nibbles hold a lane's first four inputs, high nibbles the next four.
         codes = np.stack([data & 15, data >> 4], axis=-1).reshape(-1, 2, 4)
         data = codes[:, 0] | codes[:, 1] << 4
-    lanes = np.ascontiguousarray(data).reshape(len(rows), -1).view(np.uint16 if format == "float16" else np.uint32)
+    lanes = (
+        np.ascontiguousarray(data)
+        .reshape(len(rows), -1)
+        .view(np.uint16 if format == "float16" else np.uint32)
+    )
     return (
         lanes.reshape(tiles, TILE_ROWS, blocks, -1).transpose(0, 2, 3, 1),
         scales.reshape(tiles, TILE_ROWS, scales.shape[1]).swapaxes(1, 2),

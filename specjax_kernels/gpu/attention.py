@@ -56,7 +56,11 @@ def _kernel(
         scores = jnp.where(positions[None, :] < visible[:, None], dot(q, k) * scale, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
-        return new_peak, total * decay + weights.sum(axis=1), out * decay[:, None] + dot(weights.astype(q.dtype), v)
+        return (
+            new_peak,
+            total * decay + weights.sum(axis=1),
+            out * decay[:, None] + dot(weights.astype(q.dtype), v),
+        )
 
     _, total, out = jax.lax.fori_loop(0, pl.cdiv(length, span), visit, start_softmax(q.shape))
     out_ref[...] = (out / jnp.maximum(total, 1)[:, None]).astype(out_ref.dtype)

@@ -35,7 +35,9 @@ def write_cache(
     def put(pages: Array, index: list[Array], rows: Array) -> Array:
         most = float(jnp.finfo(pages.dtype).max)
         rows = rows.clip(-most, most).astype(pages.dtype)[:, None, None]
-        return jax.lax.scatter(pages, jnp.stack([zero + layer, page, zero, *index], 1), rows, axes, mode="drop")
+        return jax.lax.scatter(
+            pages, jnp.stack([zero + layer, page, zero, *index], 1), rows, axes, mode="drop"
+        )
 
     return KVPages(
         put(cache.keys, [zero, offset], k[:, :, :, None]), put(cache.values, [offset, zero], v[:, :, None, :])

@@ -108,4 +108,6 @@ def top_logprobs(logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: 
         ranks = 1 + (logits > picked[:, :1]).sum(axis=1)
         return TopLogprobs(ids, picked - jax.nn.logsumexp(logits, axis=1, keepdims=True), ranks)
 
-    return jax.lax.cond((tokens >= 0).any(), score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score)))
+    return jax.lax.cond(
+        (tokens >= 0).any(), score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score))
+    )

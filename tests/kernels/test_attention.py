@@ -20,7 +20,9 @@ class Case:
     def __init__(self, ops, heads, kv_heads, dim, dtype, stale=7.0):
         rng = np.random.default_rng(0)
         self.table = rng.permutation(50).reshape(5, 10).astype(np.int32)
-        self.k, self.v = rng.normal(size=(2, 5, 160, kv_heads, dim)).astype(jnp.dtype(dtype)).astype(np.float32)
+        self.k, self.v = (
+            rng.normal(size=(2, 5, 160, kv_heads, dim)).astype(jnp.dtype(dtype)).astype(np.float32)
+        )
         self.q = rng.normal(size=(5, 160, heads, dim)).astype(np.float32)
         positions = np.arange(160)
         places = self.table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
@@ -72,7 +74,9 @@ def test_a_cpu_query_has_the_same_bits_in_any_block(native):
 def test_half_precision_writes_round_and_saturate_like_the_reference(native):
     values = np.random.default_rng(0).normal(size=(16, 1, 64)) * np.logspace(-9, 6, 64)
     args = jnp.int32(0), *[jnp.asarray(values, jnp.float32)] * 2, jnp.arange(16)
-    actual, expected = (ops.write_cache(ops.new_cache(1, 1, 1, 64, jnp.float16), *args) for ops in (native, Backend()))
+    actual, expected = (
+        ops.write_cache(ops.new_cache(1, 1, 1, 64, jnp.float16), *args) for ops in (native, Backend())
+    )
     np.testing.assert_array_equal(actual.keys, expected.keys)
     assert np.isfinite(actual.values).all()
 

@@ -18,7 +18,8 @@ def relative_error(actual, expected):
 
 
 @pytest.mark.parametrize(
-    ("format", "error"), [("float32", 0), ("float16", 3e-4), ("bfloat16", 2e-3), ("int8", 6e-3), ("mxfp4", 0.12)]
+    ("format", "error"),
+    [("float32", 0), ("float16", 3e-4), ("bfloat16", 2e-3), ("int8", 6e-3), ("mxfp4", 0.12)],
 )
 def test_a_format_keeps_its_precision_and_size(format, error):
     matrix = normal(40, 96) * np.logspace(-2, 2, 40, dtype=np.float32)[:, None]
@@ -36,7 +37,9 @@ def test_mxfp4_is_the_ocp_format():
     factors = np.repeat(scales.view(ml_dtypes.float8_e8m0fnu).astype(np.float32), 32, axis=1)
     codes = np.stack([data & 15, data >> 4], axis=-1).reshape(8, 64)
     values = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-    np.testing.assert_array_equal(values, (matrix / factors).astype(ml_dtypes.float4_e2m1fn).astype(np.float32))
+    np.testing.assert_array_equal(
+        values, (matrix / factors).astype(ml_dtypes.float4_e2m1fn).astype(np.float32)
+    )
     np.testing.assert_array_equal(decode(data, scales, "mxfp4", 64), values * factors)
 
 
@@ -61,7 +64,8 @@ def test_quantised_linear_is_exact_on_activations_that_need_no_rounding(native, 
     x = np.random.default_rng(0).integers(-127, 128, (5, 64)).astype(np.float32)
     x[:, ::32] = 127
     actual, expected = (
-        ops.linear(x, ops.load_weight(normal(64, 64), format), live=jnp.int32(5)) for ops in (native, REFERENCE)
+        ops.linear(x, ops.load_weight(normal(64, 64), format), live=jnp.int32(5))
+        for ops in (native, REFERENCE)
     )
     assert relative_error(actual, expected) < 1e-6
 

@@ -62,7 +62,9 @@ def test_draws_fit_the_softmax():
     row = np.random.default_rng(1).normal(size=40).astype(np.float32)
     tokens, _ = run(REFERENCE, np.tile(row, (40_000, 1)), [(0.8, 0, 1.0, 0.0)] * 40_000)
     expected = np.exp(row.astype(float) / 0.8)
-    assert stats.chisquare(np.bincount(tokens, minlength=40), expected / expected.sum() * 40_000).pvalue > 1e-3
+    assert (
+        stats.chisquare(np.bincount(tokens, minlength=40), expected / expected.sum() * 40_000).pvalue > 1e-3
+    )
 
 
 def test_noise_is_uniform_and_unrelated_across_neighbouring_keys_and_tokens():

@@ -1,0 +1,254 @@
+"""`LLM` and `generate`."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from specjax.checkpoint import Tokenizer
+from specjax.checkpoint.tokenizer import Message
+from specjax.config import EngineConfig, SamplingParams
+from specjax.engine import Engine, Parts, Request, load_parts
+from specjax.errors import InputError, suggest
+from specjax.outputs import Delta, RequestOutput
+from specjax.progress import progress_bar
+
+Prompt = str | Mapping[str, Any]  # Text, {"prompt": text} or {"prompt_token_ids": [...]}.
+Conversation = Sequence[Message]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Encoded(NamedTuple):
+    text: str | None
+    token_ids: Sequence[int]
+
+
+def _is_conversation(value: Any) -> bool:
+    if isinstance(value, str) or not isinstance(value, Sequence) or not value:
+        return False
+    return isinstance(value[0], Mapping) and not {"prompt", "prompt_token_ids"} & set(value[0])
+
+
+def _is_batch(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes) and not _is_conversation(value)
+
+
+def encode_prompt(
+    tokenizer: Tokenizer | None,
+    prompt: Any,
+    template_options: Mapping[str, Any] | None = None,
+    *,
+    as_chat: bool = False,
+) -> Encoded:
+    """Messages go through the chat template. So does text with `as_chat`, if there is a template."""
+    if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
+        return Encoded(None, prompt["prompt_token_ids"])
+    if isinstance(prompt, Mapping) and "prompt" in prompt:
+        prompt = prompt["prompt"]
+    if not isinstance(prompt, str) and not _is_conversation(prompt):
+        raise InputError(
+            f'A prompt is text, a list of messages or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}.'
+        )
+    if not prompt:
+        raise InputError("The prompt is empty. Give some text.")
+    if tokenizer is None:
+        raise InputError('This model has no tokenizer. Give the prompt as {"prompt_token_ids": [...]}.')
+    if isinstance(prompt, str):
+        if not (as_chat and tokenizer.has_chat_template):
+            return Encoded(prompt, tokenizer.encode(prompt))
+        prompt = [{"role": "user", "content": prompt}]
+    text = tokenizer.render_chat(prompt, template_options or {})
+    return Encoded(text, tokenizer.encode(text, add_special_tokens=False))
+
+
+class LLM:
+    """A loaded model, and its drafter if there is one. Threads that share it are batched together.
+
+    Args:
+        model: A Hugging Face id or folder.
+        speculative_config: vLLM's object, as a dict or as text.
+        **settings: `dtype`, `quantization`, `max_model_len`, `max_num_seqs` and the others that
+            `docs/usage.md` lists.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        speculative_config: Mapping[str, Any] | str | None = None,
+        **settings: Any,
+    ) -> None:
+        self._parts: Parts = load_parts(
+            EngineConfig(model=model, speculative_config=speculative_config, **settings)
+        )
+        self._engine = Engine(self._parts)
+        self._lock = threading.RLock()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue raw text or token ids. The results are in the order of the prompts."""
+        batch: Any = prompts if _is_batch(prompts) else [prompts]
+        return self._run(
+            [encode_prompt(self._parts.tokenizer, prompt) for prompt in batch], sampling_params, use_tqdm
+        )
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or each of a list of them."""
+        batch: Any = messages if _is_batch(messages) else [messages]
+        if not batch or not all(map(_is_conversation, batch)):
+            raise InputError('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
+        encoded = [encode_prompt(self._parts.tokenizer, item, chat_template_kwargs) for item in batch]
+        return self._run(encoded, sampling_params, use_tqdm)
+
+    def stream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Generator[Delta, None, None]:
+        """Yield the output of raw text, ids or a conversation as it comes. Closing it aborts the request."""
+        deltas: deque[Delta] = deque()
+        tokens = encode_prompt(self._parts.tokenizer, prompt, chat_template_kwargs).token_ids
+        [params] = self._params_for(1, sampling_params)
+        return self._stream(self._engine.prepare(tokens, params, deltas.append), deltas)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The model's own defaults, which apply when a call gives no parameters."""
+        return SamplingParams(**self._parts.sampling_defaults)
+
+    def warm_up(self) -> None:
+        """Compile for every batch size now. Otherwise each is compiled when it first occurs."""
+        with self._lock:
+            self._engine.warm_up()
+
+    def reset_prefix_cache(self) -> None:
+        with self._lock:
+            self._engine.reset_prefix_cache()
+
+    def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
+        if given is None or isinstance(given, SamplingParams):
+            return [given or self.get_default_sampling_params()] * count
+        if not isinstance(given, Sequence) or not all(isinstance(item, SamplingParams) for item in given):
+            raise InputError(
+                f"sampling_params must be a SamplingParams or a list of them, not {given!r:.80}."
+            )
+        if len(given) != count:
+            raise InputError(
+                f"There are {count} prompts but {len(given)} SamplingParams. Give one, or one for each."
+            )
+        return given
+
+    def _run(self, prompts: list[Encoded], given: Params, show_progress: bool) -> list[RequestOutput]:
+        requests = []
+        for index, (prompt, params) in enumerate(
+            zip(prompts, self._params_for(len(prompts), given), strict=True)
+        ):
+            try:
+                requests.append(self._engine.prepare(prompt.token_ids, params))
+            except InputError as error:
+                raise InputError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+        with (
+            self._submitted(requests),
+            progress_bar("Generating", len(requests), show_progress and len(requests) > 1) as advance,
+        ):
+            for request in requests:
+                while not request.finished:
+                    self._step(request)
+                advance(1)
+        return [request.result(prompt.text) for request, prompt in zip(requests, prompts, strict=True)]
+
+    def _stream(self, request: Request, deltas: deque[Delta]) -> Generator[Delta, None, None]:
+        with self._submitted([request]):
+            unfinished = len(request.samples)
+            while unfinished:
+                if not deltas:
+                    self._step(request)
+                    continue
+                delta = deltas.popleft()
+                unfinished -= delta.completion is not None
+                yield delta
+
+    def _step(self, request: Request) -> None:
+        with self._lock:
+            if not request.finished:
+                self._engine.step()
+
+    @contextmanager
+    def _submitted(self, requests: list[Request]) -> Iterator[None]:
+        with self._lock:
+            for request in requests:
+                self._engine.submit(request)
+        try:
+            yield
+        finally:
+            for request in requests:
+                if not request.finished:
+                    self._engine.abort(request)
+
+
+_last: tuple[EngineConfig, LLM] | None = None
+_last_lock = threading.Lock()
+
+
+def _keep_loaded(model: str | os.PathLike[str], settings: dict[str, Any]) -> LLM:
+    global _last
+    config = EngineConfig(model=model, **settings)
+    with _last_lock:
+        if _last is None or _last[0] != config:
+            _last = None
+            gc.collect()  # The device may not have room for two models.
+            _last = config, LLM(**{name: getattr(config, name) for name in config.model_fields_set})
+        return _last[1]
+
+
+def generate(
+    model: str | os.PathLike[str],
+    prompt: Any,
+    *,
+    raw: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Answer a prompt in one call. The model stays loaded until a call asks for another.
+
+    Args:
+        model: A Hugging Face id or folder.
+        prompt: Text, a list of messages, or a list of either.
+        raw: Continue text as it is, instead of putting it through the chat template.
+        chat_template_kwargs: Options of the template, such as `enable_thinking`.
+        **options: `speculative_config`, any other setting of `LLM`, and any field of `SamplingParams`.
+            The model's own sampling defaults apply, and `max_tokens` is the rest of the context.
+
+    Returns:
+        A `Completion`, or a list of them if `n` is above 1. For a list of prompts, a list of those.
+    """
+    sampling_names = {*SamplingParams.model_fields, *SamplingParams.unsupported}
+    known = sampling_names | {*EngineConfig.model_fields, *EngineConfig.ignored, *EngineConfig.unsupported}
+    for name in options.keys() - known:
+        raise InputError(
+            f"Unknown setting {name!r}. {suggest(name, known | {'raw', 'chat_template_kwargs'})}"
+        )
+    sampling = {name: options.pop(name) for name in options.keys() & sampling_names}
+    SamplingParams(**{"max_tokens": None, **sampling})  # A mistake should not wait for the model to load.
+    llm = _keep_loaded(model, options)
+    params = llm._parts.sampling_params(sampling)
+    batch = prompt if _is_batch(prompt) else [prompt]
+    encoded = [
+        encode_prompt(llm._parts.tokenizer, item, chat_template_kwargs, as_chat=not raw) for item in batch
+    ]
+    results = [done.outputs if params.n > 1 else done.outputs[0] for done in llm._run(encoded, params, True)]
+    return results if _is_batch(prompt) else results[0]

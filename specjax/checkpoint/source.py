@@ -1,0 +1,133 @@
+"""Finding a checkpoint, in a folder or on the Hub, and reading its JSON files."""
+
+from __future__ import annotations
+
+import glob
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors as hub
+
+from specjax.errors import CheckpointError
+
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Repair it, or download it again.") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} should hold a JSON object. Repair it, or download it again.")
+    return content
+
+
+def _download(name: str, revision: str | None, patterns: list[str], ignored: str | None = None) -> Path:
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
+        )
+    except hub.GatedRepoError as error:
+        raise CheckpointError(
+            f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run `hf auth login` "
+            "or set HF_TOKEN."
+        ) from error
+    except hub.RevisionNotFoundError as error:
+        raise CheckpointError(
+            f"{name} has no revision {revision!r}. Give a branch, tag or commit."
+        ) from error
+    except (hub.RepositoryNotFoundError, hub.HFValidationError) as error:
+        raise CheckpointError(
+            f"{name!r} is neither a folder nor a model on the Hugging Face Hub. Check the spelling; for a "
+            "private model, run `hf auth login`."
+        ) from error
+    except Exception as error:  # The Hub's client lets the errors of its HTTP library through.
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise CheckpointError(
+            f"{name!r} is not a folder, and downloading it from the Hugging Face Hub failed: {reason} "
+            "Check the name, your connection and your access to it."
+        ) from error
+    return Path(folder)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's files. Weights are downloaded last, so that other mistakes show before that wait."""
+
+    name: str
+    folder: Path
+    remote: bool
+    revision: str | None = None
+
+    @classmethod
+    def open(cls, name: str, revision: str | None = None) -> Checkpoint:
+        path = Path(name).expanduser()
+        if name and path.is_dir():
+            return cls(name, path, remote=False)
+        if path.is_file():
+            raise CheckpointError(
+                f"{name} is a file. Give the folder that holds config.json and the safetensors."
+            )
+        if name.startswith(("/", ".", "~")):
+            raise CheckpointError(f"The folder {name} does not exist. Check the path.")
+        return cls(name, _download(name, revision, _SMALL_FILES, "*/*"), remote=True, revision=revision)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        if not (self.folder / "config.json").exists():
+            raise CheckpointError(f"{self.name} has no config.json. Give a model in Hugging Face's format.")
+        return read_json(self.folder / "config.json")
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        path = self.folder / "generation_config.json"
+        return read_json(path) if path.exists() else {}
+
+    @property
+    def dtype(self) -> str:
+        """The dtype that "auto" stands for: float16 stays, and everything else runs as bfloat16."""
+        stored = self.config.get("dtype") or self.config.get("torch_dtype")
+        return "float16" if stored == "float16" else "bfloat16"
+
+    @property
+    def eos_token_ids(self) -> set[int]:
+        found = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
+        ids = [token for entry in found for token in (entry if isinstance(entry, list) else [entry])]
+        return {token for token in ids if isinstance(token, int)}
+
+    def weight_files(self) -> list[Path]:
+        names = self._shard_names()
+        folder = self.folder
+        if self.remote and not all((folder / name).exists() for name in names):
+            folder = _download(self.name, self.revision, [glob.escape(name) for name in names])
+        missing = [name for name in names if not (folder / name).is_file()]
+        if missing == [_SINGLE]:
+            raise CheckpointError(
+                f"{self.name} has neither {_SINGLE} nor {_INDEX}. specjax reads only safetensors: download "
+                "them, or save the model again with transformers' save_pretrained."
+            )
+        if missing:
+            raise CheckpointError(
+                f"{self.name} lacks {', '.join(missing)}, which {_INDEX} lists. Download it again."
+            )
+        return [folder / name for name in names]
+
+    def _shard_names(self) -> list[str]:
+        if not (self.folder / _INDEX).exists():
+            return [_SINGLE]
+        shards = read_json(self.folder / _INDEX).get("weight_map")
+        if not isinstance(shards, dict):
+            raise CheckpointError(f"{self.folder / _INDEX} has no weight_map. Download it again.")
+        names = sorted(set(map(str, shards.values())))
+        for path in map(PurePosixPath, names):
+            if path.is_absolute() or ".." in path.parts:
+                raise CheckpointError(
+                    f"{self.folder / _INDEX} points outside its folder, to {path}. Repair it."
+                )
+        return names

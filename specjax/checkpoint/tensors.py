@@ -1,0 +1,50 @@
+"""The tensors in a checkpoint's safetensors files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from specjax.errors import CheckpointError
+
+
+class TensorInfo(NamedTuple):
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def _open(path: Path) -> Any:
+    try:
+        return safe_open(path, "np")
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error}.") from error
+    except SafetensorError as error:
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise CheckpointError(
+                    f"{path} is a Git LFS pointer, not weights. Run `git lfs pull`."
+                ) from error
+        raise CheckpointError(
+            f"{path} is truncated or damaged ({error}). Delete it and download it again."
+        ) from error
+
+
+def list_tensors(paths: list[Path]) -> dict[str, TensorInfo]:
+    tensors = {}
+    for path in paths:
+        with _open(path) as file:
+            for name in file.keys():  # noqa: SIM118  It is no dict.
+                view = file.get_slice(name)
+                tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
+    return tensors
+
+
+def read_tensor(name: str, info: TensorInfo) -> np.ndarray:
+    # Opened afresh each time, or the mapped file would add the whole checkpoint to the resident memory.
+    with _open(info.path) as file:
+        return file.get_tensor(name)

@@ -1,0 +1,80 @@
+"""A checkpoint's tokenizer and chat template."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jinja2
+
+from specjax.checkpoint.source import Checkpoint
+from specjax.errors import CheckpointError, InputError
+
+Message = Mapping[str, Any]
+
+
+class Tokenizer:
+    def __init__(self, inner: Any) -> None:
+        self._inner = inner
+        self.eos_token_id: int | None = inner.eos_token_id
+        self.has_chat_template = bool(inner.chat_template)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
+        """None if the checkpoint has no tokenizer."""
+        if not any(
+            (checkpoint.folder / name).exists()
+            for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
+        ):
+            return None
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It warns that torch is absent.
+        from transformers import AutoTokenizer
+
+        try:
+            return cls(AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False))
+        except Exception as error:  # The tokenizers library raises plain Exceptions.
+            raise CheckpointError(
+                f"Cannot read the tokenizer of {checkpoint.name}: {error}. Download its files again."
+            ) from error
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"The prompt is not valid Unicode at character {error.start}. Save it as UTF-8."
+            ) from None
+        return self._inner.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        return self._inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def render_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        if not self.has_chat_template:
+            raise InputError("This model has no chat template. Give it plain text instead of messages.")
+        conversation = [_as_text(message) for message in messages]
+        if not any(message["content"] for message in conversation):
+            raise InputError("The prompt is empty. Give at least one message with some text.")
+        try:  # The template runs in Jinja's sandbox.
+            options = {"add_generation_prompt": True, **options, "tokenize": False}
+            return self._inner.apply_chat_template(conversation, **options)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"The model's chat template refused these messages: {error}") from error
+
+
+def _as_text(message: Message) -> dict[str, Any]:
+    if (
+        not isinstance(message, Mapping)
+        or not isinstance(message.get("role"), str)
+        or "content" not in message
+    ):
+        raise InputError(f'A message looks like {{"role": "user", "content": "..."}}, not {message!r:.80}.')
+    content = message["content"] or ""
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise InputError(f"A message's content must be text, not {content!r:.80}.")
+    return {**message, "content": content}

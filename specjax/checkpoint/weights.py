@@ -1,0 +1,99 @@
+"""Filling a model's placeholders from a checkpoint, one tensor at a time."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeVar, cast
+
+import jax
+import numpy as np
+
+from specjax.checkpoint.source import Checkpoint
+from specjax.checkpoint.tensors import TensorInfo, list_tensors, read_tensor
+from specjax.errors import CheckpointError
+from specjax.progress import progress_bar
+from specjax_kernels import Backend, Format, stored_bytes
+
+Module = TypeVar("Module")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Stands for a weight that is not loaded yet: the named tensors, joined along their first axis."""
+
+    parts: dict[str, tuple[int, ...]]
+    role: Literal["vector", "matrix", "vocabulary"]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shapes = list(self.parts.values())
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+
+class Precision(NamedTuple):
+    dtype: str
+    quantization: str | None
+
+    def format(self, stored: Stored) -> Format:
+        if self.quantization and stored.role == "vocabulary":
+            return "int8"  # Four bits in the head cost far more quality than they save time.
+        return cast(Format, self.quantization or self.dtype)
+
+    def bytes(self, stored: Stored) -> int:
+        if stored.role == "vector":
+            return 4 * math.prod(stored.shape)
+        return stored_bytes(stored.shape, self.format(stored))
+
+
+def _placeholders(module: object) -> list[Stored]:
+    return [leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, Stored)]
+
+
+def weight_bytes(module: object, precision: Precision) -> int:
+    """The memory that `module` will take once loaded."""
+    return sum(map(precision.bytes, _placeholders(module)))
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _check(name: str, wanted: dict[str, tuple[int, ...]], found: dict[str, TensorInfo], spare: str) -> None:
+    advice = "Check that config.json and the weights come from the same model."
+    if missing := [tensor for tensor in wanted if tensor not in found]:
+        raise CheckpointError(f"{name} lacks tensors that its config calls for: {_some(missing)}. {advice}")
+    if unused := [tensor for tensor in found if tensor not in wanted and not re.fullmatch(spare, tensor)]:
+        raise CheckpointError(f"{name} has tensors that its config does not use: {_some(unused)}. {advice}")
+    for tensor, shape in wanted.items():
+        info = found[tensor]
+        if info.shape != shape:
+            raise CheckpointError(
+                f"{tensor} of {name} has shape {info.shape}; its config gives {shape}. {advice}"
+            )
+        if info.dtype not in ("BF16", "F16", "F32"):
+            raise CheckpointError(f"{tensor} of {name} is {info.dtype}. Use the model's unquantised release.")
+
+
+def load_weights(
+    module: Module, checkpoint: Checkpoint, ops: Backend, precision: Precision, spare: str
+) -> Module:
+    """Return `module` with its weights on the device. Tensors that match `spare` may go unused."""
+    found = list_tensors(checkpoint.weight_files())
+    wanted = {name: shape for stored in _placeholders(module) for name, shape in stored.parts.items()}
+    _check(checkpoint.name, wanted, found, spare)
+
+    with progress_bar(f"Loading {checkpoint.name}", weight_bytes(module, precision)) as advance:
+
+        def load(leaf: object) -> object:
+            if not isinstance(leaf, Stored):
+                return jax.device_put(leaf)
+            parts = [read_tensor(name, found[name]) for name in leaf.parts]
+            whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+            advance(precision.bytes(leaf))
+            if leaf.role == "vector":
+                return jax.device_put(whole.astype(np.float32))
+            return ops.load_weight(whole, precision.format(leaf))
+
+        return jax.tree.map(load, module)

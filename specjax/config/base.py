@@ -1,0 +1,62 @@
+"""What all settings share: they are frozen, and a mistake is one readable `InputError`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import reprlib
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from specjax.errors import InputError, suggest
+
+log = logging.getLogger("specjax")
+
+
+def _quantization(value: Any) -> Any:
+    name = value.lower() if isinstance(value, str) else value
+    return None if name == "none" else name
+
+
+Positive = Annotated[int, Field(ge=1, lt=2**31)]
+ModelName = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+Quantization = Annotated[Literal["int8", "mxfp4"] | None, BeforeValidator(_quantization)]
+
+
+def explain(error: ValidationError) -> str:
+    """The first problem that pydantic found, as a sentence."""
+    problem = error.errors()[0]
+    message = problem["msg"].removeprefix("Value error, ")
+    if not problem["loc"]:
+        return message
+    if problem["type"] == "missing":
+        return f"{problem['loc'][0]} is missing."
+    reason = message.replace("Input should", "it should").rstrip(".")
+    return (
+        f"{problem['loc'][0]}={reprlib.repr(problem['input'])} is not valid: {reason[0].lower()}{reason[1:]}."
+    )
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
+
+    ignored: ClassVar[frozenset[str]] = frozenset()  # vLLM's settings that mean nothing here.
+    unsupported: ClassVar[frozenset[str]] = frozenset()  # Those that would, and that specjax lacks.
+
+    def __init__(self, /, **values: Any) -> None:
+        cls = type(self)
+        for name in [name for name in values if name not in cls.model_fields]:
+            value = values.pop(name)
+            if name not in cls.ignored | cls.unsupported:
+                raise InputError(f"Unknown setting {name!r}. {suggest(name, cls.model_fields)}")
+            if value is None or value is False or value == "auto":
+                continue
+            if name in cls.unsupported:
+                raise InputError(f"specjax does not support {name}. Remove that setting.")
+            log.warning("%s has no effect in specjax.", name)
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            cause = error.errors()[0].get("ctx", {}).get("error")
+            raise (cause if isinstance(cause, InputError) else InputError(explain(error))) from None

@@ -1,0 +1,79 @@
+"""The rules that decide how many drafts stand, and which token follows them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Int
+
+from specjax.decoding.sampling import ACCEPT_NOISE, TARGET_NOISE, Spots, distribution
+from specjax.decoding.state import Layout
+from specjax.drafters import Draft
+from specjax_kernels import Filters, uniform
+
+
+class Verdict(NamedTuple):
+    tokens: Int[Array, "S N+1"]  # The accepted drafts, one token of the target's, then padding.
+    accepted: Int[Array, " S"]
+
+
+def leading(flags: Bool[Array, "S N"]) -> Int[Array, " S"]:
+    """How many flags are set before the first that is not."""
+    return jnp.where(flags, flags.shape[1], jnp.arange(flags.shape[1])).min(axis=1)
+
+
+def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
+    """Each slot's last `draft.count + 1` rows of logits judge its drafts, and give the token after all."""
+    block = (spots.rows.starts + spots.rows.counts - draft.count - 1)[:, None] + jnp.arange(
+        draft.tokens.shape[1] + 1
+    )
+    drafted = jnp.arange(draft.tokens.shape[1]) < draft.count[:, None]
+    tokens, cutoffs = layout.ops.sample(logits, spots.filters, spots.keys(TARGET_NOISE), live=spots.rows.live)
+    if layout.draft_method != "probabilistic":
+        return match(tokens[block], draft.tokens, drafted)
+    return _reject(layout, distribution(logits, spots.filters, tokens, cutoffs), spots, draft, block, drafted)
+
+
+def match(chosen: Int[Array, "S N+1"], drafts: Int[Array, "S N"], drafted: Bool[Array, "S N"]) -> Verdict:
+    """A draft stands while it is the token that the target chose, so the text is always the target's."""
+    return Verdict(chosen, leading(drafted & (drafts == chosen[:, :-1])))
+
+
+def _reject(layout: Layout, p: Array, spots: Spots, draft: Draft, block: Array, drafted: Array) -> Verdict:
+    """Rejection sampling (Leviathan et al., 2023), or block verification (Sun et al., 2024)."""
+    slots, depth = spots.rows.slots, spots.depth.clip(0)
+    proposed = draft.tokens[slots, depth]
+    q = jax.nn.one_hot(proposed, p.shape[1]) if draft.probs is None else draft.probs[slots, depth]
+    q = jnp.where((depth < draft.count[slots])[:, None], q, 0)  # After the last draft, p itself remains.
+    row = jnp.arange(len(p))
+    ratios = jnp.where(drafted, (p[row, proposed] / q[row, proposed])[block[:, :-1]], 0)
+    coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
+
+    if layout.rejection_method == "standard":
+        left = residual(p, q)
+        accepted = leading(drafted & (coins < ratios))
+    else:
+        weights = [jnp.ones(len(ratios))]
+        for ratio in ratios.T:
+            weights.append(jnp.minimum(weights[-1] * ratio, 1))
+        weight = jnp.stack(weights, axis=1)
+        left = residual(weight[slots, depth, None] * p, q)
+        mass, weight = left.sum(axis=1)[block[:, 1:]], weight[:, 1:]
+        # After the last draft the mass is the weight, and so is this chance. 0 / 0 counts as 1.
+        passes = drafted & ((coins * (mass + (1 - weight)) < mass) | (weight == 1))
+        accepted = jnp.where(passes, jnp.arange(1, passes.shape[1] + 1), 0).max(axis=1)
+
+    left = jnp.where(left.sum(axis=1, keepdims=True) > 0, left, p)
+    one = jnp.ones(len(p))
+    unfiltered = Filters(one, jnp.zeros(len(p), jnp.int32), one, 0 * one)
+    redrawn, _ = layout.ops.sample(jnp.log(left), unfiltered, spots.keys(TARGET_NOISE), live=spots.rows.live)
+    stands = jnp.arange(block.shape[1]) < accepted[:, None]
+    return Verdict(jnp.where(stands, jnp.pad(draft.tokens, ((0, 0), (0, 1))), redrawn[block]), accepted)
+
+
+def residual(p: Array, q: Array) -> Array:
+    """What the target wants beyond what the drafter gave."""
+    return jnp.maximum(p - q, 0)

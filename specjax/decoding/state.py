@@ -1,0 +1,131 @@
+"""What lives on the device from round to round, and how the host changes it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Bool, Float, Int, UInt32
+
+from specjax.drafters import Draft, Drafter, Memory
+from specjax.layers.cache import CacheSpec, PagedCache, pages_for
+from specjax_kernels import Backend, Filters
+
+# The bits of `Requests.marks`. Above them is how often the token has been generated.
+STOPS, IN_PROMPT, GENERATED = 1, 2, 4
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that is fixed when an engine's round is compiled."""
+
+    ops: Backend
+    caches: tuple[CacheSpec, ...]  # The target's, then the drafter's if it has one.
+    num_pages: int  # In each cache.
+    num_slots: int
+    max_tokens: int  # In one pass.
+    vocab_size: int
+    depth: int = 0  # N.
+    draft_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
+    rejection_method: Literal["standard", "block"] = "standard"
+
+    @property
+    def max_len(self) -> int:
+        return self.caches[0].max_len
+
+    @property
+    def max_logit_rows(self) -> int:
+        """Enough for every slot to verify a block, and for prompt logprobs to move at a fair pace."""
+        return min(self.max_tokens, max(self.num_slots * (self.depth + 1), 64))
+
+    @property
+    def pages_per_round(self) -> int:
+        return pages_for(self.depth + 1)
+
+
+class Penalties(NamedTuple):
+    repetition: Float[Array, " S"]
+    frequency: Float[Array, " S"]
+    presence: Float[Array, " S"]
+
+
+class Requests(NamedTuple):
+    """A row for each slot. Sampling values are arrays, so no value ever causes a compilation."""
+
+    tokens: Int[Array, "S max_len"]  # The prompt, then the output.
+    length: Int[Array, " S"]
+    min_length: Int[Array, " S"]  # Stop ids are masked below this length.
+    max_length: Int[Array, " S"]
+    running: Bool[Array, " S"]
+    keys: UInt32[Array, "S 2"]
+    filters: Filters
+    penalties: Penalties
+    marks: Int[Array, "S V"]
+    bias: Float[Array, "S V"]
+    adjusts: Bool[Array, " S"]  # Whether it has a bias or a penalty.
+    scores_output: Bool[Array, " S"]
+    scores_prompt: Bool[Array, " S"]
+
+
+class State(NamedTuple):
+    requests: Requests
+    cache: PagedCache
+    memory: Memory
+    draft: Draft  # For the next pass to verify.
+    wanted: Int[Array, " S"]  # How many tokens the drafter is to propose next.
+
+    @property
+    def caches(self) -> list[PagedCache]:
+        return [self.cache] if self.memory.cache is None else [self.cache, self.memory.cache]
+
+    def with_caches(self, caches: list[PagedCache]) -> State:
+        return self._replace(cache=caches[0], memory=self.memory._replace(cache=[*caches, None][1]))
+
+
+def new_state(layout: Layout, drafter: Drafter | None) -> State:
+    slots, vocab = layout.num_slots, layout.vocab_size
+
+    def zeros(dtype: Any, *shape: int) -> Array:
+        return jnp.zeros((slots, *shape), dtype)
+
+    count, real, flag = zeros(jnp.int32), zeros(jnp.float32), zeros(bool)
+    requests = Requests(
+        tokens=zeros(jnp.int32, layout.max_len),
+        length=count,
+        min_length=count,
+        max_length=count,
+        running=flag,
+        keys=zeros(jnp.uint32, 2),
+        filters=Filters(real, count, real, real),
+        penalties=Penalties(real, real, real),
+        marks=zeros(jnp.int32, vocab),
+        bias=zeros(jnp.float32, vocab),
+        adjusts=flag,
+        scores_output=flag,
+        scores_prompt=flag,
+    )
+    keeps_probs = drafter is not None and drafter.uses_pick and layout.draft_method == "probabilistic"
+    probs = zeros(jnp.float32, layout.depth, vocab) if keeps_probs else None
+    caches = [PagedCache.empty(layout.ops, spec, slots, layout.num_pages) for spec in layout.caches]
+    memory = Memory(None, None if drafter is None else drafter.new_carry(slots))
+    # Without a drafter there is still one column, since XLA cannot index an empty axis.
+    draft = Draft(zeros(jnp.int32, max(layout.depth, 1)), count, probs)
+    return State(requests, caches[0], memory, draft, count).with_caches(caches)
+
+
+def admit(state: State, slot: Array, request: Requests, tables: list[Array], cached: Array) -> State:
+    """Put one request into `slot`. Its first `cached` positions are in the caches already."""
+    caches = [
+        cache._replace(table=cache.table.at[slot].set(table), length=cache.length.at[slot].set(cached))
+        for cache, table in zip(state.caches, tables, strict=True)
+    ]
+    return state._replace(
+        requests=jax.tree.map(lambda rows, row: rows.at[slot].set(row), state.requests, request),
+        memory=state.memory._replace(
+            carry=jax.tree.map(lambda rows: rows.at[slot].set(0), state.memory.carry)
+        ),
+        draft=state.draft._replace(count=state.draft.count.at[slot].set(0)),
+    ).with_caches(caches)

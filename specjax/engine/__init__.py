@@ -1,0 +1,7 @@
+"""The host side: loading, scheduling, pages, stop rules and text."""
+
+from specjax.engine.engine import Engine
+from specjax.engine.loading import Parts, load_parts
+from specjax.engine.request import Request
+
+__all__ = ["Engine", "Parts", "Request", "load_parts"]

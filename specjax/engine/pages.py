@@ -1,0 +1,94 @@
+"""The pages of one cache: who holds them, and which prefixes they store."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+from specjax.layers.cache import pages_for
+from specjax_kernels import PAGE_SIZE
+
+
+def extend_digests(digests: list[bytes], tokens: list[int]) -> None:
+    """Name each full page of `tokens` after all the tokens up to its end."""
+    for start in range(len(digests) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
+        content = array("i", tokens[start : start + PAGE_SIZE]).tobytes()
+        digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())
+
+
+@dataclass
+class Table:
+    """The pages of one sequence in one cache."""
+
+    pages: list[int] = field(default_factory=list)
+    mapped: int = 0  # How many of them the device knows of.
+    published: int = 0  # How many of them have been offered to other sequences.
+
+
+class PagePool:
+    """Pages 1 to `size`. A page that nobody holds keeps its prefix until a blank one cannot be had."""
+
+    def __init__(self, size: int) -> None:
+        self._blank = list(range(size, 0, -1))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+        self._holders: Counter[int] = Counter()
+        self._page_of: dict[bytes, int] = {}
+        self._digest_of: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def count_hits(self, digests: list[bytes]) -> int:
+        return next((i for i, digest in enumerate(digests) if digest not in self._page_of), len(digests))
+
+    def can_start(self, hits: list[bytes], tokens: int) -> bool:
+        held_by_others = sum(self._page_of[digest] not in self._idle for digest in hits)
+        return pages_for(tokens) - held_by_others <= self.free
+
+    def start(self, hits: list[bytes]) -> Table:
+        """A table that begins with the stored pages of a prefix."""
+        pages = [self._page_of[digest] for digest in hits]
+        for page in pages:
+            self._idle.pop(page, None)
+        self._holders.update(pages)
+        return Table(pages, published=len(pages))
+
+    def grow(self, table: Table, tokens: int) -> bool:
+        """Give `table` room for `tokens` positions, or change nothing and return False."""
+        missing = pages_for(tokens) - len(table.pages)
+        if missing > self.free:
+            return False
+        for _ in range(missing):
+            if not self._blank:
+                self._forget(next(iter(self._idle)))
+            table.pages.append(self._blank.pop())
+            self._holders[table.pages[-1]] = 1
+        return True
+
+    def publish(self, table: Table, digests: list[bytes], committed: int) -> None:
+        """Offer the pages that the first `committed` positions fill. Those are never written again."""
+        while table.published < min(committed // PAGE_SIZE, len(table.pages)):
+            digest, page = digests[table.published], table.pages[table.published]
+            if self._page_of.setdefault(digest, page) == page:
+                self._digest_of[page] = digest
+            table.published += 1
+
+    def release(self, table: Table) -> None:
+        for page in reversed(table.pages):  # So that a prefix is evicted from its end.
+            self._holders[page] -= 1
+            if self._holders[page] == 0 and page in self._digest_of:
+                self._idle[page] = None
+            elif self._holders[page] == 0:
+                self._blank.append(page)
+
+    def forget_prefixes(self) -> None:
+        self._blank.extend(self._idle)
+        for index in (self._idle, self._page_of, self._digest_of):
+            index.clear()
+
+    def _forget(self, page: int) -> None:
+        del self._idle[page], self._page_of[self._digest_of.pop(page)]
+        self._blank.append(page)

@@ -1,0 +1,128 @@
+"""A request and its samples: what each has produced, and where it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from specjax.checkpoint import Tokenizer
+from specjax.config import SamplingParams
+from specjax.engine.text import TextStream
+from specjax.outputs import (
+    Completion,
+    Delta,
+    FinishReason,
+    Logprob,
+    Logprobs,
+    RequestOutput,
+    SpeculationStats,
+)
+from specjax_kernels import TopLogprobs
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    max_length: int  # Of prompt and output together.
+    stop_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+    on_delta: Callable[[Delta], None] | None
+    samples: list[Sample] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    num_cached_tokens: int = 0
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.completion for sample in self.samples)
+
+    def result(self, prompt_text: str | None = None) -> RequestOutput:
+        scored = None if self.params.prompt_logprobs is None else self.prompt_logprobs
+        outputs = [sample.completion for sample in self.samples if sample.completion]
+        return RequestOutput(prompt_text, self.prompt, scored, outputs, self.num_cached_tokens)
+
+    def read_logprobs(self, scores: TopLogprobs, first: int, count: int, top: int) -> list[Logprobs]:
+        positions = []
+        for ids, values, rank in zip(
+            *(array[first : first + count].tolist() for array in scores), strict=True
+        ):
+            options: Logprobs = {}
+            for column, token in enumerate(ids[: top + 1]):
+                text = self.tokenizer.decode([token]) if self.tokenizer else None
+                options.setdefault(token, Logprob(values[column], column or rank, text))
+            positions.append(options)
+        return positions
+
+
+class Sample:
+    """One of a request's `n` outputs."""
+
+    def __init__(self, request: Request, index: int, seed: int, depth: int) -> None:
+        self.request, self.index = request, index
+        self.key = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2)
+        self.tokens = list(request.prompt)  # The prompt, then the output.
+        self.completion: Completion | None = None
+        self._text = TextStream(request.tokenizer, request.params, request.prompt)
+        self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
+        self._drafts, self._draft_tokens, self._accepted = 0, 0, [0] * depth
+
+    @property
+    def owes_prompt_logprobs(self) -> bool:
+        request = self.request
+        asked = self.index == 0 and request.params.prompt_logprobs is not None
+        return asked and len(request.prompt_logprobs) < len(request.prompt)
+
+    def extend(
+        self, tokens: list[int], verified: int, accepted: int, logprobs: list[Logprobs] | None
+    ) -> None:
+        """Take a round's tokens one by one, as plain decoding would, and drop those after the end."""
+        request, params, start = self.request, self.request.params, len(self.tokens)
+        self._drafts += verified > 0
+        self._draft_tokens += verified
+        for position in range(accepted):
+            self._accepted[position] += 1
+
+        reason: FinishReason | None = None
+        cause: str | int | None = None
+        for position, token in enumerate(tokens):
+            self.tokens.append(token)
+            if token in request.stop_ids:
+                if params.include_stop_str_in_output:
+                    self._text.add(token, position < accepted, may_stop=False)
+                reason, cause = "stop", token if token in params.stop_token_ids else None
+            elif cause := self._text.add(
+                token,
+                position < accepted,
+                may_stop=len(self.tokens) - len(request.prompt) > params.min_tokens,
+            ):
+                reason = "stop"
+            elif len(self.tokens) == request.max_length:
+                reason = "length"
+            if reason:
+                break
+        new = self.tokens[start:]
+        self._emit(new, None if logprobs is None else logprobs[: len(new)], reason, cause)
+
+    def abort(self) -> None:
+        self._emit([], None if self._logprobs is None else [], "abort", None)
+
+    def _emit(
+        self,
+        tokens: list[int],
+        logprobs: list[Logprobs] | None,
+        reason: FinishReason | None,
+        cause: str | int | None,
+    ) -> None:
+        if self._logprobs is not None and logprobs:
+            self._logprobs += logprobs
+        text, spans = self._text.release(final=reason is not None)
+        if reason:
+            stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
+            output = self.tokens[len(self.request.prompt) :]
+            self.completion = Completion(
+                self.index, self._text.text, output, reason, cause, self._logprobs, stats
+            )
+        if self.request.on_delta:
+            self.request.on_delta(Delta(self.index, text, tokens, logprobs, spans, self.completion))

@@ -1,0 +1,27 @@
+"""The errors that a user can cause, and mend. Each message names the cause and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SpecjaxError(Exception):
+    """The base of every error that specjax raises on purpose."""
+
+
+class InputError(SpecjaxError, ValueError):
+    """A setting, prompt or data set is not valid."""
+
+
+class CheckpointError(SpecjaxError):
+    """A model cannot be found, read or run."""
+
+
+class DeviceError(SpecjaxError):
+    """The device is absent, or has too little memory."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or all of them if none is near."""
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(word.lower(), options, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."

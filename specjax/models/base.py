@@ -1,0 +1,32 @@
+"""What the round and the drafters need of a language model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+from specjax.layers.cache import CacheSpec
+from specjax.layers.config import DecoderConfig
+from specjax.layers.decoder import Pass
+
+
+class Hidden(NamedTuple):
+    final: Float[Array, "T D"]  # After the final norm.
+    taps: tuple[Float[Array, "T D"], ...]
+
+
+class Target(Protocol):
+    config: DecoderConfig
+    cache_spec: CacheSpec
+    activation_dtype: jnp.dtype
+    spare_tensors: str  # A pattern for the tensors that a checkpoint may hold and the model not use.
+
+    def __call__(self, tokens: Int[Array, " T"], step: Pass, taps: tuple[int, ...] = ()) -> Hidden:
+        """Tap `j` is the residual stream entering layer `j`, with no norm; the last layer's output counts."""
+
+    def embed(self, tokens: Int[Array, " T"], live: Array) -> Float[Array, "T D"]: ...
+
+    def logits(self, final: Float[Array, "T D"], live: Array) -> Float[Array, "T V"]: ...

@@ -1,0 +1,18 @@
+"""Progress bars: on standard error, and only where that is a terminal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import Progress
+
+
+@contextmanager
+def progress_bar(description: str, total: float, show: bool = True) -> Iterator[Callable[[float], None]]:
+    """Yield a function that advances the bar."""
+    console = Console(stderr=True)
+    hidden = not (show and console.is_terminal)
+    with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as progress:
+        task = progress.add_task(escape(description), total=total)
+        yield lambda amount: progress.advance(task, amount)
