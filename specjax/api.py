@@ -8,12 +8,12 @@ import threading
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
-from specjax.checkpoint import Tokenizer
 from specjax.checkpoint.tokenizer import Message
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, Parts, Request, load_parts
+from specjax.engine.prompts import Encoded, encode_prompt, is_batch, is_conversation
 from specjax.errors import InputError, suggest
 from specjax.outputs import Delta, RequestOutput
 from specjax.progress import progress_bar
@@ -21,49 +21,6 @@ from specjax.progress import progress_bar
 Prompt = str | Mapping[str, Any]  # Text, {"prompt": text} or {"prompt_token_ids": [...]}.
 Conversation = Sequence[Message]
 Params = SamplingParams | Sequence[SamplingParams] | None
-
-
-class Encoded(NamedTuple):
-    text: str | None
-    token_ids: Sequence[int]
-
-
-def _is_conversation(value: Any) -> bool:
-    if isinstance(value, str) or not isinstance(value, Sequence) or not value:
-        return False
-    return isinstance(value[0], Mapping) and not {"prompt", "prompt_token_ids"} & set(value[0])
-
-
-def _is_batch(value: Any) -> bool:
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes) and not _is_conversation(value)
-
-
-def encode_prompt(
-    tokenizer: Tokenizer | None,
-    prompt: Any,
-    template_options: Mapping[str, Any] | None = None,
-    *,
-    as_chat: bool = False,
-) -> Encoded:
-    """Messages go through the chat template. So does text with `as_chat`, if there is a template."""
-    if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
-        return Encoded(None, prompt["prompt_token_ids"])
-    if isinstance(prompt, Mapping) and "prompt" in prompt:
-        prompt = prompt["prompt"]
-    if not isinstance(prompt, str) and not _is_conversation(prompt):
-        raise InputError(
-            f'A prompt is text, a list of messages or {{"prompt_token_ids": [...]}}, not {prompt!r:.80}.'
-        )
-    if not prompt:
-        raise InputError("The prompt is empty. Give some text.")
-    if tokenizer is None:
-        raise InputError('This model has no tokenizer. Give the prompt as {"prompt_token_ids": [...]}.')
-    if isinstance(prompt, str):
-        if not (as_chat and tokenizer.has_chat_template):
-            return Encoded(prompt, tokenizer.encode(prompt))
-        prompt = [{"role": "user", "content": prompt}]
-    text = tokenizer.render_chat(prompt, template_options or {})
-    return Encoded(text, tokenizer.encode(text, add_special_tokens=False))
 
 
 class LLM:
@@ -93,7 +50,7 @@ class LLM:
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
     ) -> list[RequestOutput]:
         """Continue raw text or token ids. The results are in the order of the prompts."""
-        batch: Any = prompts if _is_batch(prompts) else [prompts]
+        batch: Any = prompts if is_batch(prompts) else [prompts]
         return self._run(
             [encode_prompt(self._parts.tokenizer, prompt) for prompt in batch], sampling_params, use_tqdm
         )
@@ -107,8 +64,8 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
-        batch: Any = messages if _is_batch(messages) else [messages]
-        if not batch or not all(map(_is_conversation, batch)):
+        batch: Any = messages if is_batch(messages) else [messages]
+        if not batch or not all(map(is_conversation, batch)):
             raise InputError('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
         encoded = [encode_prompt(self._parts.tokenizer, item, chat_template_kwargs) for item in batch]
         return self._run(encoded, sampling_params, use_tqdm)
@@ -246,9 +203,9 @@ def generate(
     SamplingParams(**{"max_tokens": None, **sampling})  # A mistake should not wait for the model to load.
     llm = _keep_loaded(model, options)
     params = llm._parts.sampling_params(sampling)
-    batch = prompt if _is_batch(prompt) else [prompt]
+    batch = prompt if is_batch(prompt) else [prompt]
     encoded = [
         encode_prompt(llm._parts.tokenizer, item, chat_template_kwargs, as_chat=not raw) for item in batch
     ]
     results = [done.outputs if params.n > 1 else done.outputs[0] for done in llm._run(encoded, params, True)]
-    return results if _is_batch(prompt) else results[0]
+    return results if is_batch(prompt) else results[0]

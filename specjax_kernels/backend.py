@@ -31,11 +31,6 @@ class Backend:
     sample = staticmethod(sampling.sample)
     top_logprobs = staticmethod(sampling.top_logprobs)
 
-    @property
-    def compiler_options(self) -> dict[str, str | bool | int]:
-        """For the XLA programs that call these ops."""
-        return {}
-
     def activation_dtype(self, dtype: str) -> jnp.dtype:
         return jnp.dtype("float32" if self.on_host else dtype)
 

@@ -2,6 +2,7 @@
 
 from specjax.engine.engine import Engine
 from specjax.engine.loading import Parts, load_parts
+from specjax.engine.prompts import encode_prompt
 from specjax.engine.request import Request
 
-__all__ = ["Engine", "Parts", "Request", "load_parts"]
+__all__ = ["Engine", "Parts", "Request", "encode_prompt", "load_parts"]

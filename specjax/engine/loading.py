@@ -55,6 +55,8 @@ def load_parts(config: EngineConfig, engines: int = 1) -> Parts:
     speculative = config.speculative_config
     prepare_drafter = None if speculative is None else find_method(speculative)
     ops = start_backend(config.kernels == "reference")
+    if ops.notice:
+        log.warning("%s", ops.notice)
     checkpoint = Checkpoint.open(config.model, config.revision)
     precision = Precision(checkpoint.dtype if config.dtype == "auto" else config.dtype, config.quantization)
     target = build_model(checkpoint, Scope(ops, precision.dtype))
@@ -81,8 +83,6 @@ def start_backend(reference: bool) -> Backend:
         ops = select_backend(reference)
     except PlatformError as error:
         raise DeviceError(str(error)) from error
-    if ops.notice:
-        log.warning("%s", ops.notice)
     _keep_compilations()
     return ops
 

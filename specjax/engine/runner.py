@@ -45,12 +45,10 @@ class Runner:
                 return call(layout, width, jax.tree.unflatten(structure, weights), *args)
 
             flat.__name__ = call.__name__
-            return jax.jit(
-                flat, static_argnums=0, donate_argnums=2, compiler_options=layout.ops.compiler_options
-            )
+            return jax.jit(flat, static_argnums=0, donate_argnums=2)
 
         self._verify, self._propose = compiled(rounds.verify), compiled(rounds.propose)
-        self._admit = jax.jit(admit, donate_argnums=0, compiler_options=layout.ops.compiler_options)
+        self._admit = jax.jit(admit, donate_argnums=0)
         self._new_state = jax.jit(functools.partial(new_state, layout, models.drafter))
         growth = 8 if layout.ops.skips_padding else 2
         self.token_buckets = _buckets(layout.depth + 1, layout.max_tokens, growth)
@@ -60,6 +58,9 @@ class Runner:
     def reset(self) -> None:
         del self.state  # The device may not have room for two caches.
         self.state = self._new_state()
+
+    def wait(self) -> None:
+        jax.block_until_ready(self.state)
 
     def admit(self, seat: Seat) -> None:
         tables = [np.zeros(pages_for(spec.max_len), np.int32) for spec in self._layout.caches]

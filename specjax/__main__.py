@@ -1,0 +1,3 @@
+from specjax.cli import main
+
+main()

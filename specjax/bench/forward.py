@@ -1,0 +1,33 @@
+"""A model's whole output for one sequence, for comparing it with other implementations."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specjax.engine import Parts
+from specjax.layers.cache import CachePass, PagedCache, pages_for
+from specjax.layers.ragged import Ragged
+from specjax.models import Target
+from specjax_kernels import Backend
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(ops: Backend, taps: tuple[int, ...], target: Target, tokens: Array, length: Array) -> list[Array]:
+    pages = pages_for(len(tokens))
+    cache = PagedCache.empty(ops, target.cache_spec, 1, pages)._replace(table=jnp.arange(1, pages + 1)[None])
+    step = CachePass(ops, cache, Ragged.pack(length[None], len(tokens)))
+    hidden = target(tokens, step, taps)
+    return [target.logits(hidden.final, step.live), *hidden.taps]
+
+
+def forward(parts: Parts, tokens: Sequence[int], taps: tuple[int, ...] = ()) -> list[np.ndarray]:
+    """The logits at every position, then each tap."""
+    padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % 128))
+    outputs = _run(parts.layout.ops, taps, parts.models.target, padded, np.int32(len(tokens)))
+    return [np.asarray(output, np.float32)[: len(tokens)] for output in outputs]

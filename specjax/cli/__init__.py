@@ -1,0 +1,40 @@
+"""The `specjax` command. Its modules import JAX only once a command runs."""
+
+from __future__ import annotations
+
+import io
+import logging
+import os
+import sys
+
+import typer
+
+from specjax.cli import bench, doctor, generate
+from specjax.errors import SpecjaxError
+
+app = typer.Typer(
+    help="Fast, exact speculative decoding for LLMs in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda token: token.replace("_", "-"),  # vLLM takes both spellings.
+    },
+)
+for command in (generate.generate, bench.bench, doctor.doctor):
+    app.command()(command)
+
+
+def main(args: list[str] | None = None) -> None:
+    logging.basicConfig(format="%(message)s")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
+    try:
+        app(args, prog_name="specjax")
+    except SpecjaxError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,129 @@
+"""`specjax bench`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from rich.console import Console
+from rich.table import Table
+
+from specjax.bench.datasets import HUB_SETS, load_prompts
+from specjax.cli.options import (
+    Json,
+    Model,
+    Raw,
+    TemplateOptions,
+    json_object,
+    split_flags,
+    with_setting_flags,
+)
+from specjax.config import EngineConfig
+from specjax.errors import InputError
+
+if TYPE_CHECKING:
+    from specjax.bench.measure import Level, Spread
+
+FORMAT_VERSION = 1
+
+
+@with_setting_flags(without=["n", "max_num_seqs"])
+def bench(
+    model: Model,
+    dataset: Annotated[
+        str, typer.Option(help=f"A JSONL, JSON, CSV, Parquet or text file, or {', '.join(HUB_SETS)}.")
+    ],
+    prompt_column: Annotated[
+        str | None, typer.Option(help="The field that holds the prompt, if it is unusual.")
+    ] = None,
+    num_prompts: Annotated[
+        int, typer.Option(min=0, help="How many of the first prompts to use; 0 is all.")
+    ] = 8,
+    concurrency: Annotated[str, typer.Option(help="Requests in flight; several levels as 1,4,16.")] = "1",
+    repeats: Annotated[int, typer.Option(min=1, help="Passes over the prompts, which give the spread.")] = 3,
+    raw: Raw = False,
+    template_options: TemplateOptions = None,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Time plain and speculative decoding in turns. Greedy and 128 tokens, unless flags say otherwise."""
+    settings, sampling = split_flags({"max_tokens": 128} | {k: v for k, v in flags.items() if v is not None})
+    if not re.fullmatch(r"\s*[1-9]\d{0,4}([\s,]+[1-9]\d{0,4})*[\s,]*", concurrency):
+        raise InputError(f"--concurrency takes positive whole numbers, such as 1,4,16, not {concurrency!r}.")
+    levels = [int(level) for level in re.findall(r"\d+", concurrency)]
+    config = EngineConfig(model=model, **settings, max_num_seqs=max(levels), enable_prefix_caching=False)
+    template = json_object("--chat-template-kwargs", template_options)
+    prompts = load_prompts(dataset, prompt_column)[: num_prompts or None]
+
+    from specjax.bench.measure import compare
+    from specjax.engine import Engine, encode_prompt, load_parts
+    from specjax_kernels.platforms import describe_devices
+
+    drafts = config.speculative_config is not None
+    parts = load_parts(config, engines=1 + drafts)
+    engines = [Engine(parts.without_drafter()), *([Engine(parts)] if drafts else [])]
+    jobs = []
+    for index, prompt in enumerate(prompts):
+        params = parts.sampling_params(
+            {"temperature": 0, **sampling, "seed": sampling.get("seed", 0) + index}
+        )
+        try:
+            tokens = encode_prompt(parts.tokenizer, prompt, template, as_chat=not raw).token_ids
+            engines[0].prepare(tokens, params)
+        except InputError as error:
+            raise InputError(f"Prompt {index + 1} of {dataset}: {error}") from None
+        jobs.append((tokens, params))
+    for engine in engines:
+        engine.warm_up()
+    results = [compare(engines, jobs, level, repeats) for level in levels]
+
+    machine = {"device": describe_devices()[0], "kernels": parts.layout.ops.description}
+    if as_json:
+        report = {
+            "format_version": FORMAT_VERSION,
+            "settings": config.model_dump(exclude_unset=True),
+            "num_speculative_tokens": parts.layout.depth,
+            "sampling": jobs[0][1].model_dump(exclude_defaults=True),
+            "dataset": dataset,
+            "repeats": repeats,
+            **machine,
+            "levels": [dataclasses.asdict(level) for level in results],
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        console = Console(markup=False, highlight=False, emoji=False)
+        console.print(f"{model} on {dataset}\n{'; '.join(machine.values())}", soft_wrap=True)
+        console.print(f"Medians of {repeats} repeats, with their range\n", _table(results))
+
+
+def _spread(spread: Spread, digits: int) -> str:
+    return f"{spread.median:.{digits}f} ({spread.low:.{digits}f}-{spread.high:.{digits}f})"
+
+
+def _column(level: Level) -> dict[str, str]:
+    cells = {"Requests": str(level.requests)}
+    for name, speed in (("Plain", level.plain), ("Speculative", level.speculative)):
+        if speed:
+            cells[f"{name} tokens/s"] = _spread(speed.tokens_per_second, 1)
+            cells[f"{name} first token, ms"] = f"{speed.time_to_first_token_ms:.0f}"
+    if level.speedup:
+        cost = level.round_cost_in_plain_steps
+        cells["Speedup"] = _spread(level.speedup, 2)
+        cells["Mean accepted length"] = f"{level.mean_accepted_length:.2f}"
+        cells["Acceptance by position"] = " ".join(
+            f"{rate:.2f}" for rate in level.per_position_acceptance_rate or []
+        )
+        cells["Round cost, plain steps"] = f"{cost:.2f}" if cost else "-"
+        cells["Same text as plain"] = f"{level.identical_outputs} of {level.requests}"
+    return cells
+
+
+def _table(levels: list[Level]) -> Table:
+    table = Table("Concurrency", *(str(level.concurrency) for level in levels), box=None, pad_edge=False)
+    columns = [_column(level) for level in levels]
+    for name in columns[0]:
+        table.add_row(name, *(column[name] for column in columns))
+    return table

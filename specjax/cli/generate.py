@@ -1,0 +1,143 @@
+"""`specjax generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+import sys
+import time
+from typing import Annotated, Any
+
+import typer
+
+from specjax.cli.options import (
+    Json,
+    Model,
+    Raw,
+    TemplateOptions,
+    json_object,
+    split_flags,
+    with_setting_flags,
+)
+from specjax.config import EngineConfig
+from specjax.errors import InputError
+from specjax.outputs import Delta, RequestOutput, SpeculationStats
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Printer:
+    """Streams sample 0, and notes when each delta came."""
+
+    def __init__(self, silent: bool, color: bool) -> None:
+        self._silent, self._color = silent, color
+        self.arrivals: list[tuple[float, int]] = []
+
+    def __call__(self, delta: Delta) -> None:
+        self.arrivals.append((time.perf_counter(), len(delta.token_ids)))
+        if self._silent or delta.index:
+            return
+        text = printable(delta.text)
+        for start, end in reversed(delta.draft_spans if self._color else []):
+            text = text[:start] + typer.style(text[start:end], fg="green") + text[end:]
+        print(text, end="", flush=True)
+
+
+def printable(text: str) -> str:
+    """A model's output must not steer the terminal."""
+    return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text) if sys.stdout.isatty() else text
+
+
+@with_setting_flags()
+def generate(
+    model: Model,
+    prompt: Annotated[
+        str | None, typer.Argument(metavar="PROMPT", help="Left out or -, it is read from stdin.")
+    ] = None,
+    raw: Raw = False,
+    template_options: TemplateOptions = None,
+    color: Annotated[
+        bool | None,
+        typer.Option("--color/--no-color", help="Show accepted drafts in green. Default: on a terminal."),
+    ] = None,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Then time this prompt with and without the drafter.")
+    ] = False,
+    as_json: Json = False,
+    **flags: Any,
+) -> None:
+    """Answer a prompt. The text streams to stdout; the figures go to stderr."""
+    settings, sampling = split_flags(flags)
+    config = EngineConfig(model=model, **settings, enable_prefix_caching=not compare)
+    template = json_object("--chat-template-kwargs", template_options)
+    if compare and (config.speculative_config is None or sampling.get("n", 1) > 1):
+        raise InputError(
+            "--compare needs a drafter and a single sample. Give --speculative-config, and no -n."
+        )
+    if prompt is None and sys.stdin.isatty():
+        raise InputError("There is no prompt. Give it after the model, or on stdin.")
+    text = sys.stdin.read().removeprefix("\ufeff") if prompt in (None, "-") else prompt
+    if not text:
+        raise InputError("The prompt is empty. Give some text.")
+
+    from specjax.bench import measure
+    from specjax.engine import Engine, encode_prompt, load_parts
+
+    parts = load_parts(config, engines=1 + compare)
+    engine = Engine(parts)
+    params = parts.sampling_params({"seed": int.from_bytes(os.urandom(4)), **sampling})
+    encoded = encode_prompt(parts.tokenizer, text, template, as_chat=not raw)
+    if color is None:
+        color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    printer = Printer(as_json, color)
+    request = engine.prepare(encoded.token_ids, params, printer)
+    engine.submit(request)
+    while not request.finished:
+        engine.step()
+    result = request.result(encoded.text)
+    if not as_json:
+        print(
+            *(f"\n\n--- sample {done.index + 1} ---\n{printable(done.text)}" for done in result.outputs[1:]),
+            sep="",
+        )
+        print(_summary(result, printer), file=sys.stderr)
+
+    level = None
+    if compare:
+        plain = Engine(parts.without_drafter())
+        measure.run_jobs(
+            plain, [(request.prompt, params.model_copy(update={"max_tokens": 2, "min_tokens": 0}))]
+        )
+        level = measure.compare([plain, engine], [(request.prompt, params)], concurrency=1, repeats=1)
+    if as_json:
+        report = dataclasses.asdict(result) | {"comparison": level and dataclasses.asdict(level)}
+        for entry, done in zip(report["outputs"], result.outputs, strict=True):
+            entry["stats"] |= _derived(done.stats)
+        print(json.dumps(report))
+    elif level and level.speculative and level.speedup:
+        print(
+            f"Speedup {level.speedup.median:.2f}x: {level.speculative.tokens_per_second.median:.1f} tokens/s against "
+            f"{level.plain.tokens_per_second.median:.1f} plain, prefill included; "
+            f"{'the same text' if level.identical_outputs else 'the texts differ'}.",
+            file=sys.stderr,
+        )
+
+
+def _derived(stats: SpeculationStats) -> dict[str, Any]:
+    names = "num_accepted_tokens", "mean_accepted_length", "per_position_acceptance_rate"
+    return {name: getattr(stats, name) for name in names}
+
+
+def _summary(result: RequestOutput, printer: Printer) -> str:
+    tokens = sum(len(done.token_ids) for done in result.outputs)
+    line = f"\n{tokens} tokens ({', '.join(sorted({done.finish_reason for done in result.outputs}))})"
+    # The first rounds may have waited for the compiler.
+    if len(steady := printer.arrivals[2 * len(result.outputs) :]) > 2 * len(result.outputs):
+        line += f", {sum(count for _, count in steady[1:]) / (steady[-1][0] - steady[0][0]):.1f} tokens/s"
+    stats = SpeculationStats.total(done.stats for done in result.outputs)
+    if stats.num_drafts:
+        rates = " ".join(f"{rate:.2f}" for rate in stats.per_position_acceptance_rate)
+        line += f". Mean accepted length {stats.mean_accepted_length:.2f} in {stats.num_drafts} drafts; by position {rates}"
+    return line + "."

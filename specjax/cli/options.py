@@ -1,0 +1,113 @@
+"""The flags that commands share, derived from the settings so that the two cannot drift apart."""
+
+from __future__ import annotations
+
+import inspect
+import json
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import typer
+
+from specjax.config import EngineConfig, SamplingParams, SpeculativeConfig
+from specjax.errors import InputError
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")]
+TemplateOptions = Annotated[
+    str | None, typer.Option("--chat-template-kwargs", help='JSON, such as {"enable_thinking": false}.')
+]
+
+
+class Flag(NamedTuple):
+    type: Any
+    help: str
+    short: tuple[str, ...] = ()
+
+
+_FLAGS = {
+    "speculative_config": Flag(
+        str, 'vLLM\'s JSON, such as {"model": "DRAFTER"} or {"method": "ngram"}.', ("-sc",)
+    ),
+    "spec_method": Flag(str, "Short for the method in --speculative-config."),
+    "spec_model": Flag(str, "Short for its model."),
+    "spec_tokens": Flag(str, "Short for its num_speculative_tokens."),
+    "revision": Flag(str, "A branch, tag or commit of the model."),
+    "dtype": Flag(str, "auto, bfloat16, float16 or float32."),
+    "quantization": Flag(str, "int8 or mxfp4, applied while loading.", ("-q",)),
+    "max_model_len": Flag(int, "The context: prompt plus output."),
+    "max_num_seqs": Flag(int, "Requests that run at once."),
+    "max_num_batched_tokens": Flag(int, "Tokens in one pass."),
+    "gpu_memory_utilization": Flag(float, "The share of free device memory to use."),
+    "kv_cache_memory_bytes": Flag(int, "The size of the KV cache."),
+    "kernels": Flag(str, "auto, or reference for plain XLA."),
+    "max_tokens": Flag(int, "The longest output."),
+    "min_tokens": Flag(int, "The shortest output."),
+    "temperature": Flag(float, "0 is greedy."),
+    "top_k": Flag(int, "Keep this many tokens."),
+    "top_p": Flag(float, "Keep this much probability."),
+    "min_p": Flag(float, "Drop tokens below this share of the likeliest."),
+    "seed": Flag(int, "Gives the same text with any drafter."),
+    "n": Flag(int, "How many samples to draw.", ("-n",)),
+    "presence_penalty": Flag(float, "-2 to 2."),
+    "frequency_penalty": Flag(float, "-2 to 2."),
+    "repetition_penalty": Flag(float, "Above 1 discourages repeats."),
+    "logit_bias": Flag(str, 'JSON, such as {"42": -100}.'),
+    "stop": Flag(list[str], "A stop string; may be repeated."),
+    "stop_token_ids": Flag(list[int], "A stop id; may be repeated."),
+    "ignore_eos": Flag(bool, "Go on past the model's end of text."),
+    "logprobs": Flag(int, "Alternatives to score at each output token (with --json)."),
+    "prompt_logprobs": Flag(int, "The same for the prompt."),
+}
+_SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+
+
+def with_setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
+    """Give a command a flag for each setting. It receives them as `**flags`."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command, eval_str=True)
+        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        for name, flag in _FLAGS.items():
+            if name not in without:
+                option = typer.Option(f"--{name.replace('_', '-')}", *flag.short, help=flag.help)
+                annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
+                parameters.append(
+                    inspect.Parameter(
+                        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+                    )
+                )
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def json_object(flag: str, text: str | None) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise InputError(f"{flag} must be a JSON object, not {text!r}. Put it in single quotes.")
+    return value
+
+
+def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The engine's settings and the sampling settings that were given, checked before anything loads."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    if "logit_bias" in given:
+        given["logit_bias"] = json_object("--logit-bias", given["logit_bias"])
+    if short := {key: given.pop(flag) for flag, key in _SHORTHAND.items() if flag in given}:
+        config = SpeculativeConfig.parse(given.get("speculative_config"))
+        long = config.model_dump(exclude_unset=True) if config else {}
+        for key in short.keys() & long.keys():
+            raise InputError(f"{key} is given both in --speculative-config and by a --spec flag. Keep one.")
+        given["speculative_config"] = long | short
+    sampling = {name: given.pop(name) for name in given.keys() & SamplingParams.model_fields.keys()}
+    SamplingParams(**{"max_tokens": None, **sampling})
+    return {name: given[name] for name in EngineConfig.model_fields if name in given}, sampling
