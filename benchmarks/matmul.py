@@ -1,6 +1,6 @@
 """Time the CPU matmul on the matrices of a whole model, which no cache can hold.
 
-Usage: python benchmarks/kernels.py [FORMAT ...]
+Usage: python benchmarks/matmul.py [FORMAT ...]
 """
 
 import statistics

@@ -1,0 +1,36 @@
+"""What the benchmark scripts share."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from specjax.bench.datasets import load_prompts
+from specjax.config import EngineConfig
+from specjax.engine import Parts, encode_prompt, load_parts
+from specjax_kernels.platforms import describe_devices
+
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+
+
+def load(model: str, **settings: Any) -> Parts:
+    return load_parts(EngineConfig(model=model, enable_prefix_caching=False, **settings))
+
+
+def machine(parts: Parts) -> str:
+    return f"{describe_devices()[0]}; {parts.layout.ops.description}"
+
+
+def encode_sets(parts: Parts, datasets: Sequence[str], count: int) -> dict[str, list[list[int]]]:
+    """The first `count` prompts of each data set, through the chat template."""
+    return {
+        Path(dataset).stem: [
+            list(encode_prompt(parts.tokenizer, prompt, as_chat=True).token_ids)
+            for prompt in load_prompts(dataset)[:count]
+        ]
+        for dataset in datasets
+    }
+
+
+def spread(values: Sequence[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"

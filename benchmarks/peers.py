@@ -1,0 +1,192 @@
+"""Time specjax, llama.cpp and transformers in turns on the same prompts: greedy, batch 1.
+
+    python benchmarks/peers.py plain DATASET...
+    python benchmarks/peers.py speculative DATASET...
+
+docs/performance.md says what to install.
+"""
+
+import argparse
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from common import LARGE, MEDIUM, SMALL, encode_sets, load, machine
+from llama_cpp_peer import LlamaCpp
+
+from specjax import SamplingParams
+from specjax.bench.measure import run_jobs
+from specjax.engine import Engine, Parts
+from specjax_kernels.cpu.library import thread_count
+
+
+class Timing(NamedTuple):
+    prompt: int
+    output: list[int]
+    first: float  # Seconds to the first token.
+    total: float
+
+
+Contender = Callable[[list[int], int], Timing]
+
+METRICS: dict[str, Callable[[list[Timing]], float]] = {
+    "overall": lambda runs: sum(len(run.output) for run in runs) / sum(run.total for run in runs),
+    "decode": lambda runs: (
+        sum(len(run.output) - 1 for run in runs) / sum(run.total - run.first for run in runs)
+    ),
+    "prefill": lambda runs: sum(run.prompt for run in runs) / sum(run.first for run in runs),
+}
+
+
+def specjax(parts: Parts) -> Contender:
+    engine = Engine(parts)
+    engine.warm_up()
+
+    def run(prompt: list[int], limit: int) -> Timing:
+        [trace] = run_jobs(engine, [(prompt, SamplingParams(temperature=0, max_tokens=limit))]).traces
+        return Timing(
+            len(prompt), trace.token_ids, trace.arrivals[0] - trace.start, trace.arrivals[-1] - trace.start
+        )
+
+    return run
+
+
+def llama_cpp(blocks: Callable[[list[int]], Iterator[list[int]]], eos: frozenset[int]) -> Contender:
+    def run(prompt: list[int], limit: int) -> Timing:
+        start, first = time.perf_counter(), 0.0
+        output: list[int] = []
+        for token in (token for block in blocks(prompt) for token in block):
+            first = first or time.perf_counter() - start
+            output.append(token)
+            if token in eos or len(output) == limit:
+                break
+        return Timing(len(prompt), output, first, time.perf_counter() - start)
+
+    return run
+
+
+def transformers(model: str, drafter: str | None, dtype: str) -> Contender:
+    import torch
+    from transformers import AutoModelForCausalLM, logging
+
+    logging.set_verbosity_error()
+    torch.set_num_threads(thread_count())
+    target, assistant = (
+        name and AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for name in (model, drafter)
+    )
+
+    class Clock(list[float]):
+        """A streamer: it is given the prompt, then each round's tokens."""
+
+        def put(self, tokens: Any) -> None:
+            self.append(time.perf_counter())
+
+        def end(self) -> None:
+            pass
+
+    def run(prompt: list[int], limit: int) -> Timing:
+        clock, start = Clock(), time.perf_counter()
+        [text] = target.generate(  # type: ignore[union-attr]
+            torch.tensor([prompt]),
+            max_new_tokens=limit,
+            do_sample=False,
+            assistant_model=assistant,
+            streamer=clock,
+        )
+        return Timing(
+            len(prompt), text[len(prompt) :].tolist(), clock[1] - start, time.perf_counter() - start
+        )
+
+    return run
+
+
+def plain_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
+    model = args.model or MEDIUM
+    parts = load(model, quantization="int8")
+    field = {"specjax int8": specjax(parts), "specjax bfloat16": specjax(load(model))}
+    for kind in ("Q8_0", "F16"):
+        for flash in (False, True):
+            field[f"llama.cpp {kind}{' flash' * flash}"] = llama_cpp(
+                LlamaCpp(model, kind, flash).blocks, parts.eos_token_ids
+            )
+    return parts, field
+
+
+def speculative_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
+    model = args.model or LARGE
+    parts = load(model, quantization="int8", speculative_config={"model": args.drafter})
+    field = {"specjax drafted": specjax(parts), "specjax plain": specjax(parts.without_drafter())}
+    target, drafter = (LlamaCpp(name, "Q8_0", args.flash_attention) for name in (model, args.drafter))
+    field["llama.cpp plain"] = llama_cpp(target.blocks, parts.eos_token_ids)
+    for setting in args.llama_drafts:
+        depth, _, p_min = setting.partition(":")
+        blocks = functools.partial(target.blocks, drafter=drafter, depth=int(depth), p_min=float(p_min or 0))
+        field[f"llama.cpp drafted {setting}"] = llama_cpp(blocks, parts.eos_token_ids)
+    return parts, field
+
+
+def report(timings: dict[str, dict[str, list[Timing]]], metric: str, leader: str) -> None:
+    """Tokens/s by data set, then the leader's ratio to each contender on the prompts that both ran."""
+    measure, sets = METRICS[metric], list(timings[leader])
+    print(f"\n| {metric}, tokens/s | {' | '.join(sets)} | all | {leader} / this (range over sets) |")
+    print("|---" * (len(sets) + 3) + "|")
+    for name, by_set in timings.items():
+        shared = {key: timings[leader][key][: len(runs)] for key, runs in by_set.items()}
+        ratios = [measure(shared[key]) / measure(by_set[key]) for key in sets]
+        ours, theirs = ([run for runs in group.values() for run in runs] for group in (shared, by_set))
+        cells = " | ".join(f"{measure(runs):.1f}" for runs in [*by_set.values(), theirs])
+        print(
+            f"| {name} | {cells} | {measure(ours) / measure(theirs):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", choices=["plain", "speculative"])
+    parser.add_argument("datasets", nargs="+")
+    parser.add_argument("--model", help="default: SmolLM2-360M for plain, 1.7B for speculative")
+    parser.add_argument("--drafter", default=SMALL)
+    parser.add_argument("--prompts", type=int, default=4, help="of each data set")
+    parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--llama-drafts", nargs="*", default=["3", "8:0.75"], help="llama.cpp's N or N:p_min")
+    parser.add_argument(
+        "--flash-attention", action="store_true", help="for llama.cpp, in the speculative suite"
+    )
+    parser.add_argument("--transformers-prompts", type=int, default=2, help="0 leaves it out")
+    parser.add_argument("--transformers-dtype", default="float32")
+    args = parser.parse_args()
+
+    speculative = args.suite == "speculative"
+    parts, field = (speculative_field if speculative else plain_field)(args)
+    if args.transformers_prompts:
+        drafter = args.drafter if speculative else None
+        field["transformers" + " assisted" * speculative] = transformers(
+            parts.config.model, drafter, args.transformers_dtype
+        )
+    sets = encode_sets(parts, args.datasets, args.prompts)
+    for contender in field.values():
+        contender(list(range(100, 140)), 8)
+
+    timings: dict[str, dict[str, list[Timing]]] = {name: {key: [] for key in sets} for name in field}
+    for key, prompts in sets.items():
+        for index, prompt in enumerate(prompts):
+            for name in list(field)[:: -1 if index % 2 else 1]:
+                if index < args.transformers_prompts or not name.startswith("transformers"):
+                    time.sleep(0.3)  # Until the last contender's threads have stopped spinning.
+                    timings[name][key].append(field[name](prompt, args.max_tokens))
+
+    print(f"{parts.config.model}; {machine(parts)}")
+    for metric in ["overall", "decode"] if speculative else ["decode", "prefill"]:
+        for leader in list(field)[: 1 if speculative else 2]:
+            report(timings, metric, leader)
+    if speculative:
+        drafted, plain = (
+            [run.output for runs in timings[name].values() for run in runs] for name in list(field)[:2]
+        )
+        same = sum(a == b for a, b in zip(drafted, plain, strict=True))
+        print(f"\nspecjax's drafted text equals its plain text on {same} of {len(plain)} prompts.")
+
+
+if __name__ == "__main__":
+    main()
