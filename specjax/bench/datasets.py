@@ -127,32 +127,40 @@ def _json(path: Path, text: str) -> Records:
     return ((f"record {n}", value) for n, value in enumerate(values, 1))
 
 
-def _table(path: Path, text: str, column: str | None) -> Records:
-    """The header is the first row that names a prompt column, under whichever delimiter gives one."""
+def _rows(text: str, delimiter: str, strict: bool) -> list[tuple[int, list[str]]]:
+    """The rows that are not blank, with their line numbers."""
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict)
+    return [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
+
+
+def _find_header(path: Path, text: str, column: str | None) -> tuple[str, int]:
+    """The delimiter under which an early row names a prompt column, and that row's index."""
     names = {column.strip().lower()} if column else set(_COLUMNS)
     for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        rows = [(reader.line_num, row) for row in reader if any(cell.strip() for cell in row)]
-        at = next(
-            (i for i, (_, row) in enumerate(rows[:20]) if names & {c.strip().lower() for c in row}), None
-        )
-        if at is None:
-            continue
-        header = rows[at][1]
-        for line, row in rows[at + 1 :]:
-            if any(cell.strip() for cell in row[len(header) :]):
-                raise InputError(
-                    f"{path}, line {line} has more cells than its header. Put a prompt that holds "
-                    f"{delimiter!r} in double quotes."
-                )
-            if row != header:
-                yield f"line {line}", dict(zip(header, [*row, *[""] * len(header)], strict=False))
-        return
+        for index, (_, row) in enumerate(_rows(text[:65536], delimiter, strict=False)[:20]):
+            if names & {cell.strip().lower() for cell in row}:
+                return delimiter, index
     raise InputError(
         f"{path} has no header row with a column named {column or 'prompt'!r}. Add one, name the column "
         "with --prompt-column, or save one prompt a line as .txt."
     )
+
+
+def _table(path: Path, text: str, column: str | None) -> Records:
+    delimiter, at = _find_header(path, text, column)
+    try:
+        (_, header), *rows = _rows(text, delimiter, strict=True)[at:]
+    except csv.Error as error:
+        raise InputError(f"{path} has a misplaced quote ({error}). Inside a quoted cell, write it twice.") from error
+    for line, row in rows:
+        if any(cell.strip() for cell in row[len(header) :]):
+            raise InputError(
+                f"{path}, line {line} has more cells than its header. Put a prompt that holds "
+                f"{delimiter!r} in double quotes."
+            )
+        if row != header:
+            yield f"line {line}", dict(zip(header, [*row, *[""] * len(header)], strict=False))
 
 
 def _is_dialogue(value: Any) -> bool:

@@ -164,7 +164,8 @@ class Scheduler:
             table.mapped = len(table.pages)  # Admission sends the whole table.
         if sample is first and length == len(request.prompt):
             request.num_cached_tokens = cached
-            del request.prompt_logprobs[1 if seat.scores_prompt else length :]
+        if seat.scores_prompt:
+            del request.prompt_logprobs[1:]  # After a preemption it scores from the start again.
         self.running[self.waiting.popleft()] = seat
         return seat
 

@@ -27,7 +27,8 @@ class TextStream:
         start = len(self.text)
         self._advance(final=False)
         if drafted:
-            self._spans.append((start, len(self.text)))
+            joins = self._spans and self._spans[-1][1] == start
+            self._spans.append((self._spans.pop()[0] if joins else start, len(self.text)))
         if not may_stop:
             return None
         found = [(self.text.find(stop, max(start - len(stop) + 1, 0)), stop) for stop in self._params.stop]

@@ -1,0 +1,74 @@
+import functools
+import json
+
+import huggingface_hub.constants
+import jax
+import pytest
+import scripted
+import tiny
+
+import specjax
+from specjax import drafters
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads stay where they are.
+        patch.setitem(drafters.METHODS, "scripted", scripted.prepare)
+        yield
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return tiny.save_tokenizer(tiny.save_model(tmp_path_factory.mktemp("target")))
+
+
+@pytest.fixture(scope="session")
+def near(tmp_path_factory):
+    """A drafter that is right about half the time."""
+    return tiny.save_model(tmp_path_factory.mktemp("near"), noise=0.1)
+
+
+@pytest.fixture(scope="session")
+def oracle(target):
+    return tiny.oracle(target)
+
+
+@pytest.fixture(scope="session")
+def llms(target, near):
+    """llms(drafter, N, **settings): an engine for `target`, with an empty prefix cache."""
+    methods = {
+        "near": {"model": str(near)},
+        "self": {"model": str(target)},
+        "ngram": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "scripted": {"method": "scripted"},
+    }
+
+    @functools.cache
+    def build(settings):
+        return specjax.LLM(target, **json.loads(settings))
+
+    def get(drafter=None, depth=3, spec=None, **settings):
+        config = drafter and methods[drafter] | {"num_speculative_tokens": depth} | (spec or {})
+        defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
+        llm = build(json.dumps(defaults | settings | {"speculative_config": config}, sort_keys=True))
+        llm.reset_prefix_cache()
+        return llm
+
+    return get
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one with each executable that JAX compiles or loads."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
