@@ -136,9 +136,8 @@ def report(timings: dict[str, dict[str, list[Timing]]], metric: str, leader: str
         ratios = [measure(shared[key]) / measure(by_set[key]) for key in sets]
         ours, theirs = ([run for runs in group.values() for run in runs] for group in (shared, by_set))
         cells = " | ".join(f"{measure(runs):.1f}" for runs in [*by_set.values(), theirs])
-        print(
-            f"| {name} | {cells} | {measure(ours) / measure(theirs):.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |"
-        )
+        ratio = measure(ours) / measure(theirs)
+        print(f"| {name} | {cells} | {ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |")
 
 
 def main() -> None:

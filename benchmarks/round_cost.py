@@ -41,7 +41,9 @@ def warm_engine(parts: Parts) -> Engine:
 
 def through_engine(engine: Engine, **sampling: float) -> float:
     """Seconds a round, after the first output."""
-    params = SamplingParams(**{"temperature": 0, **sampling}, max_tokens=ROUNDS + 16, ignore_eos=True, seed=0)
+    params = SamplingParams.of(
+        **{"temperature": 0, **sampling}, max_tokens=ROUNDS + 16, ignore_eos=True, seed=0
+    )
     [trace] = run_jobs(engine, [(PROMPT, params)]).traces
     last = min(ROUNDS, len(trace.arrivals) - 2)  # The final blocks are cut short by max_tokens.
     return (trace.arrivals[last] - trace.arrivals[0]) / last

@@ -41,7 +41,7 @@ class LLM:
         **settings: Any,
     ) -> None:
         self._parts: Parts = load_parts(
-            EngineConfig(model=model, speculative_config=speculative_config, **settings)
+            EngineConfig.of(model=model, speculative_config=speculative_config, **settings)
         )
         self._engine = Engine(self._parts)
         self._lock = threading.RLock()
@@ -157,18 +157,18 @@ class LLM:
                     self._engine.abort(request)
 
 
-_last: tuple[EngineConfig, LLM] | None = None
+_last: tuple[dict[str, Any], LLM] | None = None
 _last_lock = threading.Lock()
 
 
 def _keep_loaded(model: str | os.PathLike[str], settings: dict[str, Any]) -> LLM:
     global _last
-    config = EngineConfig(model=model, **settings)
+    config = EngineConfig.of(model=model, **settings).model_dump(exclude_unset=True)
     with _last_lock:
         if _last is None or _last[0] != config:
             _last = None
             gc.collect()  # The device may not have room for two models.
-            _last = config, LLM(**{name: getattr(config, name) for name in config.model_fields_set})
+            _last = config, LLM(**config)
         return _last[1]
 
 
@@ -200,7 +200,7 @@ def generate(
             f"Unknown setting {name!r}. {suggest(name, known | {'raw', 'chat_template_kwargs'})}"
         )
     sampling = {name: options.pop(name) for name in options.keys() & sampling_names}
-    SamplingParams(**{"max_tokens": None, **sampling})  # A mistake should not wait for the model to load.
+    SamplingParams.of(**{"max_tokens": None, **sampling})  # A mistake should not wait for the model to load.
     llm = _keep_loaded(model, options)
     params = llm._parts.sampling_params(sampling)
     batch = prompt if is_batch(prompt) else [prompt]

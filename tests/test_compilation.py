@@ -77,10 +77,14 @@ class Interpreted(PretendGpu):
 @pytest.mark.parametrize(("dtype", "near_tie", "accepted"), [("float32", 1e-4, 1), ("bfloat16", 0.2, 0.6)])
 def test_the_gpu_path_in_interpret_mode(target, oracle, monkeypatch, dtype, near_tie, accepted):
     monkeypatch.setattr(loading, "select_backend", lambda reference: Interpreted(on_host=False))
-    llm = specjax.LLM(target, speculative_config={"model": target}, dtype=dtype, max_num_seqs=2, max_num_batched_tokens=10)
+    llm = specjax.LLM(
+        target, speculative_config={"model": target}, dtype=dtype, max_num_seqs=2, max_num_batched_tokens=10
+    )
     assert llm._engine.runner.state.cache.pages.keys.dtype == dtype
     prompts = [tiny.random_tokens(length) for length in (21, 4)]
-    results = llm.generate([tiny.ids(p) for p in prompts], SamplingParams(temperature=0, max_tokens=25, ignore_eos=True))
+    results = llm.generate(
+        [tiny.ids(p) for p in prompts], SamplingParams(temperature=0, max_tokens=25, ignore_eos=True)
+    )
     for prompt, [done] in zip(prompts, (result.outputs for result in results), strict=True):
         logits = tiny.logits_of(oracle, prompt + done.token_ids[:-1])[len(prompt) - 1 :]
         assert (logits.max(1) - logits[range(25), done.token_ids]).max() < near_tie

@@ -152,7 +152,9 @@ def _table(path: Path, text: str, column: str | None) -> Records:
     try:
         (_, header), *rows = _rows(text, delimiter, strict=True)[at:]
     except csv.Error as error:
-        raise InputError(f"{path} has a misplaced quote ({error}). Inside a quoted cell, write it twice.") from error
+        raise InputError(
+            f"{path} has a misplaced quote ({error}). Inside a quoted cell, write it twice."
+        ) from error
     for line, row in rows:
         if any(cell.strip() for cell in row[len(header) :]):
             raise InputError(

@@ -11,6 +11,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors as hub
+from huggingface_hub.utils import disable_progress_bars
 
 from specjax.errors import CheckpointError
 
@@ -76,7 +77,8 @@ class Checkpoint:
             )
         if name.startswith(("/", ".", "~")):
             raise CheckpointError(f"The folder {name} does not exist. Check the path.")
-        return cls(name, _download(name, revision, _SMALL_FILES, "*/*"), remote=True, revision=revision)
+        with disable_progress_bars():  # Only the weights take long enough to need one.
+            return cls(name, _download(name, revision, _SMALL_FILES, "*/*"), remote=True, revision=revision)
 
     @cached_property
     def config(self) -> dict[str, Any]:

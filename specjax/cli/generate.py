@@ -112,14 +112,15 @@ def generate(
         )
         level = measure.compare([plain, engine], [(request.prompt, params)], concurrency=1, repeats=1)
     if as_json:
-        report = dataclasses.asdict(result) | {"comparison": level and dataclasses.asdict(level)}
+        report = dataclasses.asdict(result)
+        report |= {"comparison": level and dataclasses.asdict(level)}
         for entry, done in zip(report["outputs"], result.outputs, strict=True):
             entry["stats"] |= _derived(done.stats)
         print(json.dumps(report))
     elif level and level.speculative and level.speedup:
         print(
-            f"Speedup {level.speedup.median:.2f}x: {level.speculative.tokens_per_second.median:.1f} tokens/s against "
-            f"{level.plain.tokens_per_second.median:.1f} plain, prefill included; "
+            f"Speedup {level.speedup.median:.2f}x: {level.speculative.tokens_per_second.median:.1f} tokens/s "
+            f"against {level.plain.tokens_per_second.median:.1f} plain, prefill included; "
             f"{'the same text' if level.identical_outputs else 'the texts differ'}.",
             file=sys.stderr,
         )
@@ -139,5 +140,6 @@ def _summary(result: RequestOutput, printer: Printer) -> str:
     stats = SpeculationStats.total(done.stats for done in result.outputs)
     if stats.num_drafts:
         rates = " ".join(f"{rate:.2f}" for rate in stats.per_position_acceptance_rate)
-        line += f". Mean accepted length {stats.mean_accepted_length:.2f} in {stats.num_drafts} drafts; by position {rates}"
+        line += f". Mean accepted length {stats.mean_accepted_length:.2f} in {stats.num_drafts} drafts"
+        line += f"; by position {rates}"
     return line + "."

@@ -109,5 +109,5 @@ def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
             raise InputError(f"{key} is given both in --speculative-config and by a --spec flag. Keep one.")
         given["speculative_config"] = long | short
     sampling = {name: given.pop(name) for name in given.keys() & SamplingParams.model_fields.keys()}
-    SamplingParams(**{"max_tokens": None, **sampling})
+    SamplingParams.of(**{"max_tokens": None, **sampling})
     return {name: given[name] for name in EngineConfig.model_fields if name in given}, sampling

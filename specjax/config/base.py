@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import reprlib
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -43,6 +43,11 @@ class Settings(BaseModel):
 
     ignored: ClassVar[frozenset[str]] = frozenset()  # vLLM's settings that mean nothing here.
     unsupported: ClassVar[frozenset[str]] = frozenset()  # Those that would, and that specjax lacks.
+
+    @classmethod
+    def of(cls, /, **values: Any) -> Self:
+        """The constructor, typed for values that are yet to be checked."""
+        return cls(**values)
 
     def __init__(self, /, **values: Any) -> None:
         cls = type(self)

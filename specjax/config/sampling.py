@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -33,8 +34,8 @@ class SamplingParams(Settings):
     logit_bias: dict[int, float] = Field(default_factory=dict)
     min_tokens: Annotated[int, Field(ge=0)] = 0
     max_tokens: Positive | None = 16
-    stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], Field(max_length=4)] = ()
-    stop_token_ids: Annotated[tuple[int, ...], Field(max_length=128)] = ()
+    stop: Annotated[Sequence[Annotated[str, Field(min_length=1)]], Field(max_length=4)] = ()
+    stop_token_ids: Annotated[Sequence[int], Field(max_length=128)] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -44,7 +45,9 @@ class SamplingParams(Settings):
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        return () if value is None else (value,) if isinstance(value, str | int) else value
+        if value is None:
+            return ()
+        return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
     @field_validator("logit_bias", mode="before")
     @classmethod

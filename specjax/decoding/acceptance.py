@@ -26,11 +26,11 @@ def leading(flags: Bool[Array, "S N"]) -> Int[Array, " S"]:
 
 
 def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
-    """Each slot's last `draft.count + 1` rows of logits judge its drafts, and give the token after all."""
-    block = (spots.rows.starts + spots.rows.counts - draft.count - 1)[:, None] + jnp.arange(
+    """Each slot's last `draft.counts + 1` rows of logits judge its drafts, and give the token after all."""
+    block = (spots.rows.starts + spots.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
         draft.tokens.shape[1] + 1
     )
-    drafted = jnp.arange(draft.tokens.shape[1]) < draft.count[:, None]
+    drafted = jnp.arange(draft.tokens.shape[1]) < draft.counts[:, None]
     tokens, cutoffs = layout.ops.sample(logits, spots.filters, spots.keys(TARGET_NOISE), live=spots.rows.live)
     if layout.draft_method != "probabilistic":
         return match(tokens[block], draft.tokens, drafted)
@@ -47,7 +47,7 @@ def _reject(layout: Layout, p: Array, spots: Spots, draft: Draft, block: Array, 
     slots, depth = spots.rows.slots, spots.depth.clip(0)
     proposed = draft.tokens[slots, depth]
     q = jax.nn.one_hot(proposed, p.shape[1]) if draft.probs is None else draft.probs[slots, depth]
-    q = jnp.where((depth < draft.count[slots])[:, None], q, 0)  # After the last draft, p itself remains.
+    q = jnp.where((depth < draft.counts[slots])[:, None], q, 0)  # After the last draft, p itself remains.
     row = jnp.arange(len(p))
     ratios = jnp.where(drafted, (p[row, proposed] / q[row, proposed])[block[:, :-1]], 0)
     coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :-1]]

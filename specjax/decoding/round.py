@@ -55,16 +55,16 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
     state = _map_pages(state, plan)
     requests = state.requests
     pending = requests.length - state.cache.length
-    rows = Ragged.pack(jnp.minimum(plan.grant * requests.running, pending + state.draft.count), width)
+    rows = Ragged.pack(jnp.minimum(plan.grant * requests.running, pending + state.draft.counts), width)
     ran = rows.counts > 0
     samples = ran & (rows.counts >= pending)
-    draft = state.draft._replace(count=jnp.maximum(rows.counts - pending, 0))
+    draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
 
     with jax.named_scope("target"):
         step = CachePass(layout.ops, state.cache, rows)
         taps = () if models.drafter is None else models.drafter.taps
         hidden = models.target(_token_at(requests, draft, rows.slots, step.positions), step, taps)
-        needed = jnp.where(requests.scores_prompt, rows.counts, samples * (draft.count + 1))
+        needed = jnp.where(requests.scores_prompt, rows.counts, samples * (draft.counts + 1))
         outs = Ragged.pack(needed, min(width, layout.max_logit_rows))
         source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
         logits = models.target.logits(hidden.final[source], outs.live)
@@ -83,7 +83,7 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
         state = state._replace(
             requests=requests,
             cache=step.commit(kept),
-            draft=state.draft._replace(count=jnp.where(ran, 0, state.draft.count)),
+            draft=state.draft._replace(counts=jnp.where(ran, 0, state.draft.counts)),
             wanted=jnp.where(samples & requests.running, jnp.minimum(plan.depth, room), 0),
         )
         if models.drafter is not None:
@@ -91,17 +91,17 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
             state = state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
 
     cached = jnp.stack([cache.length for cache in state.caches], axis=1)
-    return state, Report(verdict.tokens, emitted, draft.count, verdict.accepted, cached, outs.starts, scores)
+    return state, Report(verdict.tokens, emitted, draft.counts, verdict.accepted, cached, outs.starts, scores)
 
 
 def propose(layout: Layout, width: int, models: Models, state: State) -> State:
     """Draft for the slots that `verify` marked, of which there are at most `width`."""
     assert models.drafter is not None
     pick = functools.partial(pick_draft, layout, state.requests)
-    blank = state.draft._replace(count=state.wanted)
+    blank = state.draft._replace(counts=state.wanted)
     draft, memory = models.drafter.propose(state.memory, _context(models, state), blank, pick, width)
-    count = jnp.where(state.wanted > 0, draft.count, state.draft.count)
-    return state._replace(memory=memory, draft=draft._replace(count=count))
+    count = jnp.where(state.wanted > 0, draft.counts, state.draft.counts)
+    return state._replace(memory=memory, draft=draft._replace(counts=count))
 
 
 def _context(models: Models, state: State) -> Context:

@@ -127,5 +127,5 @@ def admit(state: State, slot: Array, request: Requests, tables: list[Array], cac
         memory=state.memory._replace(
             carry=jax.tree.map(lambda rows: rows.at[slot].set(0), state.memory.carry)
         ),
-        draft=state.draft._replace(count=state.draft.count.at[slot].set(0)),
+        draft=state.draft._replace(counts=state.draft.counts.at[slot].set(0)),
     ).with_caches(caches)

@@ -27,7 +27,7 @@ from specjax_kernels import Backend
 
 class Draft(NamedTuple):
     tokens: Int[Array, "S N"]
-    count: Int[Array, " S"]  # Positions from here on are padding.
+    counts: Int[Array, " S"]  # Positions from here on are padding.
     probs: Float[Array, "S N V"] | None  # Kept only for rejection sampling; None stands for certainty.
 
 
@@ -90,7 +90,7 @@ class Drafter(Protocol):
     def propose(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
     ) -> tuple[Draft, Memory]:
-        """Fill in up to `draft.count` tokens, and lower the counts to those made.
+        """Fill in up to `draft.counts` tokens, and lower the counts to those made.
 
         At most `width` slots have a count above 0.
         """

@@ -51,13 +51,13 @@ class DraftModel(nnx.Module):
     ) -> tuple[Draft, Memory]:
         assert memory.cache is not None
         room = jnp.where(memory.cache.length == context.length, self.max_len - context.length, 0)
-        draft = draft._replace(count=jnp.minimum(draft.count, room))
-        rows = Ragged.pack(draft.count > 0, width)
+        draft = draft._replace(counts=jnp.minimum(draft.counts, room))
+        rows = Ragged.pack(draft.counts > 0, width)
         draft = pick(draft, 0, self.model.logits(memory.carry[rows.slots], rows.live), rows)
 
         def extend(index: Array, state: tuple[Draft, PagedCache]) -> tuple[Draft, PagedCache]:
             draft, cache = state
-            rows = Ragged.pack(draft.count > index, width)
+            rows = Ragged.pack(draft.counts > index, width)
             step = CachePass(self.ops, cache, rows)
             final = self.model(draft.tokens[rows.slots, index - 1], step).final
             return pick(draft, index, self.model.logits(final, rows.live), rows), step.commit(rows.counts)

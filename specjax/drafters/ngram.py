@@ -33,7 +33,7 @@ class Ngram(nnx.Module):
     def propose(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
     ) -> tuple[Draft, Memory]:
-        rows = Ragged.pack(draft.count > 0, width)
+        rows = Ragged.pack(draft.counts > 0, width)
         length = jnp.where(rows.mask, context.length[rows.slots], 0)[:, None]
         max_len = context.tokens.shape[1]
         window = min(_WINDOW, max_len)
@@ -58,10 +58,10 @@ class Ngram(nnx.Module):
         size, end = jnp.divmod(jax.lax.fori_loop(0, windows, search, jnp.zeros(width, jnp.int32)), max_len)
         # A continuation that runs into the end of the text repeats with the same period.
         source = end[:, None] + jnp.arange(draft.tokens.shape[1]) % jnp.maximum(length - end[:, None], 1)
-        count = jnp.where(size >= self.shortest, draft.count[rows.slots], 0)
+        count = jnp.where(size >= self.shortest, draft.counts[rows.slots], 0)
         return draft._replace(
             tokens=draft.tokens.at[rows.owners].set(read(source), mode="drop"),
-            count=draft.count.at[rows.owners].set(count, mode="drop"),
+            counts=draft.counts.at[rows.owners].set(count, mode="drop"),
         ), memory
 
 

@@ -45,14 +45,14 @@ class Engine:
     def prepare(
         self, prompt: Iterable[int], params: SamplingParams, on_delta: Callable[[Delta], None] | None = None
     ) -> Request:
-        """Check a request without starting it. On the device, a bad id or length would be clamped in silence."""
+        """Check a request without starting it. The device would clamp a bad id or length in silence."""
         tokens, max_len = self._token_ids("The prompt", prompt), self.layout.max_len
         if not tokens:
             raise InputError("The prompt is empty. Give at least one token.")
         if len(tokens) >= max_len:
             raise InputError(
-                f"The prompt has {len(tokens)} tokens, which leaves no room for output in a context of {max_len}. "
-                "Shorten it, or raise max_model_len if the model allows."
+                f"The prompt has {len(tokens)} tokens, which leaves no room for output in a context of "
+                f"{max_len}. Shorten it, or raise max_model_len if the model allows."
             )
         if params.stop and self.parts.tokenizer is None:
             raise InputError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")

@@ -50,12 +50,14 @@ def plan_layout(
         raise DeviceError(
             f"{config.model} needs {_size(sum(costs.values()))} of memory, but {_size(usable)} is available: "
             + ", ".join(f"{name} {_size(cost)}" for name, cost in costs.items() if cost)
-            + '. Try quantization="int8" or "mxfp4", a lower max_model_len or max_num_seqs, or a smaller model.'
+            + '. Try quantization="int8" or "mxfp4", a lower max_model_len or max_num_seqs, '
+            + "or a smaller model."
         )
     if pages < least:
         raise InputError(
             f"The KV cache that was asked for holds {pages * PAGE_SIZE} tokens, but one request may need "
-            f"{layout.max_len}. Give it {_size(one_request * page_bytes)} ({one_request} blocks), or lower max_model_len."
+            f"{layout.max_len}. Give it {_size(one_request * page_bytes)} ({one_request} blocks), "
+            "or lower max_model_len."
         )
     max_len = min(layout.max_len, pages * PAGE_SIZE)
     if max_len < layout.max_len:

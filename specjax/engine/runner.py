@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -67,7 +67,7 @@ class Runner:
         for row, table in zip(tables, seat.tables, strict=True):
             if table:
                 row[: len(table.pages)] = table.pages
-        request = _describe(seat, self._layout)
+        request = _describe(seat, self._layout, self.state.requests)
         self.state = self._admit(self.state, np.int32(seat.slot), request, tables, np.int32(seat.cached))
 
     def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
@@ -80,8 +80,8 @@ class Runner:
         return report
 
 
-def _describe(seat: Seat, layout: Layout) -> Requests:
-    """A seat's row of `Requests`."""
+def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:
+    """A seat's row of `Requests`, in the dtypes of `like`."""
     sample, request = seat.sample, seat.sample.request
     params, prompt_length, length = request.params, len(request.prompt), len(sample.tokens)
     tokens = np.zeros(layout.max_len, np.int32)
@@ -93,31 +93,22 @@ def _describe(seat: Seat, layout: Layout) -> Requests:
     marks[list(request.stop_ids)] |= STOPS
     bias = np.zeros(layout.vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
-    penalties = (
-        min(max(params.repetition_penalty, 1e-30), 1e30),
-        params.frequency_penalty,
-        params.presence_penalty,
-    )
-    row: Any = Requests  # On the host, its fields are NumPy scalars.
+    repetition = min(max(params.repetition_penalty, 1e-30), 1e30)  # So that it survives float32.
+    penalties = repetition, params.frequency_penalty, params.presence_penalty
     top_k = params.top_k if 0 < params.top_k < layout.vocab_size else 0
-    values: list[Any] = [
-        np.float32(params.temperature),
-        np.int32(top_k),
-        np.float32(params.top_p),
-        np.float32(params.min_p),
-    ]
-    return row(
+    row = cast(Any, Requests)(
         tokens=tokens,
-        length=np.int32(length),
-        min_length=np.int32(min(prompt_length + params.min_tokens, request.max_length)),
-        max_length=np.int32(request.max_length),
-        running=np.True_,
+        length=length,
+        min_length=min(prompt_length + params.min_tokens, request.max_length),
+        max_length=request.max_length,
+        running=True,
         keys=sample.key,
-        filters=Filters(*values),
-        penalties=Penalties(*np.float32(penalties)),
+        filters=Filters._make([params.temperature, top_k, params.top_p, params.min_p]),
+        penalties=Penalties._make(penalties),
         marks=marks,
         bias=bias,
-        adjusts=np.bool_(bool(params.logit_bias) or penalties != (1, 0, 0)),
-        scores_output=np.bool_(params.logprobs is not None),
-        scores_prompt=np.bool_(seat.scores_prompt),
+        adjusts=bool(params.logit_bias) or penalties != (1, 0, 0),
+        scores_output=params.logprobs is not None,
+        scores_prompt=seat.scores_prompt,
     )
+    return jax.tree.map(lambda value, rows: np.asarray(value, rows.dtype), row, like)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -171,8 +171,9 @@ class Scheduler:
 
     def blank_plan(self) -> Plan:
         layout = self._layout
-        new_pages = np.zeros((len(self.pools), layout.num_slots, layout.pages_per_round, 2), np.int32)
-        return Plan(np.zeros(layout.num_slots, np.int32), np.zeros(layout.num_slots, np.int32), new_pages)
+        slots, zeros = layout.num_slots, cast(Any, np.zeros)  # A plan is NumPy until it is sent.
+        new_pages = zeros((len(self.pools), slots, layout.pages_per_round, 2), np.int32)
+        return Plan(zeros(slots, np.int32), zeros(slots, np.int32), new_pages)
 
     def _write_plan(self, turns: list[Turn]) -> Plan:
         grant, depth, new_pages = self.blank_plan()

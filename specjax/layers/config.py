@@ -90,7 +90,7 @@ class DecoderConfig(BaseModel):
     def _check_heads(self) -> Self:
         if self.num_attention_heads % self.kv_heads or self.head_size % 2 or not self.head_size:
             raise ValueError(
-                f"{self.num_attention_heads} heads of size {self.head_size} over {self.kv_heads} KV heads do not "
-                "work: the size must be even, and the KV heads must divide the heads."
+                f"{self.num_attention_heads} heads of size {self.head_size} over {self.kv_heads} KV heads "
+                "do not work: the size must be even, and the KV heads must divide the heads."
             )
         return self

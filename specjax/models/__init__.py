@@ -27,6 +27,6 @@ def build_model(checkpoint: Checkpoint, scope: Scope) -> Target:
         if (named in ([architecture], architecture)) if named else kind == model_type:
             return build(checkpoint, scope)
     raise CheckpointError(
-        f"{checkpoint.name} has the architecture {named or 'None'} (model_type {kind!r}), which specjax cannot "
-        f"run. Use a model of one of these: {', '.join(name for name, _ in FAMILIES.values())}."
+        f"{checkpoint.name} has the architecture {named or 'None'} (model_type {kind!r}), which specjax "
+        f"cannot run. Use a model of one of these: {', '.join(name for name, _ in FAMILIES.values())}."
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -36,7 +36,7 @@ class Llama(nnx.Module):
         )
         self.norm = RMSNorm(body / "norm", width, config.rms_norm_eps)
         self.lm_head = None if config.tie_word_embeddings else Vocabulary(scope / "lm_head", vocab, width)
-        self.frequencies = nnx.Variable(config.rope.frequencies(config.head_size))
+        self.frequencies = nnx.Variable[Any](config.rope.frequencies(config.head_size))
         self.cache_spec = CacheSpec(
             depth,
             config.kv_heads,

@@ -38,6 +38,19 @@ def rms_norm(x: Float[Array, "T D"], norm: Norm, *, live: Array) -> Float[Array,
     return (wide * scale * norm.weight).astype(x.dtype)
 
 
+def _product(x: Array, matrix: Array) -> Array:
+    if x.dtype == jnp.float32 and matrix.dtype == jnp.bfloat16:
+        # Two bfloat16 rows carry a float32 one to 16 bits. On a CPU that is several times faster than
+        # widening the matrix, and than a product with a single row.
+        high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+        both = _product(jnp.concatenate([high, x - high]).astype(matrix.dtype), matrix)
+        return both[: len(x)] + both[len(x) :]
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jnp.einsum(
+        "td,od->to", x, matrix.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+    )
+
+
 def linear(
     x: Float[Array, "T D"],
     weight: Weight,
@@ -58,8 +71,7 @@ def linear(
         x = jax.nn.silu(gate) * up
     if norm is not None:
         x = rms_norm(x, norm, live=live)
-    matrix = decode(weight.data, weight.scales, weight.format, weight.shape[1]).astype(x.dtype)
-    y = jnp.einsum("td,od->to", x, matrix, precision="highest", preferred_element_type=jnp.float32)
+    y = _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]))
     for term in (bias, residual):
         y = y if term is None else y + term
     return y.astype(dtype or x.dtype)

@@ -56,7 +56,7 @@ def test_linear_matches_the_reference(native, format, outputs, inputs):
             ops.linear(normal(56, width), ops.load_weight(matrix, format), live=live, **options)[:53]
             for ops in (native, REFERENCE)
         )
-        assert relative_error(actual, expected) < (0.01 if format in ("int8", "mxfp4") else 1e-6)
+        assert relative_error(actual, expected) < (0.01 if format in ("int8", "mxfp4") else 5e-6)
 
 
 @pytest.mark.parametrize("format", ["int8", "mxfp4"])

@@ -1,0 +1,121 @@
+// Runs every kernel on one instruction set (SPECJAX_ISA) and on the portable one, and compares them.
+// Buffers have their exact sizes, so that AddressSanitizer sees any stray access.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "kernels.h"
+#include "pool.h"
+
+using namespace specjax;
+using Floats = std::vector<float>;
+using Ints = std::vector<int32_t>;
+
+namespace {
+
+std::mt19937 rng;
+int failures = 0;
+
+Floats normal(size_t count) {
+  Floats values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(rng);
+  return values;
+}
+
+template <class Run>
+void compare(const char* name, float tolerance, Run run) {
+  const Floats expected = run(portable), actual = run(SPECJAX_ISA);
+  double error = 0, size = 0;
+  for (size_t i = 0; i < expected.size(); ++i) {
+    error += std::pow(actual[i] - expected[i], 2);
+    size += std::pow(expected[i], 2);
+  }
+  const bool agrees = size > 0 && std::sqrt(error / size) <= tolerance;
+  std::printf("%s %s\n", agrees ? "ok" : "FAILED", name);
+  failures += !agrees;
+}
+
+// Random weights: each `unit` bytes end in a byte that keeps the number they form moderate.
+std::vector<uint8_t> random_bytes(size_t count, int unit, int high) {
+  std::vector<uint8_t> bytes(count);
+  for (size_t i = 0; i < count; ++i) bytes[i] = unit && i % unit == unit - 1u ? high | (rng() & 0x80) : rng();
+  return bytes;
+}
+
+void check_weights(Format format, int block_bytes, int unit, int scale_bytes) {
+  const int outputs = 70, inputs = 75, tiles = 8, blocks = 3, count = tiles * blocks * kTileRows;
+  const auto data = random_bytes(count * block_bytes, unit, 0x3e);
+  auto scales = random_bytes(count * scale_bytes, 2, 0x24);
+  if (format == Format::kMxfp4) std::generate(scales.begin(), scales.end(), [] { return 120 + rng() % 8; });
+  const Matrix weight{format, data.data(), scales.data(), tiles, blocks, outputs, inputs};
+  for (int rows : {1, 2, 3, 5, 53}) {
+    const Floats x = normal(rows * 2 * inputs), norm = normal(inputs), bias = normal(outputs);
+    const Floats residual = normal(rows * outputs);
+    compare("linear", scale_bytes ? 1e-3 : 1e-5, [&](const Kernels& kernels) {
+      Floats out(rows * outputs);
+      kernels.linear({weight, x.data(), norm.data(), bias.data(), residual.data(), 1e-5, true, rows, out.data()});
+      return out;
+    });
+  }
+  compare("embed", 0, [&](const Kernels& kernels) {
+    const Ints tokens = {0, 17, 69};
+    Floats out(3 * inputs);
+    kernels.embed({weight, tokens.data(), 3, out.data()});
+    return out;
+  });
+}
+
+void check_attention(bool half, int dim) {
+  const int rows = 70, heads = 6, kv_heads = 2;
+  const Floats qkv = normal(rows * (heads + 2 * kv_heads) * dim), norm = normal(dim), frequencies = normal(dim / 2);
+  const Ints table = {4, 0, 3, 1, 2}, start = {0}, count = {rows};
+  Ints positions, places;
+  for (int i = 0; i < rows; ++i) positions.push_back(i), places.push_back(table[i / kPage] * kPage + i % kPage);
+  compare("attention", half ? 1e-4 : 1e-5, [&](const Kernels& kernels) {
+    Floats q(rows * heads * dim), k(rows * kv_heads * dim), v(k), out(q);
+    Floats keys(5 * kPage * kv_heads * dim / (half ? 2 : 1)), values(keys);
+    const CacheLayer cache{keys.data(), values.data(), half, kv_heads, dim};
+    kernels.split_heads({qkv.data(), frequencies.data(), norm.data(), norm.data(), positions.data(), 1e-5, rows, heads,
+                         kv_heads, dim, q.data(), k.data(), v.data()});
+    kernels.write_cache({cache, k.data(), v.data(), places.data(), rows});
+    kernels.attention({cache, q.data(), table.data(), start.data(), count.data(), count.data(), 0.1, 1, 5, heads,
+                       out.data()});
+    kernels.rms_norm({out.data(), norm.data(), 1e-5, rows * heads, dim, q.data()});
+    return q;
+  });
+}
+
+void check_sampling() {
+  const int rows = 4, vocab = 1003;
+  const Floats logits = normal(rows * vocab), temperature = {0, 1, 0.7, 2}, top_p = {1, 1, 0.8, 0.5};
+  const Floats min_p = {0, 0.01, 0, 0.1};
+  const Ints top_k = {0, 0, 40, 0};
+  const uint32_t keys[] = {1, 2, 3, 4, 5, 6, 7, 8};
+  compare("sampling", 1e-8, [&](const Kernels& kernels) {
+    Ints tokens(rows), ranks(rows), ids(rows * 4);
+    Floats out(rows), logprobs(rows * 4);
+    kernels.sample({logits.data(), temperature.data(), top_p.data(), min_p.data(), top_k.data(), keys, rows, vocab,
+                    tokens.data(), out.data()});
+    kernels.logprobs({logits.data(), tokens.data(), rows, vocab, 3, ids.data(), ranks.data(), logprobs.data()});
+    out.insert(out.end(), logprobs.begin(), logprobs.end());
+    for (const Ints& part : {ids, ranks}) out.insert(out.end(), part.begin(), part.end());
+    return out;
+  });
+}
+
+}  // namespace
+
+int main() {
+  set_thread_count(3);
+  check_weights(Format::kFloat32, 128, 4, 0);
+  check_weights(Format::kFloat16, 64, 2, 0);
+  check_weights(Format::kBfloat16, 64, 2, 0);
+  check_weights(Format::kInt8, 32, 0, 2);
+  check_weights(Format::kMxfp4, 16, 0, 1);
+  for (int dim : {16, 80}) check_attention(false, dim), check_attention(true, dim);
+  check_sampling();
+  return failures;
+}
