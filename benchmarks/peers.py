@@ -106,10 +106,8 @@ def plain_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
     parts = load(model, quantization="int8")
     field = {"specjax int8": specjax(parts), "specjax bfloat16": specjax(load(model))}
     for kind in ("Q8_0", "F16"):
-        for flash in (False, True):
-            field[f"llama.cpp {kind}{' flash' * flash}"] = llama_cpp(
-                LlamaCpp(model, kind, flash).blocks, parts.eos_token_ids
-            )
+        peer = LlamaCpp(model, kind, args.flash_attention)
+        field[f"llama.cpp {kind}"] = llama_cpp(peer.blocks, parts.eos_token_ids)
     return parts, field
 
 
@@ -148,9 +146,9 @@ def main() -> None:
     parser.add_argument("--drafter", default=SMALL)
     parser.add_argument("--prompts", type=int, default=4, help="of each data set")
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--llama-drafts", nargs="*", default=["3", "8:0.75"], help="llama.cpp's N or N:p_min")
+    parser.add_argument("--llama-drafts", nargs="*", default=["7:0.5"], help="llama.cpp's N or N:p_min")
     parser.add_argument(
-        "--flash-attention", action="store_true", help="for llama.cpp, in the speculative suite"
+        "--flash-attention", action=argparse.BooleanOptionalAction, default=True, help="for llama.cpp"
     )
     parser.add_argument("--transformers-prompts", type=int, default=2, help="0 leaves it out")
     parser.add_argument("--transformers-dtype", default="float32")

@@ -67,8 +67,8 @@ def select_backend(reference: bool = False) -> Backend:
         description = cpu.library.start()
     except cpu.library.NotBuilt as error:
         return Backend(
-            notice=f"The CPU kernels are missing ({error}), so specjax runs on the XLA reference: several "
-            "times slower, with little or no gain from speculation, and near-ties may depend on the batch. "
+            notice=f"The CPU kernels are missing ({error}), so specjax runs on the XLA reference: about 3 "
+            "times slower in bfloat16 and 20 times with quantization, and near-ties may depend on the batch. "
             "Install g++ or clang++, then reinstall specjax with `pip install --force-reinstall --no-deps "
             "--no-cache-dir .`"
         )

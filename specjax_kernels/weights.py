@@ -19,7 +19,7 @@ BLOCK = 32  # Inputs that share a scale.
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 _BYTES_PER_BLOCK = {"float32": 128, "float16": 64, "bfloat16": 64, "int8": 34, "mxfp4": 17}
-_CHUNK = 1 << 17  # Weights converted at a time: the temporaries stay in the L2 cache.
+_CHUNK = 1 << 18  # Weights converted at a time: the temporaries stay in the L2 cache.
 
 Encoded = tuple[np.ndarray, np.ndarray]
 
