@@ -32,7 +32,7 @@ def run_specjax(settings: dict[str, Any]) -> dict[str, float]:
     from specjax import LLM, SamplingParams
 
     compiled = []
-    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))  # type: ignore[arg-type]
+    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compiled.append(event))
     llm, params = LLM(**settings), SamplingParams(temperature=0, max_tokens=32)
     first = min(time.time() for _ in llm.stream(CHAT, params))
     used = sum(event.endswith("backend_compile_duration") for event in compiled)

@@ -1,4 +1,4 @@
-"""The flags that commands share, derived from the settings so that the two cannot drift apart."""
+"""The flags that commands share. Their values are checked by the settings that they fill."""
 
 from __future__ import annotations
 
