@@ -42,5 +42,5 @@ class Backend:
         """The bytes that the device can still give."""
         if self.on_host:
             return psutil.virtual_memory().available
-        stats = jax.devices()[0].memory_stats()
+        stats = jax.local_devices()[0].memory_stats()
         return int(stats["bytes_limit"] - stats["bytes_in_use"])

@@ -34,12 +34,30 @@ class Sequences(NamedTuple):
     lengths: Int[Array, " S"]  # With those rows.
 
 
+class Mask(NamedTuple):
+    """What a query sees of its sequence."""
+
+    causal: bool = True
+    window: int | None = None  # Only positions that are nearer than this, on either side.
+
+    def bounds(self, position: Array, length: Array | int) -> tuple[Array, Array]:
+        """The first position that a query sees, and the one after the last."""
+        end = position + 1 if self.causal else jnp.broadcast_to(length, position.shape)
+        if self.window is None:
+            return jnp.zeros_like(position), end
+        return jnp.maximum(position - self.window + 1, 0), jnp.minimum(end, position + self.window)
+
+
+CAUSAL = Mask()
+
+
 class QueryTiles(NamedTuple):
     """Queries regrouped so that each tile of (token, head) pairs reads one KV head of one sequence."""
 
     q: Float[Array, "tiles kv_heads rows dim"]
     slots: Int[Array, " tiles"]
-    visible: Int[Array, "tiles rows"]  # How many positions a row sees; 0 for padding.
+    begin: Int[Array, "tiles rows"]  # A row sees from here up to `end`. It never falls within a tile.
+    end: Int[Array, "tiles rows"]  # 0 for padding.
     origin: Int[Array, "T group"]  # Where each query went, as tile * rows + row.
 
     def restore(self, out: Float[Array, "tiles kv_heads rows dim"]) -> Float[Array, "T heads dim"]:
@@ -48,7 +66,9 @@ class QueryTiles(NamedTuple):
         return pairs.swapaxes(1, 2).reshape(len(pairs), -1, dim)
 
 
-def tile_queries(q: Float[Array, "T heads dim"], kv_heads: int, seqs: Sequences, rows: int) -> QueryTiles:
+def tile_queries(
+    q: Float[Array, "T heads dim"], kv_heads: int, seqs: Sequences, rows: int, mask: Mask
+) -> QueryTiles:
     tokens, heads, dim = q.shape
     group, num_slots = heads // kv_heads, len(seqs.counts)
     busy = min(tokens, num_slots)  # Each sequence with a query may leave one tile partly empty.
@@ -62,11 +82,12 @@ def tile_queries(q: Float[Array, "T heads dim"], kv_heads: int, seqs: Sequences,
     slots = owner(tile, first_tile + needed)
     pair = ((tile - first_tile[slots]) * rows)[:, None] + jnp.arange(rows)
     counts, lengths = seqs.counts[slots, None], seqs.lengths[slots, None]
-    visible = jnp.where(pair // group < counts, lengths - counts + pair // group + 1, 0)
+    begin, end = mask.bounds(lengths - counts + pair // group, lengths)
+    end = jnp.where(pair // group < counts, end, 0)
     by_pair = q.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2).reshape(-1, kv_heads, dim)
     tiled = by_pair[seqs.starts[slots, None] * group + pair].swapaxes(1, 2)
 
     token = jnp.arange(tokens)
     token_slots = owner(token, seqs.starts + seqs.counts)
     origin = first_tile[token_slots] * rows + (token - seqs.starts[token_slots]) * group
-    return QueryTiles(tiled, slots, visible, origin[:, None] + jnp.arange(group))
+    return QueryTiles(tiled, slots, begin, end, origin[:, None] + jnp.arange(group))

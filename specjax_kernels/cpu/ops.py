@@ -12,13 +12,14 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.typing import DTypeLike
 
-from specjax_kernels.paging import KVPages, Sequences
+from specjax_kernels.paging import CAUSAL, KVPages, Mask, Sequences
 from specjax_kernels.reference import attention as reference
 from specjax_kernels.reference.rows import Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs
 from specjax_kernels.weights import FORMATS, Weight
 
 _HEAD_MULTIPLE = 16  # Attention reads a head in whole vectors.
+_NO_WINDOW = 2**30
 
 
 def _call(name: str, results: Any, *operands: Array | None, aliases: int = 0, **attributes: Any) -> Any:
@@ -114,10 +115,23 @@ def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array)
     return KVPages(*_call("write_cache", results, *cache, layer, k, v, places, aliases=2))
 
 
-def paged_attention(q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float) -> Array:
+def paged_attention(
+    q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float, mask: Mask = CAUSAL
+) -> Array:
     if q.shape[2] % _HEAD_MULTIPLE:
-        return reference.paged_attention(q, cache, layer, seqs, scale=scale)
-    return _call("attention", _floats(*q.shape), q, *cache, layer, *seqs, scale=np.float32(scale))
+        return reference.paged_attention(q, cache, layer, seqs, scale=scale, mask=mask)
+    window = np.int32(min(mask.window or _NO_WINDOW, _NO_WINDOW))
+    return _call(
+        "attention",
+        _floats(*q.shape),
+        q,
+        *cache,
+        layer,
+        *seqs,
+        scale=np.float32(scale),
+        causal=mask.causal,
+        window=window,
+    )
 
 
 def sample(logits: Array, filters: Filters, keys: Array, *, live: Array) -> tuple[Array, Array]:

@@ -1,4 +1,4 @@
-"""The paged cache and causal attention over it."""
+"""The paged cache and attention over it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from specjax_kernels.paging import PAGE_SIZE, KVPages, Sequences, tile_queries
+from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
 
 MASKED = -1e30
 _TILE_ROWS, _PAGES_PER_STEP = 32, 4
@@ -49,25 +49,35 @@ def start_softmax(shape: tuple[int, ...]) -> Softmax:
 
 
 def paged_attention(
-    q: Float[Array, "T heads dim"], cache: KVPages, layer: Int[Array, ""], seqs: Sequences, *, scale: float
+    q: Float[Array, "T heads dim"],
+    cache: KVPages,
+    layer: Int[Array, ""],
+    seqs: Sequences,
+    *,
+    scale: float,
+    mask: Mask = CAUSAL,
 ) -> Float[Array, "T heads dim"]:
-    """Attend from each query to its sequence's cached positions, up to and including its own."""
-    tiles = tile_queries(q, cache.keys.shape[2], seqs, _TILE_ROWS)
+    """Attend from each query to the cached positions of its sequence that `mask` lets it see."""
+    tiles = tile_queries(q, cache.keys.shape[2], seqs, _TILE_ROWS, mask)
     span = _PAGES_PER_STEP * PAGE_SIZE
+    first = tiles.begin[:, :1] // span  # Each tile starts at its own window.
 
     def visit(step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
-        pages = seqs.table[tiles.slots[:, None], step * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)]
+        columns = (first + step) * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
+        pages = seqs.table[tiles.slots[:, None], columns]
         k, v = (array[layer, pages].astype(q.dtype) for array in cache)
         options = {"precision": "highest", "preferred_element_type": jnp.float32}
         scores = jnp.einsum("nhrd,nphds->nhrps", tiles.q, k, **options).reshape(*peak.shape, span) * scale
-        scores = jnp.where(step * span + jnp.arange(span) < tiles.visible[:, None, :, None], scores, MASKED)
+        positions = ((first + step) * span + jnp.arange(span))[:, None]
+        seen = (positions >= tiles.begin[..., None]) & (positions < tiles.end[..., None])
+        scores = jnp.where(seen[:, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1))
         weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
         by_page = weights.astype(q.dtype).reshape(*peak.shape, -1, PAGE_SIZE)
         update = jnp.einsum("nhrps,nphsd->nhrd", by_page, v, **options)
         return new_peak, total * decay + weights.sum(axis=-1), out * decay[..., None] + update
 
-    steps = -(-tiles.visible.max() // span)
+    steps = (-(-tiles.end // span) - first).max()
     _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax(tiles.q.shape))
     return tiles.restore(out / jnp.maximum(total, 1)[..., None]).astype(q.dtype)

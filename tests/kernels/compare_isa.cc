@@ -18,6 +18,11 @@ namespace {
 
 std::mt19937 rng;
 int failures = 0;
+#if defined(SPECJAX_avx2)
+constexpr bool kOwnRounding = true;
+#else
+constexpr bool kOwnRounding = false;
+#endif
 
 Floats normal(size_t count) {
   Floats values(count);
@@ -54,7 +59,8 @@ void check_weights(Format format, int block_bytes, int unit, int scale_bytes) {
   for (int rows : {1, 2, 3, 5, 53}) {
     const Floats x = normal(rows * 2 * inputs), norm = normal(inputs), bias = normal(outputs);
     const Floats residual = normal(rows * outputs);
-    compare("linear", scale_bytes ? 1e-3 : 1e-5, [&](const Kernels& kernels) {
+    // AVX2 rounds activations with a scale of its own.
+    compare("linear", scale_bytes ? (kOwnRounding ? 2e-2 : 1e-3) : 1e-5, [&](const Kernels& kernels) {
       Floats out(rows * outputs);
       kernels.linear({weight, x.data(), norm.data(), bias.data(), residual.data(), 1e-5, true, rows, out.data()});
       return out;
@@ -81,7 +87,7 @@ void check_attention(bool half, int dim) {
     kernels.split_heads({qkv.data(), frequencies.data(), norm.data(), norm.data(), positions.data(), 1e-5, rows, heads,
                          kv_heads, dim, q.data(), k.data(), v.data()});
     kernels.write_cache({cache, k.data(), v.data(), places.data(), rows});
-    kernels.attention({cache, q.data(), table.data(), start.data(), count.data(), count.data(), 0.1, 1, 5, heads,
+    kernels.attention({cache, q.data(), table.data(), start.data(), count.data(), count.data(), 0.1, !half, 40, 1, 5, heads,
                        out.data()});
     kernels.rms_norm({out.data(), norm.data(), 1e-5, rows * heads, dim, q.data()});
     return q;

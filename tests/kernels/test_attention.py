@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from specjax_kernels import PAGE_SIZE, Backend, KVPages, Sequences
+from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, KVPages, Mask, Sequences
 from specjax_kernels.gpu import attention as pallas
 
 # A decode, an idle slot, a verified block across a page's edge, a whole prompt, a later chunk.
 LENGTHS, COUNTS = np.array([150, 40, 34, 21, 130]), np.array([1, 0, 5, 21, 37])
 SHAPES = [(9, 3, 64), (4, 4, 16), (4, 1, 80), (2, 1, 8)]  # Heads, KV heads, head size.
+MASKS = [Mask(causal=False), Mask(window=1), Mask(window=35), Mask(False, 3), Mask(False, 70)]
 
 
 class Case:
@@ -31,18 +32,22 @@ class Case:
         flat = (x.reshape(-1, kv_heads, dim) for x in (self.k, self.v))
         self.cache = ops.write_cache(empty, jnp.int32(1), *flat, places)
 
-    def run(self, attention, counts=COUNTS, lengths=LENGTHS, dtype=jnp.float32):
+    def run(self, attention, counts=COUNTS, lengths=LENGTHS, dtype=jnp.float32, mask=CAUSAL):
         q = np.concatenate([q[end - n : end] for q, n, end in zip(self.q, counts, lengths, strict=True)])
         seqs = Sequences(*map(jnp.asarray, (self.table, np.cumsum(counts) - counts, counts, lengths)))
         padded = jnp.asarray(np.pad(q, ((0, 3), (0, 0), (0, 0))), dtype)
-        out = jax.jit(functools.partial(attention, scale=0.3))(padded, self.cache, jnp.int32(1), seqs)
+        out = jax.jit(functools.partial(attention, scale=0.3, mask=mask))(
+            padded, self.cache, jnp.int32(1), seqs
+        )
         return np.asarray(out, np.float32)[:-3]
 
-    def dense(self):
+    def dense(self, mask=CAUSAL):
         group, rows = self.q.shape[2] // self.k.shape[2], []
         for slot, (count, length) in enumerate(zip(COUNTS, LENGTHS, strict=True)):
             for position in range(length - count, length):
-                k, v = (np.repeat(x[slot, : position + 1], group, axis=1) for x in (self.k, self.v))
+                seen = np.arange(position + 1 if mask.causal else length)
+                seen = seen[abs(seen - position) < (mask.window or length)]
+                k, v = (np.repeat(x[slot, seen], group, axis=1) for x in (self.k, self.v))
                 weights = softmax(np.einsum("hd,shd->hs", self.q[slot, position], k) * 0.3, axis=1)
                 rows.append(np.einsum("hs,shd->hd", weights, v))
         return np.stack(rows)
@@ -63,11 +68,28 @@ def test_the_cpu_kernel_matches_dense_attention(native, shape, dtype):
     np.testing.assert_allclose(case.run(native.paged_attention), case.dense(), atol=1e-5)
 
 
-def test_a_cpu_query_has_the_same_bits_in_any_block(native):
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_the_cpu_kernel_applies_masks(native, mask):
+    case = Case(native, 9, 3, 64, "float16", stale=np.nan)
+    np.testing.assert_allclose(case.run(native.paged_attention, mask=mask), case.dense(mask), atol=1e-5)
+
+
+@pytest.mark.parametrize("mask", MASKS, ids=str)
+def test_the_reference_and_the_pallas_kernel_apply_masks(mask):
+    case = Case(Backend(), 9, 3, 64, "float32")
+    kernel = functools.partial(pallas.paged_attention, interpret=jax.default_backend() != "gpu")
+    for attention in (Backend.paged_attention, kernel):
+        np.testing.assert_allclose(case.run(attention, mask=mask), case.dense(mask), atol=1e-5)
+
+
+@pytest.mark.parametrize("mask", [CAUSAL, Mask(window=35)], ids=str)
+def test_a_cpu_query_has_the_same_bits_in_any_block(native, mask):
     case = Case(native, 9, 3, 64, "float16")
-    block = case.run(native.paged_attention)[-37:]
+    block = case.run(native.paged_attention, mask=mask)[-37:]
     for row in range(0, 37, 4):
-        alone = case.run(native.paged_attention, np.array([0, 0, 0, 0, 1]), np.array([0, 0, 0, 0, 94 + row]))
+        alone = case.run(
+            native.paged_attention, np.array([0, 0, 0, 0, 1]), np.array([0, 0, 0, 0, 94 + row]), mask=mask
+        )
         np.testing.assert_array_equal(alone[0], block[row])
 
 

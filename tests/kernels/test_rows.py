@@ -61,13 +61,19 @@ def test_linear_matches_the_reference(native, format, outputs, inputs):
 
 @pytest.mark.parametrize("format", ["int8", "mxfp4"])
 def test_quantised_linear_is_exact_on_activations_that_need_no_rounding(native, format):
-    x = np.random.default_rng(0).integers(-127, 128, (5, 64)).astype(np.float32)
-    x[:, ::32] = 127
+    x = np.random.default_rng(0).integers(-63, 64, (5, 64)).astype(np.float32)
+    x[:, ::32], x[:, 1::32] = 127, -127  # No two neighbours add up to more, which AVX2 would scale for.
     actual, expected = (
         ops.linear(x, ops.load_weight(normal(64, 64), format), live=jnp.int32(5))
         for ops in (native, REFERENCE)
     )
     assert relative_error(actual, expected) < 1e-6
+
+
+def test_the_largest_products_do_not_overflow(native):
+    x = np.array([[1.0] * 64, [-1.0] * 64, [1, 0.993] * 32], np.float32)
+    actual = native.linear(x, native.load_weight(np.ones((64, 64), np.float32), "int8"), live=jnp.int32(3))
+    np.testing.assert_allclose(actual, x @ np.ones((64, 64)), rtol=0.01)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, and the writes to it.
+// Attention over the paged cache, and the writes to it.
 //
 // The cache starts uninitialised: keys past a sequence's end are read but masked, and values
 // past it are never read.
@@ -104,9 +104,10 @@ INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int fir
   }
 }
 
-// Turns the first `visible` scores into unnormalised weights, the rest into 0. Returns their sum.
-INLINE float soften(float* scores, int visible, int padded) {
-  for (int i = visible; i < padded; ++i) scores[i] = -kInfinity;
+// Turns scores begin .. end into unnormalised weights, the rest into 0. Returns their sum.
+INLINE float soften(float* scores, int begin, int end, int padded) {
+  for (int i = 0; i < begin; ++i) scores[i] = -kInfinity;
+  for (int i = end; i < padded; ++i) scores[i] = -kInfinity;
   const float peak = largest(scores, padded);
   F total{};
   for (int i = 0; i < padded; i += kLanes) {
@@ -122,15 +123,19 @@ template <class Stored>
 void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
   const int dim = a.cache.dim, group = a.heads / a.cache.kv_heads;
   const int rows = min(kQueryRows, a.counts[slot] * group - first);
-  const auto visible = [&](int row) { return a.lengths[slot] - a.counts[slot] + (first + row) / group + 1; };
+  const int oldest = a.lengths[slot] - a.counts[slot];
+  // Positions count from the first page that any of the rows sees.
+  const int skipped = max(oldest + first / group - a.window + 1, 0) / kPage * kPage;
+  const auto position = [&](int row) { return oldest + (first + row) / group - skipped; };
+  const auto end = [&](int row) { return min(position(row) + (a.causal ? 1 : a.window), a.lengths[slot] - skipped); };
   const auto place = [&](int row) {
     const int64_t token = a.starts[slot] + (first + row) / group;
     return (token * a.heads + kv_head * group + (first + row) % group) * dim;
   };
-  const int length = visible(rows - 1), stride = round_up(length, kSpan) + kPage;
+  const int length = end(rows - 1), stride = round_up(length, kSpan) + kPage;
   const HeadPages<Stored> pages{static_cast<const Stored*>(a.cache.keys) + kv_head * kPage * dim,
                                 static_cast<const Stored*>(a.cache.values) + kv_head * kPage * dim,
-                                a.table + int64_t{slot} * a.table_width,
+                                a.table + int64_t{slot} * a.table_width + skipped / kPage,
                                 int64_t{a.cache.kv_heads} * kPage * dim,
                                 (length - 1) / kPage,
                                 dim};
@@ -148,7 +153,9 @@ void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
       });
     }
   }
-  for (int row = 0; row < rows; ++row) totals[row] = soften(scores + row * stride, visible(row), round_up(length, kLanes));
+  for (int row = 0; row < rows; ++row) {
+    totals[row] = soften(scores + row * stride, position(row) - a.window + 1, end(row), round_up(length, kLanes));
+  }
   for (int start = 0; start < length; start += kPage) {
     for (int row = 0; row < rows; row += kTokens) {
       for (int d = 0; d < dim; d += kSpan) {

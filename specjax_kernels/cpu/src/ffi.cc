@@ -84,9 +84,9 @@ ffi::Error write_cache(Any, Any, Ints layer, Floats k, Floats v, Ints places, Ou
 }
 
 ffi::Error attention(Floats q, Any keys, Any values, Ints layer, Ints table, Ints starts, Ints counts,
-                     Ints lengths, Out<Floats> out, float scale) {
+                     Ints lengths, Out<Floats> out, float scale, bool causal, int32_t window) {
   active_kernels().attention({cache_layer(keys, values, layer), q.typed_data(), table.typed_data(),
-                              starts.typed_data(), counts.typed_data(), lengths.typed_data(), scale,
+                              starts.typed_data(), counts.typed_data(), lengths.typed_data(), scale, causal, window,
                               size(table, 0), size(table, 1), size(q, 1), out->typed_data()});
   return ffi::Error::Success();
 }
@@ -125,7 +125,7 @@ HANDLER(allocate, .Ret<Any>().Ret<Any>())
 HANDLER(write_cache, .Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
                      .Ret<Any>().Ret<Any>())
 HANDLER(attention, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                   .Ret<Floats>().Attr<float>("scale"))
+                   .Ret<Floats>().Attr<float>("scale").Attr<bool>("causal").Attr<int32_t>("window"))
 HANDLER(sample, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Words>().Arg<Ints>()
                 .Ret<Ints>().Ret<Floats>())
 HANDLER(logprobs, .Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>().Ret<Ints>())

@@ -74,7 +74,8 @@ struct AttentionArgs {
   const float* q;
   const int32_t *table, *starts, *counts, *lengths;
   float scale;
-  int slots, table_width, heads;
+  bool causal;
+  int window, slots, table_width, heads;
   float* out;
 };
 

@@ -34,7 +34,10 @@ INLINE void convert(const float* x, FloatInputs& to) { std::memcpy(to.values, x,
 
 INLINE void convert(const float* x, QuantisedInputs& to) {
   F sizes{}, sum{};
-  UNROLL for (int i = 0; i < kBlock; i += kLanes) sizes = max(sizes, (F)(load<U>(x + i) & 0x7fffffffu));
+  UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+    const F v = load<F>(x + i);
+    sizes = max(sizes, max((F)((U)v & 0x7fffffffu), (F)((U)(v + neighbour(v)) & 0x7fffffffu)));
+  }
   const float peak = max_lanes(sizes), inverse = peak > 1e-30f ? 127 / peak : 0;
   UNROLL for (int i = 0; i < kBlock; i += kLanes) {
     const I steps = round_to_int(load<F>(x + i) * inverse);

@@ -82,16 +82,15 @@ INLINE U widen_bytes(const void* from) { return (U)_mm256_cvtepu8_epi32(_mm_cvts
 INLINE U lookup(const uint8_t* table, U index) {
   return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)index);
 }
-// maddubs saturates on offset bytes, so the weight's sign moves to the activation.
+// maddubs adds neighbouring products in 16 bits. That cannot overflow while the two activations add
+// up to at most 128, so their sum counts as a size too.
+INLINE F neighbour(F x) { return _mm256_permute_ps(x, 0xb1); }
 struct Dot {
-  static constexpr bool kKeepsOffset = false;
-  __m256i weights, sizes;
-  static INLINE Dot of(U stored) {
-    const auto weights = (__m256i)(stored ^ 0x80808080u);
-    return {weights, _mm256_abs_epi8(weights)};
-  }
+  static constexpr bool kKeepsOffset = true;
+  U weights;
+  static INLINE Dot of(U stored) { return {stored}; }
   INLINE I add(I sum, I x) const {
-    const auto pairs = _mm256_maddubs_epi16(sizes, _mm256_sign_epi8((__m256i)x, weights));
+    const auto pairs = _mm256_maddubs_epi16((__m256i)weights, (__m256i)x);
     sum += (I)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
     asm("" : "+x"(sum));  // Keeps the compiler from regrouping the sum, which spills.
     return sum;
@@ -154,6 +153,10 @@ struct Dot {
   }
 };
 
+#endif
+
+#if !defined(SPECJAX_avx2)
+INLINE F neighbour(F) { return F{}; }
 #endif
 
 }  // namespace
