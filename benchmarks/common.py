@@ -11,6 +11,7 @@ from specjax.engine import Parts, encode_prompt, load_parts
 from specjax_kernels.platforms import describe_devices
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+EXAMPLES = Path(__file__).parent.parent / "examples" / "drafters" / "smollm2-135m"  # Then -METHOD.
 
 
 def load(model: str, **settings: Any) -> Parts:
@@ -21,7 +22,7 @@ def machine(parts: Parts) -> str:
     return f"{describe_devices()[0]}; {parts.layout.ops.description}"
 
 
-def encode_sets(parts: Parts, datasets: Sequence[str], count: int) -> dict[str, list[list[int]]]:
+def encode_sets(parts: Parts, datasets: Sequence[str], count: int | None) -> dict[str, list[list[int]]]:
     """The first `count` prompts of each data set, through the chat template."""
     return {
         Path(dataset).stem: [
@@ -30,6 +31,12 @@ def encode_sets(parts: Parts, datasets: Sequence[str], count: int) -> dict[str, 
         ]
         for dataset in datasets
     }
+
+
+def loops(reply: list[int]) -> bool:
+    """Whether most of a reply's 8-grams are repeats, or its last 32 tokens are. Those flatter a drafter."""
+    short, long = ([tuple(reply[i : i + n]) for i in range(len(reply) - n + 1)] for n in (8, 32))
+    return len(set(short)) < len(short) / 2 or (bool(long) and long[-1] in long[:-1])
 
 
 def spread(values: Sequence[float]) -> str:

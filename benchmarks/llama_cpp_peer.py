@@ -10,7 +10,6 @@ import llama_cpp as api
 import numpy as np
 
 from specjax.checkpoint import Checkpoint
-from specjax.checkpoint.tensors import list_tensors, read_tensor
 from specjax.layers.config import DecoderConfig
 from specjax_kernels.cpu.library import thread_count
 
@@ -48,8 +47,8 @@ def export(model: str, kind: str) -> Path:
 
     names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     paired = np.arange(config.head_size).reshape(2, -1).T.ravel()  # Its RoPE turns neighbouring rows.
-    for name, info in list_tensors(checkpoint.weight_files()).items():
-        values = read_tensor(name, info).astype(np.float32)
+    for name, info in checkpoint.tensors.items():
+        values = info.read().astype(np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = values.reshape(-1, config.head_size, config.hidden_size)[:, paired].reshape(info.shape)
         number = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]

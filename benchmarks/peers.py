@@ -2,17 +2,20 @@
 
     python benchmarks/peers.py plain DATASET...
     python benchmarks/peers.py speculative DATASET...
+    python benchmarks/peers.py drafters DATASET...
 
 docs/performance.md says what to install.
 """
 
 import argparse
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from common import LARGE, MEDIUM, SMALL, encode_sets, load, machine
+from common import EXAMPLES, LARGE, MEDIUM, SMALL, encode_sets, load, loops, machine
 from llama_cpp_peer import LlamaCpp
 
 from specjax import SamplingParams
@@ -124,26 +127,51 @@ def speculative_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Conten
     return parts, field
 
 
-def report(timings: dict[str, dict[str, list[Timing]]], metric: str, leader: str) -> None:
-    """Tokens/s by data set, then the leader's ratio to each contender on the prompts that both ran."""
+def drafters_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
+    model = args.model or SMALL
+    plain = load(model, quantization="int8")
+    field = {"specjax plain": specjax(plain)}
+    for name, _, depths in (entry.rpartition(":") for entry in args.drafters):
+        parts = load(model, quantization="int8", speculative_config={"model": name})
+        for depth in map(int, depths.split(",")):
+            drafted = replace(parts, layout=replace(parts.layout, depth=depth))
+            field[f"{name.rpartition('-')[2]}, N = {depth}"] = specjax(drafted)
+    peer = LlamaCpp(model, "Q8_0", args.flash_attention)
+    return plain, field | {"llama.cpp plain": llama_cpp(peer.blocks, plain.eos_token_ids)}
+
+
+FIELDS = {"plain": plain_field, "speculative": speculative_field, "drafters": drafters_field}
+
+
+def report(
+    timings: dict[str, dict[str, list[Timing]]], metric: str, leader: str, as_speedup: bool = False
+) -> None:
+    """Tokens/s by data set, then each contender's ratio with the leader on the prompts that both ran."""
     measure, sets = METRICS[metric], list(timings[leader])
-    print(f"\n| {metric}, tokens/s | {' | '.join(sets)} | all | {leader} / this (range over sets) |")
+    heading, power = (f"this / {leader}", -1) if as_speedup else (f"{leader} / this", 1)
+    print(f"\n| {metric}, tokens/s | {' | '.join(sets)} | all | {heading} (range over sets) |")
     print("|---" * (len(sets) + 3) + "|")
     for name, by_set in timings.items():
         shared = {key: timings[leader][key][: len(runs)] for key, runs in by_set.items()}
-        ratios = [measure(shared[key]) / measure(by_set[key]) for key in sets]
+        ratios = [(measure(shared[key]) / measure(by_set[key])) ** power for key in sets]
         ours, theirs = ([run for runs in group.values() for run in runs] for group in (shared, by_set))
         cells = " | ".join(f"{measure(runs):.1f}" for runs in [*by_set.values(), theirs])
-        ratio = measure(ours) / measure(theirs)
+        ratio = (measure(ours) / measure(theirs)) ** power
         print(f"| {name} | {cells} | {ratio:.2f} ({min(ratios):.2f}-{max(ratios):.2f}) |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("suite", choices=["plain", "speculative"])
+    parser.add_argument("suite", choices=list(FIELDS))
     parser.add_argument("datasets", nargs="+")
-    parser.add_argument("--model", help="default: SmolLM2-360M for plain, 1.7B for speculative")
+    parser.add_argument("--model", help="default: SmolLM2-360M for plain, 1.7B for speculative, else 135M")
     parser.add_argument("--drafter", default=SMALL)
+    parser.add_argument(
+        "--drafters",
+        nargs="+",
+        metavar="DRAFTER:N,N",
+        default=[f"{EXAMPLES}-{method}:2,3" for method in ("eagle3", "dflash", "dspark")] + ["ngram:3"],
+    )
     parser.add_argument("--prompts", type=int, default=4, help="of each data set")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--llama-drafts", nargs="*", default=["7:0.5"], help="llama.cpp's N or N:p_min")
@@ -155,13 +183,17 @@ def main() -> None:
     args = parser.parse_args()
 
     speculative = args.suite == "speculative"
-    parts, field = (speculative_field if speculative else plain_field)(args)
-    if args.transformers_prompts:
+    parts, field = FIELDS[args.suite](args)
+    if args.transformers_prompts and args.suite != "drafters":
         drafter = args.drafter if speculative else None
         field["transformers" + " assisted" * speculative] = transformers(
             parts.config.model, drafter, args.transformers_dtype
         )
     sets = encode_sets(parts, args.datasets, args.prompts)
+    if args.suite == "drafters":  # The first prompts whose replies do not loop.
+        for key, prompts in encode_sets(parts, args.datasets, None).items():
+            fair = (p for p in prompts if not loops(field["specjax plain"](p, args.max_tokens).output))
+            sets[key] = list(itertools.islice(fair, args.prompts))
     for contender in field.values():
         contender(list(range(100, 140)), 8)
 
@@ -174,15 +206,14 @@ def main() -> None:
                     timings[name][key].append(field[name](prompt, args.max_tokens))
 
     print(f"{parts.config.model}; {machine(parts)}")
-    for metric in ["overall", "decode"] if speculative else ["decode", "prefill"]:
-        for leader in list(field)[: 1 if speculative else 2]:
-            report(timings, metric, leader)
-    if speculative:
-        drafted, plain = (
-            [run.output for runs in timings[name].values() for run in runs] for name in list(field)[:2]
-        )
-        same = sum(a == b for a, b in zip(drafted, plain, strict=True))
-        print(f"\nspecjax's drafted text equals its plain text on {same} of {len(plain)} prompts.")
+    for metric in ["decode", "prefill"] if args.suite == "plain" else ["overall", "decode"]:
+        for leader in list(field)[: 2 if args.suite == "plain" else 1]:
+            report(timings, metric, leader, as_speedup=args.suite == "drafters")
+    if args.suite != "plain":
+        ours = [name for name in field if not name.startswith(("llama.cpp", "transformers"))]
+        texts = [[run.output for runs in timings[name].values() for run in runs] for name in ours]
+        same = sum(all(text == group[0] for text in group) for group in zip(*texts, strict=True))
+        print(f"\nspecjax's drafted text equals its plain text on {same} of {len(texts[0])} prompts.")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@ import json
 
 import huggingface_hub.constants
 import jax
+import published
 import pytest
 import scripted
 import tiny
@@ -32,12 +33,18 @@ def near(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def deep(tmp_path_factory):
+    """The target of the drafters in `published`."""
+    return published.save_target(tmp_path_factory.mktemp("deep"))
+
+
+@pytest.fixture(scope="session")
 def oracle(target):
     return tiny.oracle(target)
 
 
 @pytest.fixture(scope="session")
-def llms(target, near):
+def llms(target, near, tmp_path_factory):
     """llms(drafter, N, **settings): an engine for `target`, with an empty prefix cache."""
     methods = {
         "near": {"model": str(near)},
@@ -45,6 +52,10 @@ def llms(target, near):
         "ngram": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3},
         "scripted": {"method": "scripted"},
     }
+    for method in ("eagle3", "dflash", "dspark"):
+        taps = {"eagle_" * (method == "eagle3") + "aux_hidden_state_layer_ids": [0, 1, 2]}
+        folder = published.save(f"speculators-{method}", tmp_path_factory.mktemp(method), **taps)
+        methods[method] = {"model": str(folder)}
 
     @functools.cache
     def build(settings):

@@ -5,11 +5,13 @@ import sys
 
 import amd
 import jax
+import published
 import pytest
 import tiny
 
 import specjax
 from specjax import SamplingParams
+from specjax.bench.drafts import draft_logits
 from specjax.engine import loading
 from specjax_kernels.gpu import PallasBackend, attention
 
@@ -44,9 +46,12 @@ def test_one_generate_compiles_only_what_it_uses(target, near, compilations):
 
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_the_cache_is_never_copied(llms, kernels, dtype):
-    engine = llms("near", kernels=kernels, dtype=dtype, num_gpu_blocks_override=4000)._engine
+@pytest.mark.parametrize(
+    ("drafter", "dtype"),
+    [("near", "bfloat16"), ("near", "float32"), ("eagle3", "bfloat16"), ("dspark", "bfloat16")],
+)
+def test_the_cache_is_never_copied(llms, kernels, drafter, dtype):
+    engine = llms(drafter, kernels=kernels, dtype=dtype, num_gpu_blocks_override=4000)._engine
     runner, plan = engine.runner, engine.scheduler.blank_plan()
     one_layer = runner.state.cache.pages.keys[0].nbytes
     row = jax.tree.map(lambda rows: rows[0], (runner.state.requests, [c.table for c in runner.state.caches]))
@@ -92,8 +97,22 @@ def test_the_gpu_path_in_interpret_mode(target, oracle, monkeypatch, dtype, near
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")
-@pytest.mark.parametrize("arch", amd.WAVEFRONT)
-def test_the_whole_round_lowers_for_rocm_without_host_callbacks(target, near, monkeypatch, arch, tmp_path):
+@pytest.mark.parametrize(
+    ("arch", "case"),
+    [
+        *((arch, None) for arch in amd.WAVEFRONT),
+        *zip(
+            amd.WAVEFRONT,
+            ["speculators-eagle3-window", "zlab-non-causal-window", "speculators-dspark-rnn"],
+            strict=True,
+        ),
+    ],
+)
+def test_the_whole_round_lowers_for_rocm_without_host_callbacks(
+    target, near, deep, monkeypatch, arch, case, tmp_path
+):
+    if case:
+        target, near = deep, published.save(case, tmp_path / case)
     monkeypatch.setattr(loading, "select_backend", lambda reference: PretendGpu(on_host=False))
     engine = specjax.LLM(target, speculative_config={"model": near}, quantization="int8")._engine
     runner = engine.runner
@@ -106,6 +125,14 @@ def test_the_whole_round_lowers_for_rocm_without_host_callbacks(target, near, mo
         assert "callback" not in lowered.as_text()
         kernels = amd.compile_kernels(lowered, arch, tmp_path)
         assert kernels and all(code.uses_matrix_units and not code.spills for code in kernels)
+
+
+@pytest.mark.parametrize("case", ["speculators-eagle3", "speculators-dspark-gated"])
+def test_tapped_drafters_in_the_gpus_dtypes(deep, monkeypatch, tmp_path, case):
+    monkeypatch.setattr(loading, "select_backend", lambda reference: Interpreted(on_host=False))
+    llm = specjax.LLM(deep, speculative_config={"model": published.save(case, tmp_path)}, max_num_seqs=1)
+    logits, _ = draft_logits(llm._parts, published.TEXT, published.ANCHORS)
+    assert abs(logits[..., published.DRAFT_IDS] - published.recorded(case)).mean() < 0.05
 
 
 def test_the_reference_engine_agrees_with_the_kernels(llms):

@@ -69,7 +69,7 @@ def check_every_way(llm, expected):
 
 @pytest.mark.parametrize("format", FORMATS, ids=["float32", "int8"])
 @pytest.mark.parametrize("depth", [1, 3, 7])
-@pytest.mark.parametrize("drafter", ["near", "ngram", "scripted"])
+@pytest.mark.parametrize("drafter", ["near", "ngram", "scripted", "eagle3", "dflash", "dspark"])
 def test_any_drafter_gives_the_plain_text(llms, drafter, depth, format):
     plain = one_by_one(llms(**format))
     llm = llms(drafter, depth, num_gpu_blocks_override=9, **format)

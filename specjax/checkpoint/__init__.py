@@ -1,7 +1,30 @@
-"""Reading Hugging Face checkpoints. Nothing in one is ever run: no Python files, no pickles."""
+"""Reading Hugging Face checkpoints. Nothing in one is ever run: no Python files, and no pickle's calls."""
 
+from specjax.checkpoint.files import writing
 from specjax.checkpoint.source import Checkpoint
+from specjax.checkpoint.tensors import TensorInfo, Tensors
 from specjax.checkpoint.tokenizer import Tokenizer
-from specjax.checkpoint.weights import Precision, Stored, load_weights, weight_bytes
+from specjax.checkpoint.weights import (
+    Precision,
+    Stored,
+    check_tensors,
+    load_weights,
+    tensor_shapes,
+    weight_bytes,
+    with_arrays,
+)
 
-__all__ = ["Checkpoint", "Precision", "Stored", "Tokenizer", "load_weights", "weight_bytes"]
+__all__ = [
+    "Checkpoint",
+    "Precision",
+    "Stored",
+    "TensorInfo",
+    "Tensors",
+    "Tokenizer",
+    "check_tensors",
+    "load_weights",
+    "tensor_shapes",
+    "weight_bytes",
+    "with_arrays",
+    "writing",
+]

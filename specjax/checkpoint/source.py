@@ -13,6 +13,8 @@ import huggingface_hub
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import disable_progress_bars
 
+from specjax.checkpoint.pickled import list_pickled
+from specjax.checkpoint.tensors import Tensors, list_tensors
 from specjax.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
@@ -103,7 +105,23 @@ class Checkpoint:
         ids = [token for entry in found for token in (entry if isinstance(entry, list) else [entry])]
         return {token for token in ids if isinstance(token, int)}
 
-    def weight_files(self) -> list[Path]:
+    @cached_property
+    def tensors(self) -> Tensors:
+        return list_tensors(self._weight_files())
+
+    def optional_file(self, name: str) -> Path | None:
+        folder = self.folder
+        if self.remote and not (folder / name).exists():
+            folder = _download(self.name, self.revision, [name])
+        return folder / name if (folder / name).is_file() else None
+
+    def tensors_of_either_format(self) -> Tensors:
+        """Some drafters were released only as pytorch_model.bin."""
+        has_safetensors = (self.folder / _INDEX).exists() or self.optional_file(_SINGLE)
+        pickled = None if has_safetensors else self.optional_file("pytorch_model.bin")
+        return list_pickled(pickled) if pickled else self.tensors
+
+    def _weight_files(self) -> list[Path]:
         names = self._shard_names()
         folder = self.folder
         if self.remote and not all((folder / name).exists() for name in names):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +15,12 @@ from specjax.errors import CheckpointError
 
 
 class TensorInfo(NamedTuple):
-    path: Path
     shape: tuple[int, ...]
-    dtype: str
+    dtype: str  # As safetensors names it.
+    read: Callable[[], np.ndarray]
+
+
+Tensors = dict[str, TensorInfo]
 
 
 def _open(path: Path) -> Any:
@@ -34,17 +39,18 @@ def _open(path: Path) -> Any:
         ) from error
 
 
-def list_tensors(paths: list[Path]) -> dict[str, TensorInfo]:
+def list_tensors(paths: list[Path]) -> Tensors:
     tensors = {}
     for path in paths:
         with _open(path) as file:
             for name in file.keys():  # noqa: SIM118  It is no dict.
                 view = file.get_slice(name)
-                tensors[name] = TensorInfo(path, tuple(view.get_shape()), view.get_dtype())
+                read = functools.partial(_read, path, name)
+                tensors[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), read)
     return tensors
 
 
-def read_tensor(name: str, info: TensorInfo) -> np.ndarray:
+def _read(path: Path, name: str) -> np.ndarray:
     # Opened afresh each time, or the mapped file would add the whole checkpoint to the resident memory.
-    with _open(info.path) as file:
+    with _open(path) as file:
         return file.get_tensor(name)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 import re
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from specjax.checkpoint.source import Checkpoint
-from specjax.checkpoint.tensors import TensorInfo, list_tensors, read_tensor
+from specjax.checkpoint.tensors import Tensors
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
-from specjax_kernels import Backend, Format, stored_bytes
+from specjax_kernels import Backend, Format, Weight, stored_bytes
 
 Module = TypeVar("Module")
 
@@ -51,6 +51,11 @@ def _placeholders(module: object) -> list[Stored]:
     return [leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, Stored)]
 
 
+def tensor_shapes(module: object) -> dict[str, tuple[int, ...]]:
+    """The tensors that `module` needs."""
+    return {name: shape for stored in _placeholders(module) for name, shape in stored.parts.items()}
+
+
 def weight_bytes(module: object, precision: Precision) -> int:
     """The memory that `module` will take once loaded."""
     return sum(map(precision.bytes, _placeholders(module)))
@@ -60,7 +65,9 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _check(name: str, wanted: dict[str, tuple[int, ...]], found: dict[str, TensorInfo], spare: str) -> None:
+def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None:
+    """Refuse a checkpoint unless it has just what `module` needs, but for tensors that match `spare`."""
+    wanted = tensor_shapes(module)
     advice = "Check that config.json and the weights come from the same model."
     if missing := [tensor for tensor in wanted if tensor not in found]:
         raise CheckpointError(f"{name} lacks tensors that its config calls for: {_some(missing)}. {advice}")
@@ -77,19 +84,16 @@ def _check(name: str, wanted: dict[str, tuple[int, ...]], found: dict[str, Tenso
 
 
 def load_weights(
-    module: Module, checkpoint: Checkpoint, ops: Backend, precision: Precision, spare: str
+    module: Module, name: str, found: Tensors, ops: Backend, precision: Precision, spare: str
 ) -> Module:
-    """Return `module` with its weights on the device. Tensors that match `spare` may go unused."""
-    found = list_tensors(checkpoint.weight_files())
-    wanted = {name: shape for stored in _placeholders(module) for name, shape in stored.parts.items()}
-    _check(checkpoint.name, wanted, found, spare)
-
-    with progress_bar(f"Loading {checkpoint.name}", weight_bytes(module, precision)) as advance:
+    """Return `module` with its weights on the device."""
+    check_tensors(module, name, found, spare)
+    with progress_bar(f"Loading {name}", weight_bytes(module, precision)) as advance:
 
         def load(leaf: object) -> object:
             if not isinstance(leaf, Stored):
                 return jax.device_put(leaf)
-            parts = [read_tensor(name, found[name]) for name in leaf.parts]
+            parts = [found[part].read() for part in leaf.parts]
             whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
             advance(precision.bytes(leaf))
             if leaf.role == "vector":
@@ -97,3 +101,15 @@ def load_weights(
             return ops.load_weight(whole, precision.format(leaf))
 
         return jax.tree.map(load, module)
+
+
+def with_arrays(module: Module, arrays: dict[str, Any]) -> Module:
+    """Return `module` with these arrays as its weights, for the reference ops. They may be traced."""
+
+    def fill(leaf: object) -> object:
+        if not isinstance(leaf, Stored):
+            return leaf
+        whole = jnp.concatenate([arrays[name] for name in leaf.parts])
+        return whole if leaf.role == "vector" else Weight(whole, None, whole.dtype.name, whole.shape)
+
+    return jax.tree.map(fill, module)

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from specjax.cli import bench, doctor, generate
+from specjax.cli import bench, convert, doctor, generate, train
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(
@@ -23,7 +23,7 @@ app = typer.Typer(
         "token_normalize_func": lambda token: token.replace("_", "-"),  # vLLM takes both spellings.
     },
 )
-for command in (generate.generate, bench.bench, doctor.doctor):
+for command in (generate.generate, bench.bench, train.train, convert.convert, doctor.doctor):
     app.command()(command)
 
 
@@ -34,7 +34,7 @@ def main(args: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the terminal's encoding lacks.
     try:
-        app(args, prog_name="specjax")
+        app(args, prog_name="specjax", obj=sys.argv[1:] if args is None else args)
     except SpecjaxError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -59,9 +59,10 @@ def bench(
     prompts = load_prompts(dataset, prompt_column)[: num_prompts or None]
 
     from specjax.bench.measure import compare
-    from specjax.engine import Engine, encode_prompt, load_parts
+    from specjax.engine import Engine, encode_prompt, load_parts, resolve_target
     from specjax_kernels.platforms import describe_devices
 
+    config = resolve_target(config)
     drafts = config.speculative_config is not None
     parts = load_parts(config, engines=1 + drafts)
     engines = [Engine(parts.without_drafter()), *([Engine(parts)] if drafts else [])]

@@ -72,10 +72,6 @@ def generate(
     settings, sampling = split_flags(flags)
     config = EngineConfig(model=model, **settings, enable_prefix_caching=not compare)
     template = json_object("--chat-template-kwargs", template_options)
-    if compare and (config.speculative_config is None or sampling.get("n", 1) > 1):
-        raise InputError(
-            "--compare needs a drafter and a single sample. Give --speculative-config, and no -n."
-        )
     if prompt is None and sys.stdin.isatty():
         raise InputError("There is no prompt. Give it after the model, or on stdin.")
     text = sys.stdin.read().removeprefix("\ufeff") if prompt in (None, "-") else prompt
@@ -83,8 +79,13 @@ def generate(
         raise InputError("The prompt is empty. Give some text.")
 
     from specjax.bench import measure
-    from specjax.engine import Engine, encode_prompt, load_parts
+    from specjax.engine import Engine, encode_prompt, load_parts, resolve_target
 
+    config = resolve_target(config)
+    if compare and (config.speculative_config is None or sampling.get("n", 1) > 1):
+        raise InputError(
+            "--compare needs a drafter and a single sample. Give --speculative-config, and no -n."
+        )
     parts = load_parts(config, engines=1 + compare)
     engine = Engine(parts)
     params = parts.sampling_params({"seed": int.from_bytes(os.urandom(4)), **sampling})

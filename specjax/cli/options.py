@@ -66,20 +66,21 @@ _SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "nu
 
 
 def with_setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
-    """Give a command a flag for each setting. It receives them as `**flags`."""
+    return with_flags({name: flag for name, flag in _FLAGS.items() if name not in without})
+
+
+def with_flags(flags: dict[str, Flag]) -> Callable[[Command], Command]:
+    """Give a command these flags. It receives them as `**flags`, with None for those left out."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command, eval_str=True)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for name, flag in _FLAGS.items():
-            if name not in without:
-                option = typer.Option(f"--{name.replace('_', '-')}", *flag.short, help=flag.help)
-                annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
-                parameters.append(
-                    inspect.Parameter(
-                        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-                    )
-                )
+        for name, flag in flags.items():
+            option = typer.Option(f"--{name.replace('_', '-')}", *flag.short, help=flag.help)
+            annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
+            parameters.append(
+                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+            )
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command

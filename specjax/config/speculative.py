@@ -18,7 +18,6 @@ class SpeculativeConfig(Settings):
     ignored = frozenset({"attention_backend", "enforce_eager", "parallel_drafting"})
     unsupported = frozenset(
         {
-            "dspark_draft_topk",
             "enable_adaptive_verification",
             "kv_cache_dtype",
             "num_speculative_tokens_per_batch_size",
@@ -37,6 +36,7 @@ class SpeculativeConfig(Settings):
     draft_tensor_parallel_size: Literal[1] | None = None
     draft_sample_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
     rejection_sample_method: Literal["standard", "block"] = "standard"
+    dspark_draft_topk: Positive | None = None
     prompt_lookup_min: Annotated[int, Field(ge=1, le=64)] | None = None
     prompt_lookup_max: Annotated[int, Field(ge=1, le=64)] | None = None
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Float, Int
 
 from specjax.config import MAX_LOGPROBS
 from specjax.decoding.acceptance import Verdict, judge, leading
@@ -48,6 +48,7 @@ class Report(NamedTuple):
     cached: Int[Array, "S caches"]
     first_score: Int[Array, " S"]  # A slot's first row in `scores`.
     scores: TopLogprobs
+    confidence: Float[Array, "S N"]  # The drafter's, in the drafts that were verified.
 
 
 def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
@@ -91,7 +92,9 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
             state = state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
 
     cached = jnp.stack([cache.length for cache in state.caches], axis=1)
-    return state, Report(verdict.tokens, emitted, draft.counts, verdict.accepted, cached, outs.starts, scores)
+    return state, Report(
+        verdict.tokens, emitted, draft.counts, verdict.accepted, cached, outs.starts, scores, draft.confidence
+    )
 
 
 def propose(layout: Layout, width: int, models: Models, state: State) -> State:

@@ -112,7 +112,8 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
     caches = [PagedCache.empty(layout.ops, spec, slots, layout.num_pages) for spec in layout.caches]
     memory = Memory(None, None if drafter is None else drafter.new_carry(slots))
     # Without a drafter there is still one column, since XLA cannot index an empty axis.
-    draft = Draft(zeros(jnp.int32, max(layout.depth, 1)), count, probs)
+    columns = max(layout.depth, 1)
+    draft = Draft(zeros(jnp.int32, columns), count, probs, zeros(jnp.float32, columns) + 1)
     return State(requests, caches[0], memory, draft, count).with_caches(caches)
 
 

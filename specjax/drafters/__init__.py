@@ -4,31 +4,62 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
-from specjax.drafters import draft_model, ngram
+from specjax.drafters import draft_model, loading, ngram
 from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
+from specjax.drafters.published import declared_target, detect_method
 from specjax.errors import InputError, suggest
 
-__all__ = ["Blueprint", "Context", "Draft", "Drafter", "Memory", "Observed", "Pick", "Setup", "find_method"]
+__all__ = [
+    "Blueprint",
+    "Context",
+    "Draft",
+    "Drafter",
+    "Memory",
+    "Observed",
+    "Pick",
+    "Setup",
+    "find_method",
+    "target_of",
+]
 
 METHODS: dict[str, Callable[[Setup], Blueprint]] = {
+    **dict.fromkeys(loading.CLASSES, loading.prepare),
     "draft_model": draft_model.prepare,
     "ngram": ngram.prepare,
     "ngram_gpu": ngram.prepare,
 }
-_ONLY_IN_VLLM = {"dflash", "dspark", "eagle", "eagle3", "medusa", "mtp", "suffix"}
+_ONLY_IN_VLLM = {"eagle", "medusa", "mtp", "suffix"}
 
 
 def find_method(config: SpeculativeConfig) -> Callable[[Setup], Blueprint]:
     method = config.method
     if method is None and config.model is None:
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "ngram".')
-    if method is None:
-        method = "ngram" if config.model in ("ngram", "[ngram]") else "draft_model"
+    if method is None and config.model in ("ngram", "[ngram]"):
+        method = "ngram"
+    if method in (None, "draft_model") and config.model is not None:
+        detected = detect_method(Checkpoint.open(config.model, config.revision))
+        method = detected or "draft_model"  # `prepare` explains a method that is not the checkpoint's.
     if method in _ONLY_IN_VLLM:
         raise InputError(
             f"specjax does not support the method {method!r}. Choose from: {', '.join(METHODS)}."
         )
     if method not in METHODS:
-        raise InputError(f"Unknown speculative method {method!r}. {suggest(method, METHODS)}")
+        raise InputError(f"Unknown speculative method {method!r}. {suggest(str(method), METHODS)}")
+    if config.dspark_draft_topk and method != "dspark":
+        raise InputError(f"dspark_draft_topk is for dspark, not {method}. Remove it.")
     return METHODS[method]
+
+
+def target_of(checkpoint: Checkpoint) -> str | None:
+    """If a drafter was given as the model, the target that it brings."""
+    if (method := detect_method(checkpoint)) is None:
+        return None
+    if target := declared_target(checkpoint.config):
+        return target
+    raise InputError(
+        f"{checkpoint.name} is a drafter for {method} that does not name its target. Give the target as the "
+        f'model, with speculative_config={{"model": "{checkpoint.name}"}}.'
+    )

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Protocol
 from jax import Array
 from jaxtyping import Float, Int
 
-from specjax.checkpoint import Precision
+from specjax.checkpoint import Checkpoint, Precision
 from specjax.config import SpeculativeConfig
 from specjax.layers.cache import CacheSpec, PagedCache
 from specjax.layers.ragged import Ragged
@@ -29,6 +29,7 @@ class Draft(NamedTuple):
     tokens: Int[Array, "S N"]
     counts: Int[Array, " S"]  # Positions from here on are padding.
     probs: Float[Array, "S N V"] | None  # Kept only for rejection sampling; None stands for certainty.
+    confidence: Float[Array, "S N"]  # Of each token, if those before it stand. 1 without a head for it.
 
 
 class Memory(NamedTuple):
@@ -66,6 +67,7 @@ class Setup(NamedTuple):
 
     config: SpeculativeConfig
     target: Target  # Not loaded yet. A drafter borrows weights through `Context`, and never holds them.
+    files: Checkpoint  # The target's.
     ops: Backend
     dtype: str  # As the user gave it, so perhaps "auto".
     quantization: str | None

@@ -82,6 +82,8 @@ def prepare(setup: Setup) -> Blueprint:
     drafter = DraftModel(model, setup.ops, max_len)
 
     def load() -> Drafter:
-        return load_weights(drafter, checkpoint, setup.ops, precision, model.spare_tensors)
+        return load_weights(
+            drafter, checkpoint.name, checkpoint.tensors, setup.ops, precision, model.spare_tensors
+        )
 
     return Blueprint(drafter, weight_bytes(drafter, precision), load)

@@ -1,8 +1,8 @@
 """The host side: loading, scheduling, pages, stop rules and text."""
 
 from specjax.engine.engine import Engine
-from specjax.engine.loading import Parts, load_parts
+from specjax.engine.loading import Parts, load_parts, resolve_target
 from specjax.engine.prompts import encode_prompt
 from specjax.engine.request import Request
 
-__all__ = ["Engine", "Parts", "Request", "encode_prompt", "load_parts"]
+__all__ = ["Engine", "Parts", "Request", "encode_prompt", "load_parts", "resolve_target"]

@@ -17,6 +17,7 @@ from specjax.engine.loading import Parts
 from specjax.engine.request import Request, Sample
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler, Turn
+from specjax.engine.watch import AcceptanceWatch
 from specjax.errors import InputError
 from specjax.outputs import Delta
 from specjax.progress import progress_bar
@@ -37,6 +38,8 @@ class Engine:
         self._seeds = random.Random(parts.config.seed)
         self._flight: _Flight | None = None
         self._aborted: deque[Request] = deque()
+        drafter = parts.models.drafter
+        self._watch = AcceptanceWatch() if drafter is not None and drafter.uses_pick else None
 
     @property
     def busy(self) -> bool:
@@ -165,6 +168,8 @@ class Engine:
                     first = int(report.first_score[slot]) + prompt_rows
                     logprobs = request.read_logprobs(report.scores, first, emitted[slot], params.logprobs)
                 sample.extend(tokens[slot][: emitted[slot]], verified[slot], accepted[slot], logprobs)
+            if self._watch and verified[slot]:
+                self._watch.count(accepted[slot])
             self.scheduler.publish(seat, cached[slot])
             if sample.completion:
                 self.scheduler.remove(sample)

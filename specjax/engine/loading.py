@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from typing import Any
 import jax
 
 from specjax.checkpoint import Checkpoint, Precision, Tokenizer, load_weights, weight_bytes
-from specjax.config import EngineConfig, SamplingParams
+from specjax.config import EngineConfig, SamplingParams, SpeculativeConfig
 from specjax.decoding.round import Models
 from specjax.decoding.state import Layout
-from specjax.drafters import Setup, find_method
+from specjax.drafters import Blueprint, Setup, find_method, target_of
 from specjax.engine.memory import plan_layout
 from specjax.errors import DeviceError, InputError
 from specjax.layers.basic import Scope
@@ -51,21 +51,31 @@ class Parts:
         return replace(self, layout=layout, models=Models(self.models.target, None))
 
 
-def load_parts(config: EngineConfig, engines: int = 1) -> Parts:
+def load_parts(
+    config: EngineConfig, engines: int = 1, prepare_drafter: Callable[[Setup], Blueprint] | None = None
+) -> Parts:
+    """`prepare_drafter` takes the place of the one that the settings name."""
+    checkpoint = Checkpoint.open(config.model, config.revision)
+    if target_of(checkpoint):
+        config = resolve_target(config)
+        checkpoint = Checkpoint.open(config.model)
     speculative = config.speculative_config
-    prepare_drafter = None if speculative is None else find_method(speculative)
+    if speculative is not None:
+        prepare_drafter = prepare_drafter or find_method(speculative)
     ops = start_backend(config.kernels == "reference")
     if ops.notice:
         log.warning("%s", ops.notice)
-    checkpoint = Checkpoint.open(config.model, config.revision)
     precision = Precision(checkpoint.dtype if config.dtype == "auto" else config.dtype, config.quantization)
     target = build_model(checkpoint, Scope(ops, precision.dtype))
     weights = {"target weights": weight_bytes(target, precision)}
 
     blueprint = None
-    if speculative is not None and prepare_drafter is not None:
+    if prepare_drafter is not None:
+        speculative = speculative or SpeculativeConfig()
         chooser = speculative if "quantization" in speculative.model_fields_set else config
-        blueprint = prepare_drafter(Setup(speculative, target, ops, config.dtype, chooser.quantization))
+        blueprint = prepare_drafter(
+            Setup(speculative, target, checkpoint, ops, config.dtype, chooser.quantization)
+        )
         weights["drafter weights"] = blueprint.weight_bytes
     layout = plan_layout(config, ops, target, blueprint.drafter if blueprint else None, weights, engines)
 
@@ -74,8 +84,22 @@ def load_parts(config: EngineConfig, engines: int = 1) -> Parts:
     eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < layout.vocab_size)
     defaults = _sampling_defaults(checkpoint)
     drafter = blueprint.load() if blueprint else None
-    target = load_weights(target, checkpoint, ops, precision, target.spare_tensors)
+    target = load_weights(target, checkpoint.name, checkpoint.tensors, ops, precision, target.spare_tensors)
     return Parts(config, layout, Models(target, drafter), tokenizer, eos_ids, defaults)
+
+
+def resolve_target(config: EngineConfig) -> EngineConfig:
+    """A drafter that is given as the model brings its target, and becomes that target's drafter."""
+    if (target := target_of(Checkpoint.open(config.model, config.revision))) is None:
+        return config
+    given = config.speculative_config.model_dump(exclude_unset=True) if config.speculative_config else {}
+    if given.get("model") not in (None, config.model):
+        raise InputError(
+            f"{config.model} is itself a drafter, so there is no place for {given['model']}. "
+            f"Give {target} as the model."
+        )
+    speculative = SpeculativeConfig.of(**given | {"model": config.model, "revision": config.revision})
+    return config.model_copy(update={"model": target, "revision": None, "speculative_config": speculative})
 
 
 def start_backend(reference: bool) -> Backend:

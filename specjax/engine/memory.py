@@ -77,8 +77,8 @@ def _shape(config: EngineConfig, ops: Backend, target: Target, drafter: Drafter 
         )
     caches = [spec._replace(max_len=config.max_model_len or spec.max_len)]
     depth, speculative = 0, config.speculative_config
-    if drafter is not None and speculative is not None:
-        depth = speculative.num_speculative_tokens or drafter.default_depth
+    if drafter is not None:
+        depth = (speculative and speculative.num_speculative_tokens) or drafter.default_depth
         caches += filter(None, [drafter.cache_spec])
 
     slots = config.max_num_seqs or (16 if ops.on_host else 256)

@@ -11,10 +11,11 @@ from specjax.layers.cache import pages_for
 from specjax_kernels import PAGE_SIZE
 
 
-def extend_digests(digests: list[bytes], tokens: list[int]) -> None:
-    """Name each full page of `tokens` after all the tokens up to its end."""
-    for start in range(len(digests) * PAGE_SIZE, len(tokens) - PAGE_SIZE + 1, PAGE_SIZE):
-        content = array("i", tokens[start : start + PAGE_SIZE]).tobytes()
+def extend_digests(digests: list[bytes], tokens: list[int], lookahead: int = 0) -> None:
+    """Name each full page of `tokens` after all the tokens up to its end, and `lookahead` more."""
+    span = PAGE_SIZE + lookahead
+    for start in range(len(digests) * PAGE_SIZE, len(tokens) - span + 1, PAGE_SIZE):
+        content = array("i", tokens[start : start + span]).tobytes()
         digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())
 
 
@@ -70,7 +71,7 @@ class PagePool:
 
     def publish(self, table: Table, digests: list[bytes], committed: int) -> None:
         """Offer the pages that the first `committed` positions fill. Those are never written again."""
-        while table.published < min(committed // PAGE_SIZE, len(table.pages)):
+        while table.published < min(committed // PAGE_SIZE, len(table.pages), len(digests)):
             digest, page = digests[table.published], table.pages[table.published]
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest

@@ -52,7 +52,7 @@ class Runner:
         self._new_state = jax.jit(functools.partial(new_state, layout, models.drafter))
         growth = 8 if layout.ops.skips_padding else 2
         self.token_buckets = _buckets(layout.depth + 1, layout.max_tokens, growth)
-        self.request_buckets = _buckets(1, layout.num_slots, growth) if models.drafter is not None else []
+        self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.depth else []
         self.state: State = self._new_state()
 
     def reset(self) -> None:

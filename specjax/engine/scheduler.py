@@ -49,6 +49,7 @@ class Scheduler:
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
         self._layout, self._prefix_caching = layout, prefix_caching
         self.pools = [PagePool(layout.num_pages) for _ in layout.caches]
+        self._lookahead = max(spec.lookahead for spec in layout.caches)
         self.waiting: deque[Sample] = deque()
         self.running: dict[Sample, Seat] = {}  # Oldest first.
         self._free_slots = list(range(layout.num_slots))[::-1]
@@ -86,7 +87,7 @@ class Scheduler:
     def publish(self, seat: Seat, committed: list[int]) -> None:
         """Offer a seat's pages to later prompts, as far as each cache has committed them."""
         if self._prefix_caching:
-            extend_digests(seat.digests, seat.sample.tokens)
+            extend_digests(seat.digests, seat.sample.tokens, self._lookahead)
             for pool, table, length in zip(self.pools, seat.tables, committed, strict=True):
                 if table:
                     pool.publish(table, seat.digests, min(length, len(seat.sample.tokens)))
@@ -136,7 +137,7 @@ class Scheduler:
         first = request.samples[0]
         digests: list[bytes] = []
         if self._prefix_caching:
-            extend_digests(digests, sample.tokens)
+            extend_digests(digests, sample.tokens, self._lookahead)
         if digests and first in self.running and len(first.tokens) == len(request.prompt):
             return None  # Its sibling is about to put their prompt into the prefix cache.
 

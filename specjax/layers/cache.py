@@ -9,7 +9,7 @@ from jax import Array
 from jaxtyping import Int
 
 from specjax.layers.ragged import Ragged
-from specjax_kernels import PAGE_SIZE, Backend, KVPages, Sequences
+from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, KVPages, Mask, Sequences
 
 
 def pages_for(tokens: int) -> int:
@@ -24,6 +24,7 @@ class CacheSpec(NamedTuple):
     head_dim: int
     dtype: jnp.dtype
     max_len: int
+    lookahead: int = 0  # How many of the tokens after a position its row depends on.
 
     @property
     def page_bytes(self) -> int:
@@ -48,17 +49,21 @@ class CachePass:
     """One forward pass, whose rows follow what `cache` has committed. Lives only while tracing."""
 
     def __init__(self, ops: Backend, cache: PagedCache, rows: Ragged) -> None:
-        self._ops, self._cache = ops, cache
+        self._ops, self._cache, self.rows = ops, cache, rows
         self.live = rows.live
         self.positions = jnp.where(rows.mask, cache.length[rows.slots] + rows.offsets, 0)
         page = cache.table[rows.slots, self.positions // PAGE_SIZE]
         self._places = jnp.where(rows.mask, page * PAGE_SIZE + self.positions % PAGE_SIZE, -1)
         self._sequences = Sequences(cache.table, rows.starts, rows.counts, cache.length + rows.counts)
 
-    def attend(self, layer: Array, q: Array, k: Array, v: Array, scale: float) -> Array:
-        pages = self._ops.write_cache(self._cache.pages, layer, k, v, self._places)
+    def store(self, layer: int, k: Array, v: Array) -> None:
+        pages = self._ops.write_cache(self._cache.pages, jnp.int32(layer), k, v, self._places)
         self._cache = self._cache._replace(pages=pages)
-        return self._ops.paged_attention(q, pages, layer, self._sequences, scale=scale)
+
+    def attend(self, layer: int, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        self.store(layer, k, v)
+        pages, index = self._cache.pages, jnp.int32(layer)
+        return self._ops.paged_attention(q, pages, index, self._sequences, scale=scale, mask=mask)
 
     def commit(self, kept: Int[Array, " S"]) -> PagedCache:
         """Keep each slot's first `kept` rows. The rest lie past its length, and get overwritten."""

@@ -10,7 +10,7 @@ from jaxtyping import Float, Int
 
 from specjax.layers.basic import Linear, RMSNorm, Scope
 from specjax.layers.config import DecoderConfig
-from specjax_kernels import Norm
+from specjax_kernels import CAUSAL, Mask, Norm
 
 
 class Pass(Protocol):
@@ -19,7 +19,12 @@ class Pass(Protocol):
     positions: Int[Array, " T"]
     live: Int[Array, ""]
 
-    def attend(self, layer: Array, q: Array, k: Array, v: Array, scale: float) -> Array: ...
+    def store(self, layer: int, k: Array, v: Array) -> None:
+        """Keep the rows as context, without attending."""
+
+    def attend(
+        self, layer: int, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL
+    ) -> Array: ...
 
 
 class Attention(nnx.Module):
@@ -32,7 +37,7 @@ class Attention(nnx.Module):
         self.q_norm = RMSNorm(scope / "q_norm", dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(scope / "k_norm", dim, config.rms_norm_eps) if qk_norm else None
 
-    def __call__(self, x: Array, norm: Norm, step: Pass, layer: Array, frequencies: Array) -> Array:
+    def __call__(self, x: Array, norm: Norm, step: Pass, layer: int, frequencies: Array) -> Array:
         """`x + attention(norm(x))`."""
         norms = (self.q_norm.params, self.k_norm.params) if self.q_norm and self.k_norm else None
         qkv = self.qkv_proj(x, step.live, norm=norm)
@@ -63,7 +68,7 @@ class DecoderLayer(nnx.Module):
         self.mlp = GatedMLP(scope / "mlp", config)
 
     def __call__(
-        self, x: Float[Array, "T D"], step: Pass, layer: Array, frequencies: Array
+        self, x: Float[Array, "T D"], step: Pass, layer: int, frequencies: Array
     ) -> Float[Array, "T D"]:
         x = self.self_attn(x, self.input_layernorm.params, step, layer, frequencies)
         return self.mlp(x, self.post_attention_layernorm.params, step.live)

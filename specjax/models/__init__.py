@@ -7,11 +7,11 @@ from collections.abc import Callable
 from specjax.checkpoint import Checkpoint
 from specjax.errors import CheckpointError
 from specjax.layers.basic import Scope
-from specjax.models.base import Hidden, Target
+from specjax.models.base import Hidden, Tables, Target
 from specjax.models.llama import Llama
 from specjax.models.qwen3 import Qwen3
 
-__all__ = ["FAMILIES", "Hidden", "Target", "build_model"]
+__all__ = ["FAMILIES", "Hidden", "Tables", "Target", "build_model"]
 
 # By model_type: the architecture, and how to build it.
 FAMILIES: dict[str, tuple[str, Callable[[Checkpoint, Scope], Target]]] = {

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from specjax.layers.basic import Vocabulary
 from specjax.layers.cache import CacheSpec
 from specjax.layers.config import DecoderConfig
 from specjax.layers.decoder import Pass
@@ -16,6 +17,13 @@ from specjax.layers.decoder import Pass
 class Hidden(NamedTuple):
     final: Float[Array, "T D"]  # After the final norm.
     taps: tuple[Float[Array, "T D"], ...]
+
+
+class Tables(NamedTuple):
+    """What a drafter may borrow."""
+
+    embedding: Vocabulary
+    head: Vocabulary
 
 
 class Target(Protocol):
@@ -27,6 +35,7 @@ class Target(Protocol):
     def __call__(self, tokens: Int[Array, " T"], step: Pass, taps: tuple[int, ...] = ()) -> Hidden:
         """Tap `j` is the residual stream entering layer `j`, with no norm; the last layer's output counts."""
 
-    def embed(self, tokens: Int[Array, " T"], live: Array) -> Float[Array, "T D"]: ...
+    @property
+    def tables(self) -> Tables: ...
 
     def logits(self, final: Float[Array, "T D"], live: Array) -> Float[Array, "T V"]: ...

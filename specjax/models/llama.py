@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -13,7 +12,7 @@ from specjax.layers.basic import RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CacheSpec
 from specjax.layers.config import DecoderConfig
 from specjax.layers.decoder import DecoderLayer, Pass
-from specjax.models.base import Hidden
+from specjax.models.base import Hidden, Tables
 
 
 class Llama(nnx.Module):
@@ -46,14 +45,15 @@ class Llama(nnx.Module):
         )
 
     def __call__(self, tokens: Array, step: Pass, taps: tuple[int, ...] = ()) -> Hidden:
-        stream = [self.embed(tokens, step.live)]
+        stream = [self.embed_tokens.embed(tokens, step.live)]
         for index, layer in enumerate(self.layers):
-            stream.append(layer(stream[-1], step, jnp.int32(index), self.frequencies.get_value()))
+            stream.append(layer(stream[-1], step, index, self.frequencies.get_value()))
         final = self.ops.rms_norm(stream[-1], self.norm.params, live=step.live)
         return Hidden(final, tuple(stream[tap] for tap in taps))
 
-    def embed(self, tokens: Array, live: Array) -> Array:
-        return self.embed_tokens.embed(tokens, live)
+    @property
+    def tables(self) -> Tables:
+        return Tables(self.embed_tokens, self.lm_head or self.embed_tokens)
 
     def logits(self, final: Array, live: Array) -> Array:
-        return (self.lm_head or self.embed_tokens).logits(final, live)
+        return self.tables.head.logits(final, live)

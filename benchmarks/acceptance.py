@@ -1,0 +1,144 @@
+"""Mean accepted length by drafter, N, data set and temperature, on whole data sets.
+
+No drafter can change the text, so the target answers each prompt once, keeping its hidden states. Each
+drafter then runs in the real engine against a replay of that, at a tenth of the cost. The first prompts
+also run against the real target, as a check.
+
+Usage: python benchmarks/acceptance.py DATASET...
+"""
+
+import argparse
+import itertools
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from common import EXAMPLES, SMALL, encode_sets, load, loops, machine
+from flax import nnx
+from jax import Array
+
+from specjax import SamplingParams, SpeculationStats
+from specjax.bench.measure import Job, run_jobs
+from specjax.engine import Engine, Parts
+from specjax.engine.runner import Runner
+from specjax.engine.scheduler import Seat
+from specjax.models import Hidden
+from specjax.training.recorder import Answer, record
+
+
+class Replay(nnx.Module):
+    """Stands in for the target. Rows after a wrong draft get the wrong states, but those are never kept."""
+
+    def __init__(self, parts: Parts, taps: list[int], answers: list[Answer]) -> None:
+        self.taps, self.vocab = tuple(taps), parts.layout.vocab_size
+        self.tables = nnx.data(parts.models.target.tables)
+        self.tokens = jnp.asarray(np.concatenate([answer.tokens for answer in answers]))
+        self.features = jnp.asarray(np.concatenate([answer.features for answer in answers]))
+        self.first_row = np.zeros(parts.layout.num_slots, np.int32)  # NumPy, so each call sends it anew.
+
+    def __call__(self, tokens: Array, step: Any, taps: tuple[int, ...] = ()) -> Hidden:
+        rows = self.first_row[step.rows.slots] + step.positions
+        states = jnp.split(self.features[rows].astype(jnp.float32), len(self.taps), axis=1)
+        return Hidden(self.tokens[rows + 1], tuple(states[self.taps.index(tap)] for tap in taps))
+
+    def logits(self, final: Array, live: Array) -> Array:
+        return jnp.where(jnp.arange(self.vocab) == final[:, None], 0.0, -jnp.inf)
+
+
+def replay(parts: Parts, taps: list[int], jobs: list[Job], answers: list[Answer]) -> list[SpeculationStats]:
+    """Each job's seed is its index."""
+    target: Any = Replay(parts, taps, answers)
+    starts = np.cumsum([0, *(len(answer.tokens) for answer in answers)])
+
+    class Seating(Runner):
+        def admit(self, seat: Seat) -> None:
+            target.first_row[seat.slot] = starts[seat.sample.request.params.seed]
+            super().admit(seat)
+
+    engine = Engine(replace(parts, models=parts.models._replace(target=target)))
+    engine.runner = Seating(parts.layout, engine.parts.models)
+    traces = run_jobs(engine, jobs, parts.layout.num_slots).traces
+    for (prompt, _), trace, answer in zip(jobs, traces, answers, strict=True):
+        assert trace.token_ids == answer.tokens[len(prompt) :].tolist()
+    return [trace.stats for trace in traces]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("datasets", nargs="+")
+    parser.add_argument("--model", default=SMALL)
+    parser.add_argument(
+        "--drafters",
+        nargs="+",
+        metavar="DRAFTER:N,N",
+        default=[
+            f"{EXAMPLES}-eagle3:2,3,5",
+            f"{EXAMPLES}-dflash:2,3",
+            f"{EXAMPLES}-dspark:2,3,5",
+            "ngram:3,5",
+        ],
+    )
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
+    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--checked", type=int, default=4, help="prompts that also run on the real target")
+    args = parser.parse_args()
+
+    field: dict[str, Parts] = {}
+    for name, _, depths in (entry.rpartition(":") for entry in args.drafters):
+        parts = load(
+            args.model,
+            quantization="int8",
+            max_model_len=1024,
+            max_num_seqs=8,
+            speculative_config={"model": name},
+        )
+        for depth in map(int, depths.split(",")):
+            field[f"{name.rpartition('-')[2]} | {depth}"] = replace(
+                parts, layout=replace(parts.layout, depth=depth)
+            )
+    taps = sorted({0, *(tap for p in field.values() if p.models.drafter for tap in p.models.drafter.taps)})
+    sets = encode_sets(parts, args.datasets, None)
+    names = [name for name, prompts in sets.items() for _ in prompts]
+    plain = parts.config.model_copy(
+        update={"speculative_config": None, "max_num_seqs": 48, "enable_prefix_caching": True}
+    )
+    print(f"{args.model}; {machine(parts)}")
+
+    for temperature in args.temperatures:
+        jobs: list[Job] = [
+            (prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=args.max_tokens))
+            for seed, prompt in enumerate(itertools.chain(*sets.values()))
+        ]
+        answers = list(record(plain, taps, jobs))
+        replies = [answer.tokens[len(job[0]) :].tolist() for job, answer in zip(jobs, answers, strict=True)]
+        counted = {
+            name: [i for i, reply in enumerate(replies) if names[i] == name and not loops(reply)]
+            for name in sets
+        }
+        everything = list(itertools.chain(*counted.values()))
+        left_out = ", ".join(
+            f"{name} {len(sets[name]) - len(counted[name])} of {len(sets[name])}" for name in sets
+        )
+        print(f"\nTemperature {temperature}. Replies that loop, and are left out: {left_out}.\n")
+        print(f"| Drafter | N | {' | '.join(sets)} | All | By position | Tokens a round | Replay / real |")
+        print("|---" * (len(sets) + 6) + "|")
+        for label, parts in field.items():
+            stats = replay(parts, taps, jobs, answers)
+            totals = [
+                SpeculationStats.total(stats[i] for i in group) for group in [*counted.values(), everything]
+            ]
+            lengths = " | ".join(f"{total.mean_accepted_length:.2f}" for total in totals)
+            rates = " ".join(f"{rate:.2f}" for rate in totals[-1].per_position_acceptance_rate)
+            # Unlike the accepted length, this counts the rounds in which a lookup found nothing.
+            tokens = sum(len(replies[i]) - 1 for i in everything)
+            gain = tokens / (tokens - totals[-1].num_accepted_tokens)
+            real = [trace.stats for trace in run_jobs(Engine(parts), jobs[: args.checked], 4).traces]
+            check = " / ".join(
+                f"{SpeculationStats.total(s).mean_accepted_length:.2f}" for s in (stats[: args.checked], real)
+            )
+            print(f"| {label} | {lengths} | {rates} | {gain:.2f} | {check} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

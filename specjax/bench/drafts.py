@@ -1,0 +1,51 @@
+"""A drafter's logits along a given text, for comparing it with another implementation."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from specjax.decoding.round import Models
+from specjax.drafters import Context, Draft, Memory, Observed
+from specjax.engine import Parts
+from specjax.layers.cache import CachePass, PagedCache, pages_for
+from specjax.layers.ragged import Ragged
+
+
+def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Logits `[anchor, N, V]` and confidences `[anchor, N]`, if each draft were the text's next token."""
+    layout, pages = parts.layout, pages_for(len(text))
+    tokens = jnp.asarray(text)
+
+    def force(draft: Draft, step: Array | int, logits: Array, rows: Ragged) -> Draft:
+        assert draft.probs is not None
+        return draft._replace(probs=draft.probs.at[0, step].set(logits[0]))
+
+    @jax.jit
+    def run(models: Models, anchor: Array) -> tuple[Array, Array]:
+        target, drafter = models
+        assert drafter is not None
+        ours, theirs = (
+            PagedCache.empty(layout.ops, spec, 1, pages)._replace(table=jnp.arange(1, pages + 1)[None])
+            for spec in layout.caches
+        )
+        rows = Ragged.pack(anchor[None], len(text))
+        step = CachePass(layout.ops, ours, rows)
+        seen = Observed(rows, step.positions, target(tokens, step, drafter.taps), rows.counts)
+        context = Context(target, step.commit(rows.counts), tokens[None], anchor[None] + 1)
+        memory = drafter.observe(Memory(theirs, drafter.new_carry(1)), context, seen)
+        shape = 1, layout.depth
+        following = tokens[anchor + 1 + jnp.arange(layout.depth)][None]
+        blank = Draft(
+            following, jnp.full(1, layout.depth), jnp.zeros((*shape, layout.vocab_size)), jnp.ones(shape)
+        )
+        draft, _ = drafter.propose(memory, context, blank, force, 1)
+        assert draft.probs is not None
+        return draft.probs[0], draft.confidence[0]
+
+    logits, confidence = zip(*(run(parts.models, jnp.int32(anchor)) for anchor in anchors), strict=True)
+    return np.stack(logits), np.stack(confidence)

@@ -1,0 +1,114 @@
+"""DFlash: one pass over the anchor and a block of masks, with the target's states as keys and values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
+from specjax.drafters.published import DrafterConfig
+from specjax.drafters.tapped import Extras, Guess, Tapped
+from specjax.layers.basic import RMSNorm, Scope
+from specjax.layers.cache import CachePass
+from specjax.layers.decoder import Pass
+from specjax.layers.dense import BlockPass, TextPass, Texts
+from specjax.layers.ragged import Ragged
+from specjax.models import Tables
+
+
+class DFlash(Tapped):
+    """Its cache holds context only. A block's own rows lie past the length, and get overwritten."""
+
+    def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras) -> None:
+        super().__init__(config, scope, extras, first_inputs=config.body.hidden_size)
+        self.hidden_norm = RMSNorm(scope / "hidden_norm", config.body.hidden_size, config.body.rms_norm_eps)
+        self.mask_embedding = (
+            None if extras.mask_embedding is None else nnx.Variable[Any](extras.mask_embedding)
+        )
+        # In the fill-in layout a row predicts its own position, so the anchor's row is unused.
+        self.unused_rows = int(not config.sample_from_anchor)
+
+    def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
+        step, features = self.kept_rows(memory, context, seen)
+        self._remember(features, step)
+        return memory._replace(cache=step.commit(step.rows.counts))
+
+    def propose(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    ) -> tuple[Draft, Memory]:
+        """A block is as long as its request's draft, not as the trained one."""
+        assert memory.cache is not None
+        draft, tables, depth = (
+            self.within_context(context, draft),
+            context.target.tables,
+            draft.tokens.shape[1],
+        )
+        counts = draft.counts
+        anchors = context.tokens[jnp.arange(len(counts)), context.length - 1]
+        block = Ragged.pack(counts + self.unused_rows * (counts > 0), width * (depth + self.unused_rows))
+        step = CachePass(self.ops, memory.cache, block)
+        outs = Ragged.pack(counts, width * depth)
+        final = self._forward(tables, anchors[block.slots], block.offsets, step)
+        final = final[block.starts[outs.slots] + self.unused_rows + outs.offsets]
+        logits = self.head(tables, final, outs.live)
+        rows = Ragged.pack(counts > 0, width)
+
+        def choose(index: Array, loop: tuple[Draft, Array, Any]) -> tuple[Draft, Array, Any]:
+            draft, previous, state = loop
+            at = (outs.starts + jnp.minimum(index, counts - 1))[rows.slots]
+            guess, state = self.refine(logits[at], final[at], previous, state, rows.live)
+            draft = pick(draft, index, self.widen(guess.logits), rows)
+            if guess.confidence is not None:
+                scores = draft.confidence.at[rows.owners, index].set(
+                    jax.nn.sigmoid(guess.confidence), mode="drop"
+                )
+                draft = draft._replace(confidence=scores)
+            return draft, draft.tokens[rows.slots, index], state
+
+        draft, _, _ = jax.lax.fori_loop(0, depth, choose, (draft, anchors[rows.slots], self.new_state(width)))
+        return draft, memory._replace(cache=step.commit(0 * counts))
+
+    def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
+        text, anchors, size = TextPass(texts.positions), texts.anchors, depth + self.unused_rows
+        self._remember(texts.features.astype(self.dtype), text)
+        blocks = BlockPass(text, anchors).advance(size)
+        final = self._forward(
+            tables, texts.tokens[anchors].repeat(size), jnp.tile(jnp.arange(size), len(anchors)), blocks
+        )
+        state, live, guesses = self.new_state(len(anchors)), jnp.int32(len(anchors)), []
+        for index, y in enumerate(
+            jnp.unstack(final.reshape(len(anchors), size, -1), axis=1)[self.unused_rows :]
+        ):
+            guess, state = self.refine(
+                self.head(tables, y, live), y, texts.tokens[anchors + index], state, live
+            )
+            guesses.append(guess)
+        return guesses
+
+    def new_state(self, rows: int) -> Any:
+        """What `refine` passes along a block."""
+        return None
+
+    def refine(
+        self, logits: Array, final: Array, previous: Array, state: Any, live: Array
+    ) -> tuple[Guess, Any]:
+        """One position's logits, once the token before it is known. DFlash makes no use of that."""
+        return Guess(logits), state
+
+    def _remember(self, features: Array, step: Pass) -> None:
+        context = self.ops.rms_norm(self.fc(features, step.live), self.hidden_norm.params, live=step.live)
+        for layer in self.layers:
+            layer.remember(context, step, self.frequencies.get_value())
+
+    def _forward(self, tables: Tables, anchors: Array, offsets: Array, step: Pass) -> Array:
+        x = self.embed(tables, jnp.where(offsets == 0, anchors, self.config.mask_token_id or 0), step.live)
+        if self.mask_embedding is not None:
+            x = jnp.where(offsets[:, None] == 0, x, self.mask_embedding.get_value().astype(x.dtype))
+        x *= self.config.input_embedding_scale
+        for layer in self.layers:
+            x = layer(layer.normalise(x, step.live), x, step, self.frequencies.get_value())
+        return self.ops.rms_norm(x, self.norm.params, live=step.live)

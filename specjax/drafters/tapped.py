@@ -1,0 +1,122 @@
+"""What EAGLE-3, DFlash and DSpark share: taps, a cache that follows the target's, and a vocabulary."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jaxtyping import Float
+
+from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
+from specjax.drafters.published import DrafterConfig
+from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
+from specjax.layers.cache import CachePass, CacheSpec
+from specjax.layers.context import ContextLayer
+from specjax.layers.dense import Texts
+from specjax.layers.ragged import Ragged
+from specjax.models import Tables
+
+
+class Extras(NamedTuple):
+    """What shapes a drafter, besides its config."""
+
+    max_len: int
+    target_layers: int
+    own_embedding: bool = False
+    own_head: bool = False
+    token_ids: np.ndarray | None = None  # The target's id for each row of a reduced head.
+    mask_embedding: np.ndarray | None = None
+    top_k: int | None = None
+
+
+class Guess(NamedTuple):
+    """One draft position, for every anchor."""
+
+    logits: Float[Array, "A draft_vocab"]
+    confidence: Float[Array, " A"] | None = None  # Before the sigmoid.
+
+
+class Tapped(nnx.Module):
+    uses_pick = True
+    lookahead = 0
+
+    def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras, first_inputs: int) -> None:
+        body, width = config.body, config.body.hidden_size
+        self.config, self.ops, self.max_len = config, scope.ops, extras.max_len
+        self.dtype = scope.ops.activation_dtype(scope.dtype)
+        self.taps: tuple[int, ...] = config.taps or ()
+        self.normed_tap = extras.target_layers if config.last_tap_is_normed else None
+        self.default_depth = min(config.speculative_tokens or config.trained_depth or 3, 63)
+        self.cache_spec: CacheSpec | None = CacheSpec(
+            body.num_hidden_layers,
+            body.kv_heads,
+            body.head_size,
+            scope.ops.cache_dtype(scope.dtype),
+            extras.max_len,
+            self.lookahead,
+        )
+        self.fc = Linear(scope, len(self.taps) * config.tap_width, {"fc": width})
+        self.layers = nnx.List(
+            [
+                ContextLayer(
+                    scope / "layers" / i, body, config.qk_norm, i, mask, width if i else first_inputs
+                )
+                for i, mask in enumerate(config.masks)
+            ]
+        )
+        self.norm = RMSNorm(scope / "norm", width, body.rms_norm_eps)
+        self.frequencies = nnx.Variable[Any](body.rope.frequencies(body.head_size))
+        self.embed_tokens = (
+            Vocabulary(scope / "embed_tokens", body.vocab_size, width) if extras.own_embedding else None
+        )
+        self.lm_head = Vocabulary(scope / "lm_head", config.head_rows, width) if extras.own_head else None
+        self.token_ids = None if extras.token_ids is None else nnx.Variable[Any](extras.token_ids)
+
+    def new_carry(self, num_slots: int) -> Any:
+        return None
+
+    def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
+        raise NotImplementedError
+
+    def propose(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    ) -> tuple[Draft, Memory]:
+        raise NotImplementedError
+
+    def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
+        """What `propose` would see at each anchor if all its earlier drafts were right."""
+        raise NotImplementedError
+
+    def embed(self, tables: Tables, tokens: Array, live: Array) -> Array:
+        return (self.embed_tokens or tables.embedding).embed(tokens, live)
+
+    def head(self, tables: Tables, final: Array, live: Array) -> Array:
+        logits = (self.lm_head or tables.head).logits(final, live)
+        logits *= self.config.logit_scale * self.config.output_multiplier
+        cap = self.config.final_logit_softcapping
+        return cap * jnp.tanh(logits / cap) if cap > 0 else logits
+
+    def widen(self, logits: Float[Array, "R draft_vocab"]) -> Float[Array, "R V"]:
+        if self.token_ids is None:
+            return logits
+        blank = jnp.full((len(logits), self.config.body.vocab_size), -jnp.inf)
+        return blank.at[:, self.token_ids.get_value()].set(
+            logits, unique_indices=True, mode="promise_in_bounds"
+        )
+
+    def kept_rows(self, memory: Memory, context: Context, seen: Observed) -> tuple[CachePass, Array]:
+        """A pass over the rows that the target committed, and their taps side by side."""
+        assert memory.cache is not None
+        rows = Ragged.pack(seen.kept * (context.length < self.max_len), len(seen.positions))
+        states = zip(self.taps, seen.hidden.taps, strict=True)
+        features = jnp.concatenate(
+            [seen.hidden.final if tap == self.normed_tap else x for tap, x in states], axis=1
+        )
+        source = seen.rows.starts[rows.slots] + rows.offsets
+        return CachePass(self.ops, memory.cache, rows), features[source].astype(self.dtype)
+
+    def within_context(self, context: Context, draft: Draft) -> Draft:
+        return draft._replace(counts=draft.counts.clip(0, jnp.maximum(self.max_len - context.length, 0)))

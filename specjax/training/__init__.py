@@ -1,0 +1,5 @@
+"""Training a drafter on the target's own answers. Nothing here names a method: see `drafters/recipes.py`."""
+
+from specjax.training.run import train
+
+__all__ = ["train"]

@@ -1,0 +1,155 @@
+"""The training data: the target's answers and hidden states, in shards on disk."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import random
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import safetensors.numpy
+from safetensors import safe_open
+
+from specjax.checkpoint import writing
+from specjax.checkpoint.tensors import list_tensors
+from specjax.config import EngineConfig, SamplingParams, TrainingConfig
+from specjax.errors import InputError
+from specjax.training.folders import claim
+from specjax.training.recorder import Answer, Job, record
+
+Ids = tuple[int, ...]
+_SHARD, _HELD_OUT = 100, 12  # Answers in a file; prompts set aside from each source, at most.
+
+
+def split_prompts(
+    sources: Sequence[Sequence[Ids]], count: int | None, seed: int
+) -> tuple[list[Ids], list[Ids]]:
+    """The prompts to answer for training, with the sources taking turns, and those held out."""
+    shuffled = []
+    for source in sources:
+        shuffled.append(list(dict.fromkeys(source)))
+        random.Random(seed).shuffle(shuffled[-1])
+    held = dict.fromkeys(ids for source in shuffled for ids in source[: min(len(source) // 10, _HELD_OUT)])
+    held = held or dict.fromkeys([ids for source in shuffled for ids in source][:1])
+    left = [kept for source in shuffled if (kept := [ids for ids in source if ids not in held])]
+    if not left:
+        raise InputError("Training needs at least two different prompts that fit the context. Give more.")
+    # A source that is named twice has one stream, which both its turns draw on.
+    streams = {tuple(source): iter(source) if count is None else itertools.cycle(source) for source in left}
+    turns = itertools.zip_longest(*(streams[tuple(source)] for source in left))
+    return list(itertools.islice((ids for turn in turns for ids in turn if ids), count)), list(held)
+
+
+class Place(NamedTuple):
+    path: Path
+    start: int
+    end: int
+
+
+class Corpus:
+    """Answers on disk, read one at a time."""
+
+    def __init__(self, shards: Sequence[Path]) -> None:
+        self.shards = shards
+        self.places = [
+            Place(path, start, end)
+            for path in shards
+            for start, end in itertools.pairwise([0, *list_tensors([path])["ends"].read().tolist()])
+        ]
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Answer:
+        path, start, end = self.places[index]
+        with safe_open(path, "np") as file:
+            return Answer(*(file.get_slice(name)[start:end] for name in Answer._fields))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.array([place.end - place.start for place in self.places])
+
+    def token_counts(self, vocab: int) -> np.ndarray:
+        """How often each token is expected to occur in the answers."""
+        counts = np.zeros(vocab)
+        for tensors in (list_tensors([path]) for path in self.shards):
+            counts += np.bincount(
+                tensors["top_ids"].read().ravel(), tensors["top_probs"].read().ravel(), vocab
+            )
+        return counts
+
+
+def _write_shard(path: Path, answers: list[Answer]) -> None:
+    columns = {
+        name: np.concatenate(parts)
+        for name, parts in zip(Answer._fields, zip(*answers, strict=True), strict=True)
+    }
+    with writing(path) as partial:
+        safetensors.numpy.save_file(columns | {"ends": np.cumsum([len(a.tokens) for a in answers])}, partial)
+
+
+def _check_space(folder: Path, written: Path, shards_left: int) -> None:
+    needed, free = written.stat().st_size * shards_left, shutil.disk_usage(folder).free
+    if needed > free:
+        raise InputError(
+            f"The remaining answers need about {needed / 1e9:.1f} GB, but {folder} has "
+            f"{free / 1e9:.1f} GB free. Give fewer --answers or --taps, or a --work on a larger disk."
+        )
+
+
+def make_answers(
+    settings: TrainingConfig,
+    sources: Sequence[Sequence[Ids]],
+    taps: list[int],
+    max_len: int,
+    say: Callable[[str], None],
+) -> tuple[Corpus, Corpus]:
+    """Generate the shards that are missing. Returns the training answers and the held-out, greedy ones."""
+    folder = settings.work_folder / "answers"
+    prompts, held = split_prompts(sources, settings.answers, settings.seed)
+    shared = settings.model_dump(
+        include={"model", "revision", "quantization", "max_tokens", "temperature", "seed"}
+    )
+    digest = hashlib.sha256(json.dumps([sources, settings.answers is None]).encode()).hexdigest()[:16]
+    claim(folder, {**shared, "max_model_len": max_len, "taps": taps, "prompts": digest})
+
+    def job(index: int) -> Job:
+        filters = {"temperature": settings.temperature, "top_p": 0.8, "top_k": 20}  # DeepSpec's.
+        return prompts[index], SamplingParams.of(
+            **filters, seed=settings.seed << 32 | index, max_tokens=settings.max_tokens
+        )
+
+    greedy = SamplingParams(temperature=0, max_tokens=settings.max_tokens)
+    shards: dict[Path, list[Job]] = {folder / "held-out.safetensors": [(ids, greedy) for ids in held]}
+    for start in range(0, len(prompts), _SHARD):
+        end = min(start + _SHARD, len(prompts))
+        shards[folder / f"{start:08}-{end:08}.safetensors"] = [job(index) for index in range(start, end)]
+
+    ours = [path for path in list(shards)[settings.process_id :: settings.num_processes] if not path.exists()]
+    if ours:
+        engine = EngineConfig.of(
+            **settings.model_dump(include={"model", "revision", "quantization", "max_num_seqs"}),
+            max_model_len=max_len,
+        )
+        answers = record(engine, taps, (item for path in ours for item in shards[path]))
+        began, tokens = time.monotonic(), 0
+        for done, path in enumerate(ours, 1):
+            batch = list(itertools.islice(answers, len(shards[path])))
+            _write_shard(path, batch)
+            tokens += sum(len(answer.tokens) for answer in batch)
+            say(f"Answers: shard {done} of {len(ours)}, {tokens} tokens, {time.monotonic() - began:.0f} s")
+            _check_space(folder, path, len(ours) - done)
+    for waited in itertools.count(1):
+        if not (missing := [path for path in shards if not path.exists()]):
+            break
+        if waited % 60 == 0:
+            say(f"Waiting for another process to write {missing[0]}; all must share that folder.")
+        time.sleep(1)
+    held_out, *rest = shards
+    return Corpus(rest), Corpus([held_out])

@@ -1,0 +1,76 @@
+"""Packing answers into rows of equal length. A step's batch depends on the seed and the step alone."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from specjax.layers.dense import Texts
+from specjax.training.answers import Corpus
+
+
+class Row(NamedTuple):
+    texts: Texts
+    reach: Int[Array, " A"]  # How many tokens follow each anchor in its answer; 0 for an unused anchor.
+    labels: Int[Array, " L"]  # These two are rows of the drafter's head, or -1.
+    top_ids: Int[Array, "L top"]
+    top_probs: Float[Array, "L top"]
+
+
+def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
+    """Each row takes the longest text that is left, then the shortest while they fit."""
+    waiting, rows = deque(np.argsort(lengths, kind="stable").tolist()), []
+    while waiting:
+        rows.append([waiting.pop()])
+        while waiting and lengths[rows[-1]].sum() + lengths[waiting[0]] <= width:
+            rows[-1].append(waiting.popleft())
+    return rows
+
+
+class Rows:
+    def __init__(self, corpus: Corpus, head_row: np.ndarray, seed: int) -> None:
+        """`head_row` maps the target's ids to rows of the drafter's head."""
+        self._corpus, self._head_row, self._seed = corpus, head_row, seed
+        self.width = -(-int(corpus.lengths.max()) // 32) * 32
+        self._packed = pack(corpus.lengths, self.width)
+        self._order = functools.lru_cache(2)(
+            lambda epoch: np.random.default_rng([seed, 0, epoch]).permutation(len(self))
+        )
+
+    def __len__(self) -> int:
+        return len(self._packed)
+
+    def sampled(self, number: int, anchors: int) -> Row:
+        """Row `number` of an endless, shuffled stream, with anchors drawn anew."""
+        epoch, index = divmod(number, len(self))
+        row, rng = self.whole(self._order(epoch)[index]), np.random.default_rng([self._seed, 1, number])
+        chosen = np.argsort(rng.random(self.width) + (row.reach == 0))[:anchors]
+        return row._replace(
+            texts=row.texts._replace(anchors=chosen.astype(np.int32)), reach=row.reach[chosen]
+        )
+
+    def whole(self, index: int) -> Row:
+        """A row with every position as an anchor. Past the last row, none of them is used."""
+        answers = [self._corpus[member] for member in self._packed[index % len(self)]]
+
+        def join(parts: Any) -> Any:
+            joined = np.concatenate(list(parts))
+            return np.pad(joined, [(0, self.width - len(joined))] + [(0, 0)] * (joined.ndim - 1))
+
+        tokens, features, top_ids, top_probs = map(join, zip(*answers, strict=True))
+        positions = [np.arange(len(answer.tokens), dtype=np.int32) for answer in answers]
+        reach = join(counts[::-1] for counts in positions) * (top_probs[:, 0] > 0) * (index < len(self))
+        everywhere: Any = np.arange(self.width, dtype=np.int32)
+        head_row: Any = self._head_row
+        return Row(
+            Texts(tokens, join(positions), features, everywhere),
+            reach,
+            head_row[tokens],
+            head_row[top_ids],
+            top_probs,
+        )

@@ -1,0 +1,64 @@
+"""A trained drafter's model card."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+
+import yaml
+
+from specjax.config import TrainingConfig
+from specjax.outputs import SpeculationStats
+from specjax.training.answers import Corpus
+
+
+def describe(stats: SpeculationStats) -> str:
+    rates = " ".join(f"{rate:.2f}" for rate in stats.per_position_acceptance_rate)
+    return f"mean accepted length {stats.mean_accepted_length:.2f}, by position {rates}"
+
+
+def model_card(
+    settings: TrainingConfig,
+    command: list[str],
+    corpus: Corpus,
+    held_out: Corpus,
+    stats: SpeculationStats,
+    parameters: int,
+) -> str:
+    def code(words: list[str]) -> str:
+        """Indented, so that no name can end the block."""
+        lines = textwrap.wrap(
+            " ".join(shlex.quote(word).replace(" ", "\0") for word in words),
+            100,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        return textwrap.indent(" \\\n  ".join(lines).replace("\0", " "), "    ")
+
+    header = {
+        "base_model": settings.model,
+        "library_name": "specjax",
+        "tags": ["speculative-decoding", settings.method],
+    }
+    slim = "\nIt leaves out the tensors that it borrows from its target. `specjax convert` puts them back.\n"
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# A drafter for speculative decoding
+
+Method {settings.method}, in the {settings.format} layout, with {parameters / 1e6:.1f}M trained parameters.
+Its target checks every draft, so the text stays the target's.
+
+{code(["specjax", "generate", settings.model, "PROMPT", "--spec-model", str(settings.out)])}
+{slim if settings.slim else ""}
+## Training
+
+{settings.steps} steps on {len(corpus)} of the target's answers ({corpus.lengths.sum()} tokens with prompts):
+
+{code(command)}
+
+## Acceptance
+
+On greedy answers to {len(held_out)} held-out prompts from the same files: {describe(stats)}.
+Expect less on other kinds of text, or with another chat template.
+"""

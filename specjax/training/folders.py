@@ -1,0 +1,33 @@
+"""A folder's record of the settings that filled it, so that a later run resumes only its own work."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from specjax.checkpoint import writing
+from specjax.checkpoint.source import read_json
+from specjax.errors import InputError
+
+FORMAT_VERSION = 1
+_RECORD = "settings.json"
+
+
+def is_claimed(folder: Path) -> bool:
+    return (folder / _RECORD).exists()
+
+
+def claim(folder: Path, settings: dict[str, Any]) -> None:
+    """Note the settings in `folder`, or check them against those noted there."""
+    ours = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
+    if not is_claimed(folder):
+        with writing(folder / _RECORD) as path:
+            path.write_text(json.dumps(ours, indent=2) + "\n", encoding="utf-8")
+        return
+    theirs = read_json(folder / _RECORD)
+    for key in (key for key, value in ours.items() if theirs.get(key) != value):
+        raise InputError(
+            f"{folder} was made with {key}={theirs.get(key)!r}, not {ours[key]!r}. Repeat the settings to "
+            "resume, or start anew: delete that folder, or give another --work."
+        )

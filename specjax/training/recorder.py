@@ -1,0 +1,116 @@
+"""Running the engine while keeping the target's hidden states."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from specjax.config import MAX_LOGPROBS, EngineConfig, SamplingParams
+from specjax.drafters import Blueprint, Context, Draft, Memory, Observed, Pick, Setup
+from specjax.engine import Engine, Request, load_parts
+from specjax.layers.cache import CachePass, CacheSpec, pages_for
+from specjax.outputs import Delta
+from specjax_kernels import KVPages
+
+Job = tuple[Sequence[int], SamplingParams]
+
+
+class Answer(NamedTuple):
+    """A prompt and its answer, with a row for each token."""
+
+    tokens: np.ndarray
+    features: np.ndarray  # Zero for the last token, which the target never consumed.
+    top_ids: np.ndarray  # What the target found likeliest in this token's place.
+    top_probs: np.ndarray  # Zero in the prompt.
+
+
+class Recorder(nnx.Module):
+    """A drafter that drafts nothing. Each tap lies in a layer of its cache, half as keys and half as values.
+
+    So the states are paged, shared between prompts and sized to the memory like any others.
+    """
+
+    default_depth = 0
+    uses_pick = False
+
+    def __init__(self, taps: tuple[int, ...], setup: Setup) -> None:
+        self.taps, self.ops = taps, setup.ops
+        half = setup.target.config.hidden_size // 2
+        self.cache_spec: CacheSpec | None = setup.target.cache_spec._replace(
+            layers=len(taps), kv_heads=1, head_dim=half
+        )
+
+    def new_carry(self, num_slots: int) -> None:
+        return None
+
+    def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
+        assert memory.cache is not None
+        step = CachePass(self.ops, memory.cache, seen.rows)
+        for layer, state in enumerate(seen.hidden.taps):
+            step.store(layer, *jnp.split(state[:, None], 2, axis=2))
+        return memory._replace(cache=step.commit(seen.kept))
+
+    def propose(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    ) -> tuple[Draft, Memory]:
+        return draft._replace(counts=0 * draft.counts), memory
+
+
+@jax.jit
+def _gather(cache: KVPages, pages: Array) -> Array:
+    halves = jnp.concatenate([cache.keys[:, pages, 0].swapaxes(2, 3), cache.values[:, pages, 0]], axis=3)
+    rows = halves.transpose(1, 2, 0, 3).reshape(-1, halves.shape[0] * halves.shape[3])
+    return rows.astype(jnp.float32).clip(-65504, 65504).astype(jnp.float16)
+
+
+def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> Iterator[Answer]:
+    """The answers, in the order of the jobs."""
+
+    def prepare(setup: Setup) -> Blueprint:
+        recorder = Recorder(tuple(taps), setup)
+        return Blueprint(recorder, 0, lambda: recorder)
+
+    engine = Engine(dataclasses.replace(load_parts(config, prepare_drafter=prepare), tokenizer=None))
+    top = min(MAX_LOGPROBS, engine.layout.vocab_size)
+    done: dict[Request, Answer] = {}
+
+    def collect(request: Request, delta: Delta) -> None:
+        """A sample still has its pages when its last delta comes."""
+        if delta.completion is None or delta.finish_reason == "abort":
+            return
+        [sample], cache = request.samples, engine.runner.state.memory.cache
+        table, length = engine.scheduler.running[sample].tables[1], len(sample.tokens)
+        assert cache and table and delta.completion.logprobs
+        pages = np.resize(np.array(table.pages, np.int32), 1 << (pages_for(length) - 1).bit_length())
+        features = np.array(_gather(cache.pages, pages))[:length]
+        features[-1] = 0
+        ids, probs = np.zeros((length, top), np.int32), np.zeros((length, top), np.float16)
+        for row, options in enumerate(delta.completion.logprobs, len(request.prompt)):
+            best = sorted(options.items(), key=lambda item: -item[1].logprob)[:top]
+            ids[row], probs[row] = (
+                [token for token, _ in best],
+                np.exp([option.logprob for _, option in best]),
+            )
+        done[request] = Answer(np.array(sample.tokens, np.int32), features, ids, probs)
+
+    queue: deque[Request] = deque()
+    remaining = iter(jobs)
+    while True:
+        while len(engine.scheduler.waiting) < 2 and (job := next(remaining, None)):
+            queue.append(engine.prepare(job[0], job[1].model_copy(update={"logprobs": top})))
+            queue[-1].on_delta = functools.partial(collect, queue[-1])
+            engine.submit(queue[-1])
+        if not queue:
+            return
+        engine.step()
+        while queue and queue[0] in done:
+            yield done.pop(queue.popleft())

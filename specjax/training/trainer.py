@@ -1,0 +1,160 @@
+"""The compiled steps of training, data-parallel over every device of every process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from specjax.checkpoint import with_arrays
+from specjax.config import TrainingConfig
+from specjax.drafters.publishing import Arrays
+from specjax.drafters.recipes import Recipe, Truth
+from specjax.drafters.tapped import Tapped
+from specjax.models import Tables
+from specjax.outputs import SpeculationStats
+from specjax.training.batches import Row, Rows
+from specjax.training.start import Start
+
+Params = dict[str, Array]
+
+
+class Progress(NamedTuple):
+    """All that a checkpoint holds, besides the step."""
+
+    params: Params
+    optimizer: Any
+
+
+def make_optimizer(settings: TrainingConfig) -> optax.GradientTransformation:
+    """A 4% warm-up, then a straight line to zero."""
+    warm = max(settings.steps // 25, 1)
+
+    def schedule(peak: float) -> optax.Schedule:
+        return lambda step: (
+            peak
+            * jnp.minimum((step + 1) / warm, (settings.steps - step) / max(settings.steps - warm, 1)).clip(
+                max=1
+            )
+        )
+
+    def hidden_matrices(params: Any) -> Any:
+        axes = optax.contrib.MuonDimensionNumbers(1, 0)
+        return {name: axes if re.match(r"(fc|layers.*proj)\.weight", name) else None for name in params}
+
+    if settings.optimizer == "adamw":
+        rule = optax.adamw(schedule(settings.learning_rate or 6e-4), b2=0.95, weight_decay=0)
+    else:
+        peak = settings.learning_rate or 0.012
+        rule = optax.contrib.muon(
+            schedule(peak),
+            ns_steps=3,  # With "aol", few are needed; on a CPU five would cost as much as the gradients.
+            preconditioning="aol",
+            weight_decay=0.05,
+            adam_b2=0.99,
+            adam_learning_rate=schedule(peak / 2),
+            muon_weight_dimension_numbers=hidden_matrices,
+        )
+    return optax.chain(optax.clip_by_global_norm(1.0), rule)
+
+
+class Trainer:
+    def __init__(
+        self,
+        settings: TrainingConfig,
+        recipe: Recipe,
+        drafter: Tapped,
+        tables: Tables,
+        start: Start,
+        frozen: Arrays,
+    ) -> None:
+        """`drafter` has placeholders for its weights, and its own embedding and head, which stay `frozen`."""
+        self._recipe, self._drafter, self._tables = recipe, drafter, tables
+        self._optimizer = make_optimizer(settings)
+        self._mesh = Mesh(np.array(jax.devices()), ("data",))
+        everywhere = NamedSharding(self._mesh, P())
+        self._fixed = jax.device_put((start.scales, frozen), everywhere)
+        begin = jax.jit(
+            lambda params: Progress(params, self._optimizer.init(params)), out_shardings=everywhere
+        )
+        self.progress: Progress = begin(jax.device_put(start.params, everywhere))
+        self._step = jax.jit(self._update, donate_argnums=0, out_shardings=everywhere)
+        self._try = jax.jit(lambda *args: self._sharded(*args)[1], out_shardings=everywhere)
+
+    def step(self, rows: Callable[[int], Row], count: int) -> Array:
+        """Learn from `rows(0)` to `rows(count - 1)`, and return the loss."""
+        self.progress, loss = self._step(self.progress, self._fixed, self._load(rows, count))
+        return loss
+
+    def acceptance(self, held_out: Rows) -> SpeculationStats:
+        """What greedy decoding of these answers would report: each round starts where the last one ended."""
+        rounds, count, depth = [], self._mesh.size, self._recipe.depth
+        for first in range(0, len(held_out), count):
+            rows = [held_out.whole(first + index) for index in range(count)]
+            accepted = np.asarray(
+                self._try(self.progress.params, self._fixed, self._load(rows.__getitem__, count))
+            )
+            for row, lengths in zip(rows, accepted, strict=True):
+                anchor = 0
+                while anchor < len(lengths):
+                    if row.reach[anchor]:
+                        rounds.append(
+                            SpeculationStats(1, depth, tuple(int(k < lengths[anchor]) for k in range(depth)))
+                        )
+                    anchor += lengths[anchor] + 1
+        return SpeculationStats.total(rounds)
+
+    def weights(self) -> Arrays:
+        return {
+            name: np.asarray(x) * np.asarray(self._fixed[0][name]) for name, x in self.progress.params.items()
+        }
+
+    def _load(self, rows: Callable[[int], Row], count: int) -> Row:
+        """Each process reads only the rows of its own devices."""
+        sharding = NamedSharding(self._mesh, P("data"))
+        spans = sharding.addressable_devices_indices_map((count,)).values()
+        ours = [rows(index) for index in sorted(i for span in spans if span for i in range(count)[span[0]])]
+        return jax.tree.map(
+            lambda *parts: jax.make_array_from_process_local_data(sharding, np.stack(parts)), *ours
+        )
+
+    def _update(self, progress: Progress, fixed: Any, batch: Row) -> tuple[Progress, Array]:
+        loss, gradients = jax.value_and_grad(lambda params: self._sharded(params, fixed, batch)[0])(
+            progress.params
+        )
+        updates, optimizer = self._optimizer.update(gradients, progress.optimizer, progress.params)
+        return Progress(optax.apply_updates(progress.params, updates), optimizer), loss
+
+    def _sharded(self, params: Params, fixed: Any, batch: Row) -> tuple[Array, Array]:
+        def on_one_device(params: Params, fixed: Any, batch: Row) -> tuple[Array, Array]:
+            scales, frozen = fixed
+            drafter = with_arrays(
+                self._drafter, frozen | {name: x * scales[name] for name, x in params.items()}
+            )
+            losses, weights, accepted = jax.vmap(lambda row: self._score(drafter, row))(batch)
+            loss, weight = jax.lax.psum((losses.sum(), weights.sum()), "data")
+            return loss / jnp.maximum(weight, 1e-9), accepted
+
+        specs: dict[str, Any] = {"in_specs": (P(), P(), P("data")), "out_specs": (P(), P("data"))}
+        return jax.shard_map(on_one_device, mesh=self._mesh, **specs)(params, fixed, batch)
+
+    def _score(self, drafter: Tapped, row: Row) -> tuple[Array, Array, Array]:
+        """A row's summed loss and weight, and how many greedy drafts stand at each anchor."""
+        loss = total = jnp.float32(0)
+        standing, accepted = row.reach > 0, 0 * row.reach
+        for index, guess in enumerate(drafter.unroll(self._tables, row.texts, self._recipe.depth)):
+            at, within = row.texts.anchors + index + 1, row.reach > index
+            truth = Truth(row.labels[at], row.top_ids[at], row.top_probs[at].astype(jnp.float32))
+            weight = within * self._recipe.decay**index
+            loss, total = loss + (weight * self._recipe.loss(guess, truth)).sum(), total + weight.sum()
+            standing &= within & (guess.logits.argmax(axis=1) == truth.label)
+            accepted += standing
+        return loss, total, accepted
