@@ -1,5 +1,6 @@
 import functools
 import json
+import os
 
 import huggingface_hub.constants
 import jax
@@ -7,9 +8,14 @@ import published
 import pytest
 import scripted
 import tiny
+import torch
 
 import specjax
 from specjax import drafters
+
+# Tiny models spend their time in LLVM, and in threads that wait for each other.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session", autouse=True)

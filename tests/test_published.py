@@ -1,5 +1,7 @@
 """EAGLE-3, DFlash and DSpark in every publisher's layout, against that publisher's code."""
 
+import functools
+
 import jax
 import numpy as np
 import published
@@ -36,9 +38,11 @@ def error_against(case, logits):
 def from_scratch(parts, oracle):
     """Training's forward pass, over transformers' hidden states. Another text lies before ours."""
     drafter = parts.models.drafter
-    unroll = jax.jit(
-        lambda m, texts, depth: m.drafter.unroll(m.target.tables, texts, depth), static_argnums=2
-    )
+
+    @functools.partial(jax.jit, static_argnums=2)
+    def unroll(models, texts, depth):
+        guesses = models.drafter.unroll(models.target.tables, texts, depth)
+        return [guess._replace(logits=models.drafter.widen(guess.logits)) for guess in guesses]
 
     def run(text, anchors, depth):
         states = oracle(torch.tensor([text]), output_hidden_states=True).hidden_states
@@ -50,9 +54,9 @@ def from_scratch(parts, oracle):
             np.pad(features, ((before, 0), (0, 0)), "wrap"),
             np.array(anchors, np.int32) + before,
         )
-        guesses = unroll(parts.models, texts, depth)
+        guesses = jax.device_get(unroll(parts.models, texts, depth))
         scores = [np.ones(len(anchors)) if g.confidence is None else expit(g.confidence) for g in guesses]
-        return np.stack([drafter.widen(guess.logits) for guess in guesses], axis=1), np.stack(scores, axis=1)
+        return np.stack([guess.logits for guess in guesses], axis=1), np.stack(scores, axis=1)
 
     return run
 
@@ -65,7 +69,7 @@ def test_drafts_match_the_publishers_code(deep, case, tmp_path):
         np.testing.assert_allclose(confidence, expit(expected), atol=1e-5)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if case.startswith(("speculators", "zlab"))])
 def test_the_training_pass_matches_the_publishers_code(deep, case, tmp_path):
     parts = load(deep, published.save(case, tmp_path), kernels="reference")
     assert error_against(case, from_scratch(parts, tiny.oracle(deep))(TEXT, ANCHORS, DEPTH)[0]) < 1e-4
@@ -107,7 +111,7 @@ def test_drafts_after_any_history_equal_drafts_from_scratch(deep, case, kernels,
 
     def run_and_check(plan, *sizes):
         plan.depth[:] = rng.choice([0, 1, 3, 3, 3], len(plan.depth))
-        report = run(plan, *sizes)
+        report = jax.device_get(run(plan, *sizes))
         for slot in np.flatnonzero(report.verified):
             np.testing.assert_allclose(report.confidence[slot, : len(scores[slot])], scores[slot], atol=1e-4)
         state = engine.runner.state

@@ -109,7 +109,7 @@ def with_arrays(module: Module, arrays: dict[str, Any]) -> Module:
     def fill(leaf: object) -> object:
         if not isinstance(leaf, Stored):
             return leaf
-        whole = jnp.concatenate([arrays[name] for name in leaf.parts])
+        whole: Any = jnp.concatenate([arrays[name] for name in leaf.parts])
         return whole if leaf.role == "vector" else Weight(whole, None, whole.dtype.name, whole.shape)
 
     return jax.tree.map(fill, module)

@@ -22,7 +22,7 @@ from specjax.drafters.base import Blueprint, Drafter, Setup
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.dspark import DSpark
 from specjax.drafters.eagle3 import Eagle3
-from specjax.drafters.published import DrafterConfig, fit_to_target, read_config
+from specjax.drafters.published import DrafterConfig, fit_to_target, read_config, settle_norm_output
 from specjax.drafters.tapped import Extras, Tapped
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Scope, Vocabulary
@@ -103,7 +103,7 @@ def prepare(setup: Setup) -> Blueprint:
     config = fit_to_target(name, read_config(checkpoint), target.config)
     _check_settings(setup, name, config)
 
-    tensors = drafter_tensors(checkpoint)
+    tensors, config = drafter_tensors(checkpoint), settle_norm_output(checkpoint, config)
     ids = reduced_vocabulary(name, config, tensors)
     if ids is not None and HEAD not in tensors:
         shape = len(ids), target.config.hidden_size

@@ -131,9 +131,12 @@ def read_config(checkpoint: Checkpoint) -> DrafterConfig:
         raise InputError(
             f'{checkpoint.name} is an ordinary language model. Leave "method" out, or make it "draft_model".'
         )
-    config = parse_config(checkpoint.name, checkpoint.config, method)
-    if method == "eagle3" and checkpoint.config.get("norm_output") is not None and _has_midlayer(checkpoint):
-        # To SpecForge, the key says whether the head sees the final norm.
+    return parse_config(checkpoint.name, checkpoint.config, method)
+
+
+def settle_norm_output(checkpoint: Checkpoint, config: DrafterConfig) -> DrafterConfig:
+    """To SpecForge, the key says whether the head sees the final norm. Only tensor names tell its files."""
+    if checkpoint.config.get("norm_output") is not None and _has_midlayer(checkpoint):
         return config.model_copy(update={"norm_output": False, "norm_before_head": config.norm_output})
     return config
 

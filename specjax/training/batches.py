@@ -49,7 +49,7 @@ class Rows:
         """Row `number` of an endless, shuffled stream, with anchors drawn anew."""
         epoch, index = divmod(number, len(self))
         row, rng = self.whole(self._order(epoch)[index]), np.random.default_rng([self._seed, 1, number])
-        chosen = np.argsort(rng.random(self.width) + (row.reach == 0))[:anchors]
+        chosen: Any = np.argsort(rng.random(self.width) + (row.reach == 0))[:anchors]
         return row._replace(
             texts=row.texts._replace(anchors=chosen.astype(np.int32)), reach=row.reach[chosen]
         )

@@ -40,7 +40,7 @@ def model_card(
         "library_name": "specjax",
         "tags": ["speculative-decoding", settings.method],
     }
-    slim = "\nIt leaves out the tensors that it borrows from its target. `specjax convert` puts them back.\n"
+    slim = "\n`--slim` left out the tensors that it borrows from its target; `specjax convert` adds them.\n"
     return f"""---
 {yaml.safe_dump(header)}---
 

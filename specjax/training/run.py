@@ -103,6 +103,7 @@ def train(
             out, published, tensors | publishing.vocabulary_maps(ids, vocab) | borrowed, card
         )
     return {
+        "format_version": folders.FORMAT_VERSION,
         "out": str(out),
         "steps": settings.steps,
         "loss": loss,
@@ -163,18 +164,14 @@ def _optimise(
             say(f"Resuming after step {done}.")
         began, losses = time.monotonic(), []
         for step in range(done + 1, settings.steps + 1):
-            first = (step - 1) * batch_size
-            losses.append(
-                trainer.step(
-                    lambda index, first=first: rows.sampled(first + index, settings.anchors), batch_size
-                )
-            )  # type: ignore[misc]
-            # Waiting for the step before lets the next batch load while this one runs.
-            if not np.isfinite(np.asarray(losses[-2:][0])):
+            losses.append(trainer.step(rows, range((step - 1) * batch_size, step * batch_size)))
+            reports = step % settings.report_every == 0 or step == settings.steps
+            # Waiting only for the step before lets the next batch load while this one runs.
+            if not np.isfinite(np.asarray(losses[-1] if reports else losses[-2:][0])):
                 raise InputError(
                     f"The loss is not finite at step {step}. Start anew with a lower learning_rate."
                 )
-            if step % settings.report_every and step < settings.steps:
+            if not reports:
                 continue
             loss, stats = float(losses[-1]), trainer.acceptance(tests)
             manager.save(

@@ -78,7 +78,7 @@ class Trainer:
     ) -> None:
         """`drafter` has placeholders for its weights, and its own embedding and head, which stay `frozen`."""
         self._recipe, self._drafter, self._tables = recipe, drafter, tables
-        self._optimizer = make_optimizer(settings)
+        self._optimizer, self._anchors = make_optimizer(settings), settings.anchors
         self._mesh = Mesh(np.array(jax.devices()), ("data",))
         everywhere = NamedSharding(self._mesh, P())
         self._fixed = jax.device_put((start.scales, frozen), everywhere)
@@ -89,9 +89,10 @@ class Trainer:
         self._step = jax.jit(self._update, donate_argnums=0, out_shardings=everywhere)
         self._try = jax.jit(lambda *args: self._sharded(*args)[1], out_shardings=everywhere)
 
-    def step(self, rows: Callable[[int], Row], count: int) -> Array:
-        """Learn from `rows(0)` to `rows(count - 1)`, and return the loss."""
-        self.progress, loss = self._step(self.progress, self._fixed, self._load(rows, count))
+    def step(self, rows: Rows, numbers: range) -> Array:
+        """Learn from these rows of the stream, and return the loss."""
+        batch = self._load(lambda index: rows.sampled(numbers[index], self._anchors), len(numbers))
+        self.progress, loss = self._step(self.progress, self._fixed, batch)
         return loss
 
     def acceptance(self, held_out: Rows) -> SpeculationStats:
