@@ -1,8 +1,8 @@
 """Mean accepted length by drafter, N, data set and temperature, on whole data sets.
 
 No drafter can change the text, so the target answers each prompt once, keeping its hidden states. Each
-drafter then runs in the real engine against a replay of that, at a tenth of the cost. The first prompts
-also run against the real target, as a check.
+drafter then runs in the real engine against a replay of that, at a tenth of the cost. At N = 2, the last
+prompts also run against the real target, as a check.
 
 Usage: python benchmarks/acceptance.py DATASET...
 """
@@ -75,12 +75,12 @@ def main() -> None:
         default=[
             f"{EXAMPLES}-eagle3:2,3,5",
             f"{EXAMPLES}-dflash:2,3",
-            f"{EXAMPLES}-dspark:2,3,5",
-            "ngram:3,5",
+            f"{EXAMPLES}-dspark:2,4",
+            "ngram:3",
         ],
     )
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
-    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--checked", type=int, default=4, help="prompts that also run on the real target")
     args = parser.parse_args()
 
@@ -105,39 +105,43 @@ def main() -> None:
     )
     print(f"{args.model}; {machine(parts)}")
 
-    for temperature in args.temperatures:
-        jobs: list[Job] = [
-            (prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=args.max_tokens))
-            for seed, prompt in enumerate(itertools.chain(*sets.values()))
-        ]
-        answers = list(record(plain, taps, jobs))
-        replies = [answer.tokens[len(job[0]) :].tolist() for job, answer in zip(jobs, answers, strict=True)]
-        counted = {
-            name: [i for i, reply in enumerate(replies) if names[i] == name and not loops(reply)]
-            for name in sets
-        }
-        everything = list(itertools.chain(*counted.values()))
-        left_out = ", ".join(
-            f"{name} {len(sets[name]) - len(counted[name])} of {len(sets[name])}" for name in sets
-        )
-        print(f"\nTemperature {temperature}. Replies that loop, and are left out: {left_out}.\n")
-        print(f"| Drafter | N | {' | '.join(sets)} | All | By position | Tokens a round | Replay / real |")
-        print("|---" * (len(sets) + 6) + "|")
-        for label, parts in field.items():
-            stats = replay(parts, taps, jobs, answers)
+    prompts = list(itertools.chain(*sets.values()))
+    jobs: list[Job] = [
+        (prompt, SamplingParams(temperature=temperature, seed=seed, max_tokens=args.max_tokens))
+        for seed, (temperature, prompt) in enumerate(itertools.product(args.temperatures, prompts))
+    ]
+    answers = list(record(plain, taps, jobs))
+    replies = [answer.tokens[len(job[0]) :].tolist() for job, answer in zip(jobs, answers, strict=True)]
+    counted: dict[float, dict[str, list[int]]] = {t: {name: [] for name in sets} for t in args.temperatures}
+    for index, (temperature, name) in enumerate(itertools.product(args.temperatures, names)):
+        counted[temperature][name] += [] if loops(replies[index]) else [index]
+    for temperature, groups in counted.items():
+        left_out = ", ".join(f"{name} {len(sets[name]) - len(groups[name])}" for name in sets)
+        print(f"Left out for looping, of {len(prompts)} replies at temperature {temperature}: {left_out}.")
+
+    print(f"\n| Drafter | N | Temperature | {' | '.join(sets)} | All | By position | Tokens a round |")
+    print("|---" * (len(sets) + 6) + "|", flush=True)
+    checks = []
+    for label, parts in field.items():
+        stats = replay(parts, taps, jobs, answers)
+        for temperature, groups in counted.items():
+            everything = list(itertools.chain(*groups.values()))
             totals = [
-                SpeculationStats.total(stats[i] for i in group) for group in [*counted.values(), everything]
+                SpeculationStats.total(stats[i] for i in group) for group in [*groups.values(), everything]
             ]
             lengths = " | ".join(f"{total.mean_accepted_length:.2f}" for total in totals)
             rates = " ".join(f"{rate:.2f}" for rate in totals[-1].per_position_acceptance_rate)
             # Unlike the accepted length, this counts the rounds in which a lookup found nothing.
             tokens = sum(len(replies[i]) - 1 for i in everything)
             gain = tokens / (tokens - totals[-1].num_accepted_tokens)
-            real = [trace.stats for trace in run_jobs(Engine(parts), jobs[: args.checked], 4).traces]
-            check = " / ".join(
-                f"{SpeculationStats.total(s).mean_accepted_length:.2f}" for s in (stats[: args.checked], real)
+            print(f"| {label} | {temperature} | {lengths} | {rates} | {gain:.2f} |", flush=True)
+        if label.endswith(" 2") and args.checked:
+            real = [trace.stats for trace in run_jobs(Engine(parts), jobs[-args.checked :]).traces]
+            ours, theirs = (
+                SpeculationStats.total(s).mean_accepted_length for s in (stats[-args.checked :], real)
             )
-            print(f"| {label} | {lengths} | {rates} | {gain:.2f} | {check} |", flush=True)
+            checks.append(f"{label}: replayed {ours:.3f}, real {theirs:.3f}")
+    print("", *checks, sep="\n")
 
 
 if __name__ == "__main__":

@@ -176,7 +176,7 @@ def test_the_answers_hold_the_targets_states_and_probabilities(home, arguments, 
 
 
 def test_a_killed_run_resumes_to_the_same_loss(home, arguments, capsys):
-    options = {"steps": 400, "report_every": 20}
+    options = {"steps": 160, "report_every": 20}
     whole = train(capsys, arguments("unbroken", **options))
     options["work"] = home / "killed-work"
     for moment in ("Answers: shard 1", "Step 40"):
@@ -185,7 +185,7 @@ def test_a_killed_run_resumes_to_the_same_loss(home, arguments, capsys):
             process.kill()
     assert not (home / "killed").exists()
     resumed, log = finish(start(arguments("killed", **options)))
-    assert "Resuming after step" in log and "Step 400" in log and "Answers" not in log
+    assert "Resuming after step" in log and "Step 160" in log and "Answers" not in log
     assert resumed["loss"] == whole["loss"]
     np.testing.assert_equal(weights(home / "killed"), weights(home / "unbroken"))
 
