@@ -170,7 +170,7 @@ def main() -> None:
         "--drafters",
         nargs="+",
         metavar="DRAFTER:N,N",
-        default=[f"{EXAMPLES}-{method}:2,3" for method in ("eagle3", "dflash", "dspark")] + ["ngram:3"],
+        default=[f"{EXAMPLES}-{name}" for name in ("eagle3:2,3", "dflash:3", "dspark:3")],
     )
     parser.add_argument("--prompts", type=int, default=4, help="of each data set")
     parser.add_argument("--max-tokens", type=int, default=128)
