@@ -124,7 +124,7 @@ def test_the_whole_round_lowers_for_rocm_without_host_callbacks(
     ):
         assert "callback" not in lowered.as_text()
         kernels = amd.compile_kernels(lowered, arch, tmp_path)
-        assert kernels and all(code.uses_matrix_units and not code.spills for code in kernels)
+        assert {(code.uses_matrix_units, code.spills) for code in kernels} == {(True, 0)}
 
 
 @pytest.mark.parametrize("case", ["speculators-eagle3", "speculators-dspark-gated"])

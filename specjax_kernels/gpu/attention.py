@@ -40,6 +40,7 @@ def _kernel(
     span: int,
 ) -> None:
     q, begin, end = q_ref[...], begin_ref[...], end_ref[...]
+    sizes = jnp.maximum(end - begin, 0).astype(jnp.uint32)
     slot, head, layer = slots_ref[pl.program_id(0)], pl.program_id(1), layer_ref[0]
     length, width, dim = end.max(), q.shape[1], values_ref.shape[-1]
     # Padding columns repeat the last real one: q is 0 there, and the caller cuts them from the result.
@@ -54,7 +55,8 @@ def _kernel(
         pages, offsets = table_ref[slot, index], jax.lax.rem(positions, PAGE_SIZE)
         k = keys_ref[layer, pages[None, :], head, dims[:, None], offsets[None, :]].astype(q.dtype)
         v = values_ref[layer, pages[:, None], head, offsets[:, None], dims[None, :]].astype(q.dtype)
-        seen = (positions[None, :] >= begin[:, None]) & (positions[None, :] < end[:, None])
+        # One unsigned comparison checks both ends. Two spill registers on gfx942.
+        seen = (positions[None, :] - begin[:, None]).astype(jnp.uint32) < sizes[:, None]
         scores = jnp.where(seen, dot(q, k) * scale, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
         weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
