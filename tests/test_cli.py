@@ -67,6 +67,10 @@ def test_generate_as_json(run, target, expected):
     assert len(done["stats"]["per_position_acceptance_rate"]) == 5
 
 
+def test_a_comparison_needs_a_drafter(run, target):
+    assert "needs a drafter" in run("generate", target, "Hi", "--compare", status=2).err
+
+
 def test_bench(run, target, tmp_path):
     dataset = tmp_path / "[bold]prompts.txt"
     dataset.write_text("One\nTwo\nThree\n")
@@ -115,7 +119,8 @@ def test_doctor(run):
         (["generate", "/absent", ""], "empty"),
         (["generate", "/absent", "Hi", "--top-p", "2"], "top_p=2.0 is not valid"),
         (["generate", "/absent", "Hi", "--temprature", "1"], "--temperature"),
-        (["generate", "/absent", "Hi", "--compare"], "needs a drafter"),
+        (["generate", ".", "Hi", "--compare"], "no config.json"),
+        (["generate", "/absent", "Hi", "--compare", "-n", "2"], "a single sample"),
         (["generate", "/absent", "Hi", "--logit-bias", "5"], "must be a JSON object"),
         (["generate", "/absent", "Hi", "-sc", "{model: a}", "--spec-model", "b"], "model is given both"),
         (["bench", "/absent", "--dataset", "gsm9k"], "gsm8k"),

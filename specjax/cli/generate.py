@@ -77,15 +77,15 @@ def generate(
     text = sys.stdin.read().removeprefix("\ufeff") if prompt in (None, "-") else prompt
     if not text:
         raise InputError("The prompt is empty. Give some text.")
+    if compare and sampling.get("n", 1) > 1:
+        raise InputError("--compare times a single sample. Remove -n.")
 
     from specjax.bench import measure
     from specjax.engine import Engine, encode_prompt, load_parts, resolve_target
 
     config = resolve_target(config)
-    if compare and (config.speculative_config is None or sampling.get("n", 1) > 1):
-        raise InputError(
-            "--compare needs a drafter and a single sample. Give --speculative-config, and no -n."
-        )
+    if compare and config.speculative_config is None:
+        raise InputError("--compare needs a drafter. Give --speculative-config.")
     parts = load_parts(config, engines=1 + compare)
     engine = Engine(parts)
     params = parts.sampling_params({"seed": int.from_bytes(os.urandom(4)), **sampling})
