@@ -9,7 +9,11 @@ class SpecjaxError(Exception):
 
 
 class InputError(SpecjaxError, ValueError):
-    """A setting, prompt or data set is not valid."""
+    """A setting, prompt or data set is not valid. `field` names the setting, where it is one."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class CheckpointError(SpecjaxError):

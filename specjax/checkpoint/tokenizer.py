@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +20,18 @@ class Tokenizer:
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.eos_token_id: int | None = inner.eos_token_id
-        self.has_chat_template = bool(inner.chat_template)
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._inner.chat_template)
+
+    def use_chat_template(self, source: str) -> None:
+        self._inner.chat_template = source
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """In characters. It tells that a text is too long for the context, without encoding it."""
+        return max(map(len, self._inner.get_vocab()))
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
@@ -56,11 +69,23 @@ class Tokenizer:
         conversation = [_as_text(message) for message in messages]
         if not any(message["content"] for message in conversation):
             raise InputError("The prompt is empty. Give at least one message with some text.")
+        for name in options.keys() & self._reserved_options:
+            raise InputError(
+                f"chat_template_kwargs cannot set {name}, which is no variable of the template. Remove it.",
+                "chat_template_kwargs",
+            )
         try:  # The template runs in Jinja's sandbox.
-            options = {"add_generation_prompt": True, **options, "tokenize": False}
+            opens_turn = not options.get("continue_final_message")
+            options = {"add_generation_prompt": opens_turn, **options, "tokenize": False}
             return self._inner.apply_chat_template(conversation, **options)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"The model's chat template refused these messages: {error}") from error
+
+    @functools.cached_property
+    def _reserved_options(self) -> set[str]:
+        """transformers' own arguments. One of them would let a request bring a template to run."""
+        names = inspect.signature(self._inner.apply_chat_template).parameters.keys()
+        return names - {"add_generation_prompt", "continue_final_message", "documents", "tokenize", "tools"}
 
 
 def _as_text(message: Message) -> dict[str, Any]:

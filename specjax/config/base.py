@@ -38,6 +38,13 @@ def explain(error: ValidationError) -> str:
     )
 
 
+def as_input_error(error: ValidationError) -> InputError:
+    problem = error.errors()[0]
+    if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
+        return cause
+    return InputError(explain(error), str(problem["loc"][0]) if problem["loc"] else None)
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
 
@@ -58,10 +65,9 @@ class Settings(BaseModel):
             if value is None or value is False or value == "auto":
                 continue
             if name in cls.unsupported:
-                raise InputError(f"specjax does not support {name}. Remove that setting.")
+                raise InputError(f"specjax does not support {name}. Remove that setting.", name)
             log.warning("%s has no effect in specjax.", name)
         try:
             super().__init__(**values)
         except ValidationError as error:
-            cause = error.errors()[0].get("ctx", {}).get("error")
-            raise (cause if isinstance(cause, InputError) else InputError(explain(error))) from None
+            raise as_input_error(error) from None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from specjax.config.base import Positive, Settings
+from specjax.errors import InputError
 
 MAX_LOGPROBS = 20
 
@@ -41,6 +42,7 @@ class SamplingParams(Settings):
     skip_special_tokens: bool = True
     logprobs: _LogprobCount | None = None
     prompt_logprobs: _LogprobCount | None = None
+    max_speculative_tokens: Annotated[int, Field(ge=0)] | None = None  # Caps N; 0 is plain decoding.
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
@@ -72,7 +74,11 @@ class SamplingParams(Settings):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.n > 1 and self.temperature == 0:
-            raise ValueError(f"n={self.n} would repeat one text at temperature 0. Set n=1 or a temperature.")
+            raise InputError(
+                f"n={self.n} would repeat one text at temperature 0. Set n=1 or a temperature.", "n"
+            )
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}. Lower it.")
+            raise InputError(
+                f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}. Lower it.", "min_tokens"
+            )
         return self

@@ -58,7 +58,7 @@ class SpeculativeConfig(Settings):
         """Take a mapping, JSON text, or what a shell leaves of JSON in double quotes."""
         if value is None or isinstance(value, cls):
             return value
-        fields = _read(value) if isinstance(value, str) else value
+        fields = read_loose_json(value) if isinstance(value, str) else value
         if not isinstance(fields, Mapping):
             raise InputError(
                 f"speculative_config must be a dict or a JSON object, such as "
@@ -67,7 +67,8 @@ class SpeculativeConfig(Settings):
         return cls(**{str(key).replace("-", "_"): item for key, item in fields.items()})
 
 
-def _read(text: str) -> Any:
+def read_loose_json(text: str) -> Any:
+    """None if it is neither JSON nor what a shell leaves of it."""
     try:
         return json.loads(text)
     except ValueError:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 import random
+import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from specjax.engine.loading import Parts
 from specjax.engine.request import Request, Sample
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler, Turn
+from specjax.engine.totals import Totals
 from specjax.engine.watch import AcceptanceWatch
 from specjax.errors import InputError
 from specjax.outputs import Delta
@@ -35,6 +37,7 @@ class Engine:
         self.parts, self.layout = parts, parts.layout
         self.runner = Runner(parts.layout, parts.models)
         self.scheduler = Scheduler(parts.layout, parts.config.enable_prefix_caching)
+        self.totals = Totals.zero(parts.layout.depth)
         self._seeds = random.Random(parts.config.seed)
         self._flight: _Flight | None = None
         self._aborted: deque[Request] = deque()
@@ -49,25 +52,33 @@ class Engine:
         self, prompt: Iterable[int], params: SamplingParams, on_delta: Callable[[Delta], None] | None = None
     ) -> Request:
         """Check a request without starting it. The device would clamp a bad id or length in silence."""
-        tokens, max_len = self._token_ids("The prompt", prompt), self.layout.max_len
-        if not tokens:
-            raise InputError("The prompt is empty. Give at least one token.")
-        if len(tokens) >= max_len:
-            raise InputError(
-                f"The prompt has {len(tokens)} tokens, which leaves no room for output in a context of "
-                f"{max_len}. Shorten it, or raise max_model_len if the model allows."
-            )
+        tokens, max_len = self.token_ids("prompt", prompt), self.layout.max_len
+        self.check_length(len(tokens))
         if params.stop and self.parts.tokenizer is None:
-            raise InputError("Stop strings need a tokenizer, and this model has none. Use stop_token_ids.")
-        self._token_ids("logit_bias", params.logit_bias)
-        stop_ids = frozenset(self._token_ids("stop_token_ids", params.stop_token_ids))
+            raise InputError(
+                "Stop strings need a tokenizer, and this model has none. Use stop_token_ids.", "stop"
+            )
+        self.token_ids("logit_bias", params.logit_bias)
+        stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
         if not params.ignore_eos:
             stop_ids |= self.parts.eos_token_ids
         max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
-        request = Request(tokens, params, max_length, stop_ids, self.parts.tokenizer, on_delta)
+        cap = params.max_speculative_tokens
+        depth = self.layout.depth if cap is None else min(cap, self.layout.depth)
+        request = Request(tokens, params, max_length, depth, stop_ids, self.parts.tokenizer, on_delta)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request.samples = [Sample(request, index, seed, self.layout.depth) for index in range(params.n)]
         return request
+
+    def check_length(self, length: int) -> None:
+        if not length:
+            raise InputError("The prompt is empty. Give at least one token.", "prompt")
+        if length >= (max_len := self.layout.max_len):
+            raise InputError(
+                f"The prompt has {length} tokens, which leaves no room for output in a context of "
+                f"{max_len}. Shorten it, or raise max_model_len if the model allows.",
+                "prompt",
+            )
 
     def submit(self, request: Request) -> None:
         self.scheduler.waiting.extend(request.samples)
@@ -104,20 +115,23 @@ class Engine:
         self.submit(request)
         while not request.finished:
             self.step()
+        self.totals = Totals.zero(self.layout.depth)
 
     def reset_prefix_cache(self) -> None:
         for pool in self.scheduler.pools:
             pool.forget_prefixes()
 
-    def _token_ids(self, name: str, values: Iterable[int]) -> list[int]:
+    def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
+        """`values`, if each is in the vocabulary."""
+        name = "The prompt" if field == "prompt" else field
         try:
             tokens = [operator.index(value) for value in values]
         except TypeError:
-            raise InputError(f"{name} must be a flat list of whole numbers, as token ids.") from None
+            raise InputError(f"{name} must be a flat list of whole numbers, as token ids.", field) from None
         vocab = self.layout.vocab_size
         if (bad := next((token for token in tokens if not 0 <= token < vocab), None)) is not None:
             raise InputError(
-                f"{name} has the token id {bad}, but this model's ids run from 0 to {vocab - 1}."
+                f"{name} has the token id {bad}, but this model's ids run from 0 to {vocab - 1}.", field
             )
         return tokens
 
@@ -135,10 +149,12 @@ class Engine:
             return None
         for seat in schedule.admitted:
             self.runner.admit(seat)
+            if seat.sample.first_scheduled is None:
+                seat.sample.first_scheduled = time.monotonic()
+                self.totals.count_prompt(len(seat.sample.tokens), seat.cached)
         turns = schedule.turns
-        report = self.runner.run(
-            schedule.plan, sum(turn.rows for turn in turns), sum(turn.gain > 0 for turn in turns)
-        )
+        drafting = sum(turn.gain > 0 and turn.seat.depth > 0 for turn in turns)
+        report = self.runner.run(schedule.plan, sum(turn.rows for turn in turns), drafting)
         return _Flight(turns, report)
 
     def _read(self, flight: _Flight) -> None:
@@ -167,6 +183,7 @@ class Engine:
                 if params.logprobs is not None:
                     first = int(report.first_score[slot]) + prompt_rows
                     logprobs = request.read_logprobs(report.scores, first, emitted[slot], params.logprobs)
+                self.totals.count_draft(verified[slot], accepted[slot])
                 sample.extend(tokens[slot][: emitted[slot]], verified[slot], accepted[slot], logprobs)
             if self._watch and verified[slot]:
                 self._watch.count(accepted[slot])

@@ -36,6 +36,7 @@ class Parts:
     """What an engine is made of. Several engines may share them."""
 
     config: EngineConfig
+    files: Checkpoint  # The target's.
     layout: Layout
     models: Models
     tokenizer: Tokenizer | None
@@ -82,10 +83,12 @@ def load_parts(
     tokenizer = Tokenizer.load(checkpoint)
     eos = checkpoint.eos_token_ids | {tokenizer.eos_token_id if tokenizer else None}
     eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < layout.vocab_size)
-    defaults = _sampling_defaults(checkpoint)
+    defaults = sampling_defaults(
+        checkpoint.generation_config, f"the generation_config.json of {checkpoint.name}"
+    )
     drafter = blueprint.load() if blueprint else None
     target = load_weights(target, checkpoint.name, checkpoint.tensors, ops, precision, target.spare_tensors)
-    return Parts(config, layout, Models(target, drafter), tokenizer, eos_ids, defaults)
+    return Parts(config, checkpoint, layout, Models(target, drafter), tokenizer, eos_ids, defaults)
 
 
 def resolve_target(config: EngineConfig) -> EngineConfig:
@@ -117,17 +120,17 @@ def _keep_compilations() -> None:
         root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
         jax.config.update("jax_compilation_cache_dir", str(root / "specjax" / "jax"))
         if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+def sampling_defaults(generation_config: Mapping[str, Any], source: str) -> dict[str, Any]:
     defaults = {}
     for theirs, ours in _DEFAULTS.items():
-        if (value := checkpoint.generation_config.get(theirs)) is None:
+        if (value := generation_config.get(theirs)) is None:
             continue
         try:
             SamplingParams(**{ours: value})
             defaults[ours] = value
         except InputError as error:
-            log.warning("Ignoring a default in the generation_config.json of %s: %s", checkpoint.name, error)
+            log.warning("Ignoring a default in %s: %s", source, error)
     return defaults

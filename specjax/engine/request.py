@@ -27,6 +27,7 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     max_length: int  # Of prompt and output together.
+    depth: int  # Its own N, which is at most the engine's.
     stop_ids: frozenset[int]
     tokenizer: Tokenizer | None
     on_delta: Callable[[Delta], None] | None
@@ -64,6 +65,7 @@ class Sample:
         self.key = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2)
         self.tokens = list(request.prompt)  # The prompt, then the output.
         self.completion: Completion | None = None
+        self.first_scheduled: float | None = None  # On the clock of `time.monotonic`.
         self._text = TextStream(request.tokenizer, request.params, request.prompt)
         self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
         self._drafts, self._draft_tokens, self._accepted = 0, 0, [0] * depth

@@ -31,6 +31,10 @@ class Seat:
     scores_prompt: bool
     ahead: int = 0  # The most tokens that the rounds in flight can add.
 
+    @property
+    def depth(self) -> int:
+        return self.sample.request.depth
+
 
 class Turn(NamedTuple):
     seat: Seat
@@ -57,15 +61,14 @@ class Scheduler:
 
     def schedule(self, may_preempt: bool) -> Schedule | None:
         """The next round, or None if there is none until the round in flight has been read."""
-        layout, block = self._layout, self._layout.depth + 1
-        preemptions = self.num_preemptions
+        layout, preemptions = self._layout, self.num_preemptions
         decoding = self._reserve_for_decoding(may_preempt)
         if decoding is None:
             return None
-        turns, admitted = [Turn(seat, block, block) for seat in decoding], []
-        budget = layout.max_tokens - block * len(decoding)
+        turns, admitted = [Turn(seat, seat.depth + 1, seat.depth + 1) for seat in decoding], []
+        budget = layout.max_tokens - sum(turn.rows for turn in turns)
         # One row of logits is set aside for each other slot, in case its prompt ends in this round.
-        spare_logits = layout.max_logit_rows - layout.num_slots - layout.depth * len(decoding)
+        spare_logits = layout.max_logit_rows - layout.num_slots - sum(seat.depth for seat in decoding)
 
         prefilling = deque(seat for seat in self.running.values() if seat.unfed)
         while budget:
@@ -105,7 +108,7 @@ class Scheduler:
 
     def _reach(self, sample: Sample, gain: int) -> list[int]:
         """The positions that each cache needs if the text grows by `gain` and is then drafted for."""
-        tokens = min(len(sample.tokens) + gain + self._layout.depth, sample.request.max_length)
+        tokens = min(len(sample.tokens) + gain + sample.request.depth, sample.request.max_length)
         return [min(tokens, spec.max_len) for spec in self._layout.caches]
 
     def _grow(self, seat: Seat, gain: int) -> bool:
@@ -118,7 +121,7 @@ class Scheduler:
             ends_in_flight = len(sample.tokens) + (seat.ahead > 0) >= sample.request.max_length
             if seat.unfed or ends_in_flight:
                 continue
-            while sample in self.running and not self._grow(seat, seat.ahead + self._layout.depth + 1):
+            while sample in self.running and not self._grow(seat, seat.ahead + seat.depth + 1):
                 if not may_preempt:
                     return None
                 youngest = next(reversed(self.running))
@@ -180,7 +183,7 @@ class Scheduler:
         grant, depth, new_pages = self.blank_plan()
         for seat, rows, gain in turns:
             seat.ahead += gain
-            grant[seat.slot], depth[seat.slot] = rows, self._layout.depth
+            grant[seat.slot], depth[seat.slot] = rows, seat.depth
             for cache, table in enumerate(seat.tables):
                 if table and table.mapped < len(table.pages):
                     entries = list(enumerate(table.pages[table.mapped :], table.mapped))

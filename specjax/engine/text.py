@@ -7,6 +7,7 @@ from specjax.config import SamplingParams
 
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT = 4  # Tokens before the new one that may decide its leading space.
+_PATIENCE = 64  # Tokens that may yield no text. Past that, each new one would cost more to decode.
 
 
 class TextStream:
@@ -59,12 +60,14 @@ class TextStream:
         if not self._undecoded:
             return
         known, whole = self._decode(self._window[: -self._undecoded]), self._decode(self._window)
-        if whole.endswith(_PARTIAL) and not final:
+        if whole.endswith(_PARTIAL) and not final and self._undecoded < _PATIENCE:
             return
         self.text += whole[len(known) :]
         # The new tokens are the next context, unless they left no text to stand behind.
         if len(whole) > len(known) or not self._tokenizer:
             self._window = self._window[-self._undecoded :]
+        elif len(self._window) > _PATIENCE:
+            del self._window[-self._undecoded :]
         self._undecoded = 0
 
     def _held_back(self) -> int:

@@ -1,0 +1,93 @@
+"""An engine on a thread of its own."""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from specjax.engine.engine import Engine
+from specjax.engine.request import Request
+
+
+class Load(NamedTuple):
+    running: int
+    waiting: int
+    used_pages: int
+    pages: int
+
+
+class Worker:
+    """Steps its engine while there is work. Any thread may call it; the callbacks run on its own.
+
+    After a fault the engine has aborted every request, and takes new ones.
+    """
+
+    def __init__(
+        self, engine: Engine, after_step: Callable[[], None], on_fault: Callable[[BaseException], None]
+    ) -> None:
+        self.engine, self._after_step, self._on_fault = engine, after_step, on_fault
+        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._step_began: float | None = None
+        self._submitted = self._received = 0  # Samples. The difference is on its way to the engine.
+        self._thread = threading.Thread(target=self._run, name="specjax-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def load(self) -> Load:
+        scheduler, pages = self.engine.scheduler, self.engine.layout.num_pages
+        waiting = len(scheduler.waiting) + self._submitted - self._received
+        return Load(
+            len(scheduler.running), waiting, pages - min(pool.free for pool in scheduler.pools), pages
+        )
+
+    @property
+    def seconds_in_step(self) -> float:
+        began = self._step_began
+        return 0.0 if began is None else time.monotonic() - began
+
+    def submit(self, request: Request) -> None:
+        self._submitted += len(request.samples)
+        self.call(functools.partial(self._receive, request))
+
+    def abort(self, request: Request) -> None:
+        self.call(functools.partial(self.engine.abort, request))
+
+    def call(self, order: Callable[[], None]) -> None:
+        """Run `order` between two steps."""
+        self._orders.put(order)
+
+    def stop(self, wait: float = 0) -> bool:
+        """Whether the thread ended within `wait` seconds."""
+        self._orders.put(None)
+        if wait:
+            self._thread.join(wait)
+        return not self._thread.is_alive()
+
+    def _receive(self, request: Request) -> None:
+        self._received += len(request.samples)
+        self.engine.submit(request)
+
+    def _run(self) -> None:
+        while True:
+            try:
+                if not self._take_orders():
+                    return
+                self._step_began = time.monotonic()
+                self.engine.step()
+                self._after_step()
+            except BaseException as error:
+                self._on_fault(error)
+            finally:
+                self._step_began = None
+
+    def _take_orders(self) -> bool:
+        """Wait for one if the engine is idle. False once it is told to stop."""
+        for _ in range(max(self._orders.qsize(), not self.engine.busy)):
+            if (order := self._orders.get()) is None:
+                return False
+            order()
+        return True
