@@ -1,16 +1,12 @@
 """llama.cpp as a contender, through its C API so that no Python sampler or tokenizer is on its clock."""
 
 import ctypes
-import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-import gguf
 import llama_cpp as api
 import numpy as np
+from gguf_export import export
 
-from specjax.checkpoint import Checkpoint
-from specjax.layers.config import DecoderConfig
 from specjax_kernels.cpu.library import thread_count
 
 CONTEXT = 2048
@@ -18,51 +14,6 @@ CONTEXT = 2048
 _silence = api.llama_log_callback(lambda *_: None)
 api.llama_log_set(_silence, ctypes.c_void_p())
 api.llama_backend_init()
-
-
-def export(model: str, kind: str) -> Path:
-    """A Llama checkpoint as F16 or Q8_0 GGUF, without a tokenizer. Kept for the next run."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    path = root / "specjax" / "gguf" / f"{model.strip('/').replace('/', '--')}-{kind}.gguf"
-    if path.exists():
-        return path
-    checkpoint = Checkpoint.open(model)
-    config = DecoderConfig.read(checkpoint)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    writer = gguf.GGUFWriter(path.with_suffix(".partial"), "llama")
-    for key, count in {
-        "vocab_size": config.vocab_size,
-        "context_length": config.context_length,
-        "block_count": config.num_hidden_layers,
-        "embedding_length": config.hidden_size,
-        "feed_forward_length": config.intermediate_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": config.kv_heads,
-        "rope.dimension_count": config.head_size,
-    }.items():
-        writer.add_uint32(f"llama.{key}", count)
-    writer.add_float32("llama.rope.freq_base", config.rope.rope_theta)
-    writer.add_float32("llama.attention.layer_norm_rms_epsilon", config.rms_norm_eps)
-    writer.add_tokenizer_model("none")
-
-    names = gguf.TensorNameMap(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    paired = np.arange(config.head_size).reshape(2, -1).T.ravel()  # Its RoPE turns neighbouring rows.
-    for name, info in checkpoint.tensors.items():
-        values = info.read().astype(np.float32)
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            values = values.reshape(-1, config.head_size, config.hidden_size)[:, paired].reshape(info.shape)
-        number = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
-        writer.add_tensor(
-            f"{names[name.removesuffix('.weight')]}.weight", gguf.quantize(values, number), raw_dtype=number
-        )
-    for write in (
-        writer.write_header_to_file,
-        writer.write_kv_data_to_file,
-        writer.write_tensors_to_file,
-        writer.close,
-    ):
-        write()
-    return path.with_suffix(".partial").rename(path)
 
 
 class LlamaCpp:

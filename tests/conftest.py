@@ -12,6 +12,7 @@ import torch
 
 import specjax
 from specjax import drafters
+from specjax.cli import main
 
 # Tiny models spend their time in LLVM, and in threads that wait for each other.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
@@ -75,6 +76,18 @@ def llms(target, near, tmp_path_factory):
         return llm
 
     return get
+
+
+@pytest.fixture
+def run(capsys):
+    def call(*args, status=0):
+        with pytest.raises(SystemExit) as exit:
+            main([str(arg) for arg in args])
+        captured = capsys.readouterr()
+        assert exit.value.code == status, captured.err
+        return captured
+
+    return call
 
 
 @pytest.fixture

@@ -11,21 +11,8 @@ import pytest
 
 from specjax import SamplingParams
 from specjax.bench.measure import Run, Trace
-from specjax.cli import main
 
 FLAGS = ["--dtype", "float32", "--temperature", "0", "--max-tokens", "12", "--max_num_batched_tokens", "32"]
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*args, status=0):
-        with pytest.raises(SystemExit) as exit:
-            main([str(arg) for arg in args])
-        captured = capsys.readouterr()
-        assert exit.value.code == status, captured.err
-        return captured
-
-    return call
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +25,7 @@ def expected(llms):
 
 
 def test_help_does_not_import_jax():
-    for command in ([], ["generate"], ["bench"], ["doctor"]):
+    for command in ([], ["generate"], ["bench"], ["doctor"], ["serve"]):
         result = subprocess.run(
             [sys.executable, "-X", "importtime", "-m", "specjax", *command, "--help"],
             capture_output=True,
@@ -46,7 +33,7 @@ def test_help_does_not_import_jax():
         )
         assert result.returncode == 0 and "Usage: specjax" in result.stdout
         assert "typer" in result.stderr and not re.search(
-            r"\| +(jax|transformers)$", result.stderr, re.MULTILINE
+            r"\| +(jax|transformers|grpc)$", result.stderr, re.MULTILINE
         )
 
 
@@ -125,6 +112,7 @@ def test_doctor(run):
         (["generate", "/absent", "Hi", "-sc", "{model: a}", "--spec-model", "b"], "model is given both"),
         (["bench", "/absent", "--dataset", "gsm9k"], "gsm8k"),
         (["bench", "/absent", "--dataset", "x", "--concurrency", "0"], "--concurrency takes"),
+        (["bench", "/absent", "--dataset", "x", "--request-rate", "1"], "needs --endpoint"),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(run, args, message):

@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from specjax.cli import bench, convert, doctor, generate, train
+from specjax.cli import bench, convert, doctor, generate, serve, train
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 for command in (generate.generate, bench.bench, train.train, convert.convert, doctor.doctor):
     app.command()(command)
+app.command(cls=serve.ServeCommand)(serve.serve)
 
 
 def main(args: list[str] | None = None) -> None:

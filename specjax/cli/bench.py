@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -14,7 +16,6 @@ from rich.table import Table
 from specjax.bench.datasets import HUB_SETS, load_prompts
 from specjax.cli.options import (
     Json,
-    Model,
     Raw,
     TemplateOptions,
     json_object,
@@ -32,31 +33,78 @@ FORMAT_VERSION = 1
 
 @with_setting_flags(without=["n", "max_num_seqs"])
 def bench(
-    model: Model,
     dataset: Annotated[
         str, typer.Option(help=f"A JSONL, JSON, CSV, Parquet or text file, or {', '.join(HUB_SETS)}.")
     ],
+    model: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A Hugging Face id or folder; optional with --endpoint."),
+    ] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option(help="Load this running server instead: grpc://HOST:PORT or http://HOST:PORT."),
+    ] = None,
+    request_rate: Annotated[
+        float | None, typer.Option(help="With --endpoint: arrivals a second, at random times.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="The endpoint's.")] = None,
+    ca_certs: Annotated[Path | None, typer.Option(help="A PEM file that vouches for the endpoint.")] = None,
     prompt_column: Annotated[
         str | None, typer.Option(help="The field that holds the prompt, if it is unusual.")
     ] = None,
     num_prompts: Annotated[
         int, typer.Option(min=0, help="How many of the first prompts to use; 0 is all.")
     ] = 8,
-    concurrency: Annotated[str, typer.Option(help="Requests in flight; several levels as 1,4,16.")] = "1",
+    concurrency: Annotated[
+        str | None,
+        typer.Option(help="Requests in flight; several levels as 1,4,16. Default: 1, or any with a rate."),
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Passes over the prompts, which give the spread.")] = 3,
     raw: Raw = False,
     template_options: TemplateOptions = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Time plain and speculative decoding in turns. Greedy and 128 tokens, unless flags say otherwise."""
+    """Time plain and speculative decoding in turns, or a server. By default greedy, to 128 tokens."""
     settings, sampling = split_flags({"max_tokens": 128} | {k: v for k, v in flags.items() if v is not None})
-    if not re.fullmatch(r"\s*[1-9]\d{0,4}([\s,]+[1-9]\d{0,4})*[\s,]*", concurrency):
+    if not re.fullmatch(r"\s*[1-9]\d{0,4}([\s,]+[1-9]\d{0,4})*[\s,]*", concurrency or "1"):
         raise InputError(f"--concurrency takes positive whole numbers, such as 1,4,16, not {concurrency!r}.")
-    levels = [int(level) for level in re.findall(r"\d+", concurrency)]
-    config = EngineConfig(model=model, **settings, max_num_seqs=max(levels), enable_prefix_caching=False)
+    levels = [int(level) for level in re.findall(r"\d+", concurrency or "1")]
+    if request_rate is not None and not (endpoint and request_rate > 0):
+        raise InputError("--request-rate takes a positive number, and needs --endpoint.")
     template = json_object("--chat-template-kwargs", template_options)
     prompts = load_prompts(dataset, prompt_column)[: num_prompts or None]
+    samplings = [
+        {"temperature": 0, **sampling, "seed": sampling.get("seed", 0) + i} for i in range(len(prompts))
+    ]
+
+    if endpoint:
+        for name in settings:
+            raise InputError(f"{name} is the server's to set. With --endpoint, leave it out.")
+        from specjax.cli import bench_endpoint as remote
+
+        reports, columns = remote.measure(
+            remote.Endpoint(endpoint, model, api_key, ca_certs),
+            [remote.Job(*pair, raw, template) for pair in zip(prompts, samplings, strict=True)],
+            [None] if request_rate and not concurrency else levels,
+            request_rate,
+            repeats,
+        )
+        for failure in {report["first_failure"] for report in reports} - {None}:
+            print(f"Some requests failed, such as: {failure}", file=sys.stderr)
+        if as_json:
+            head = {"format_version": FORMAT_VERSION, "endpoint": endpoint, "dataset": dataset}
+            print(
+                json.dumps(
+                    {**head, "sampling": samplings[0], "repeats": repeats, "levels": reports}, indent=2
+                )
+            )
+        else:
+            _show(f"{endpoint} on {dataset}", columns)
+        return
+    if model is None:
+        raise InputError("There is nothing to time. Give a MODEL, or --endpoint.")
+    config = EngineConfig(model=model, **settings, max_num_seqs=max(levels), enable_prefix_caching=False)
 
     from specjax.bench.measure import compare
     from specjax.engine import Engine, encode_prompt, load_parts, resolve_target
@@ -68,9 +116,7 @@ def bench(
     engines = [Engine(parts.without_drafter()), *([Engine(parts)] if drafts else [])]
     jobs = []
     for index, prompt in enumerate(prompts):
-        params = parts.sampling_params(
-            {"temperature": 0, **sampling, "seed": sampling.get("seed", 0) + index}
-        )
+        params = parts.sampling_params(samplings[index])
         try:
             tokens = encode_prompt(parts.tokenizer, prompt, template, as_chat=not raw).token_ids
             engines[0].prepare(tokens, params)
@@ -95,9 +141,9 @@ def bench(
         }
         print(json.dumps(report, indent=2))
     else:
-        console = Console(markup=False, highlight=False, emoji=False)
-        console.print(f"{model} on {dataset}\n{'; '.join(machine.values())}", soft_wrap=True)
-        console.print(f"Medians of {repeats} repeats, with their range\n", _table(results))
+        title = f"{model} on {dataset}\n{'; '.join(machine.values())}"
+        title += f"\nMedians of {repeats} repeats, with their range"
+        _show(title, {str(level.concurrency): _column(level) for level in results})
 
 
 def _spread(spread: Spread, digits: int) -> str:
@@ -122,9 +168,11 @@ def _column(level: Level) -> dict[str, str]:
     return cells
 
 
-def _table(levels: list[Level]) -> Table:
-    table = Table("Concurrency", *(str(level.concurrency) for level in levels), box=None, pad_edge=False)
-    columns = [_column(level) for level in levels]
-    for name in columns[0]:
-        table.add_row(name, *(column[name] for column in columns))
-    return table
+def _show(title: str, columns: dict[str, dict[str, str]]) -> None:
+    """`columns` has the cells of each concurrency."""
+    table = Table("Concurrency", *columns, box=None, pad_edge=False)
+    for name in next(iter(columns.values())):
+        table.add_row(name, *(column[name] for column in columns.values()))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"{title}\n", soft_wrap=True)
+    console.print(table)

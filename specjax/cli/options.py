@@ -28,7 +28,7 @@ class Flag(NamedTuple):
     short: tuple[str, ...] = ()
 
 
-_FLAGS = {
+ENGINE_FLAGS = {
     "speculative_config": Flag(
         str, 'vLLM\'s JSON, such as {"model": "DRAFTER"} or {"method": "ngram"}.', ("-sc",)
     ),
@@ -44,6 +44,10 @@ _FLAGS = {
     "gpu_memory_utilization": Flag(float, "The share of free device memory to use."),
     "kv_cache_memory_bytes": Flag(int, "The size of the KV cache."),
     "kernels": Flag(str, "auto, or reference for plain XLA."),
+    "tensor_parallel_size": Flag(int, "Devices that share each copy of the model.", ("-tp",)),
+    "data_parallel_size": Flag(int, "Copies of the model.", ("-dp",)),
+}
+_SAMPLING_FLAGS = {
     "max_tokens": Flag(int, "The longest output."),
     "min_tokens": Flag(int, "The shortest output."),
     "temperature": Flag(float, "0 is greedy."),
@@ -61,12 +65,15 @@ _FLAGS = {
     "ignore_eos": Flag(bool, "Go on past the model's end of text."),
     "logprobs": Flag(int, "Alternatives to score at each output token (with --json)."),
     "prompt_logprobs": Flag(int, "The same for the prompt."),
+    "max_speculative_tokens": Flag(int, "Caps the drafts of each request; 0 is plain decoding."),
 }
 _SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
 def with_setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
-    return with_flags({name: flag for name, flag in _FLAGS.items() if name not in without})
+    return with_flags(
+        {name: flag for name, flag in (ENGINE_FLAGS | _SAMPLING_FLAGS).items() if name not in without}
+    )
 
 
 def with_flags(flags: dict[str, Flag]) -> Callable[[Command], Command]:

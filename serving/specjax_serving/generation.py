@@ -1,0 +1,109 @@
+"""A client's side of a running order. It lives on the event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import AsyncIterator, Callable
+
+from specjax.config import SamplingParams
+from specjax.engine import Request
+from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationStats
+from specjax_serving.errors import Failure
+
+
+class Generation:
+    """Samples are numbered through, prompt by prompt.
+
+    The engine never waits for a reader. What has not been read is joined into one delta a sample, so a
+    client that stops reading holds no more than its reply.
+    """
+
+    def __init__(self, params: SamplingParams, prompts: int, stream: bool) -> None:
+        self.params, self.size, self.arrival = params, prompts * params.n, time.monotonic()
+        self.requests: list[Request] = []
+        self.output_tokens = 0  # In the deltas that have been read.
+        self.first_output: dict[int, float] = {}
+        self.last_output: dict[int, float] = {}
+        self.aborted = False
+        self.on_abort: Callable[[Request], None] | None = None  # Set once the engine has the requests.
+        self._stream = stream
+        self._failure: Failure | None = None
+        self._unread: dict[int, Delta] = {}
+        self._completions: dict[int, Completion] = {}
+        self._news = asyncio.Event()
+
+    def request_of(self, index: int) -> Request:
+        return self.requests[index // self.params.n]
+
+    @property
+    def finished(self) -> bool:
+        """Whether the last delta has been read."""
+        return len(self._completions) == self.size
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.prompt) for request in self.requests)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(request.num_cached_tokens for request in self.requests)
+
+    @property
+    def stats(self) -> SpeculationStats:
+        return SpeculationStats.total(done.stats for done in self._completions.values())
+
+    def put(self, delta: Delta) -> None:
+        if earlier := self._unread.get(delta.index):
+            earlier.token_ids.extend(delta.token_ids)
+            if earlier.logprobs is not None:
+                earlier.logprobs.extend(delta.logprobs or [])
+            delta = dataclasses.replace(earlier, text=earlier.text + delta.text, completion=delta.completion)
+        self._unread[delta.index] = delta
+        if self._stream or delta.completion:
+            self._news.set()
+
+    def abort(self) -> None:
+        """Free the engine. The reader gets what there is, with the finish reason `abort`."""
+        if not self.aborted and self.on_abort:
+            self.aborted = True
+            for request in self.requests:
+                if not request.finished:
+                    self.on_abort(request)
+
+    def fail(self, failure: Failure) -> None:
+        self._failure = failure
+        self._news.set()
+        self.abort()
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    async def __aiter__(self) -> AsyncIterator[Delta]:
+        """Without streaming, each sample comes whole."""
+        while not self.finished:
+            self.check()
+            index = next(filter(self._is_ready, self._unread), None)
+            if index is None:
+                self._news.clear()
+                await self._news.wait()
+                continue
+            delta = self._unread.pop(index)
+            self.output_tokens += len(delta.token_ids)
+            if delta.completion:
+                self._completions[index] = delta.completion
+            yield delta
+
+    async def whole(self) -> list[Delta]:
+        return sorted([delta async for delta in self], key=lambda delta: delta.index)
+
+    def _is_ready(self, index: int) -> bool:
+        # A prompt's first sample scores it, and the others may be ahead of that one.
+        scored = self.aborted or not self.request_of(index).samples[0].owes_prompt_logprobs
+        return scored and (self._stream or self._unread[index].completion is not None)
+
+
+def likeliest(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
+    return sorted(position.items(), key=lambda entry: -entry[1].logprob)[:count]

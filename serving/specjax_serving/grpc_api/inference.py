@@ -1,0 +1,126 @@
+"""`specjax.v1.Inference`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+
+from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats
+from specjax_serving.errors import Invalid
+from specjax_serving.generation import Generation, likeliest
+from specjax_serving.grpc_api.calls import Context, rpc, write
+from specjax_serving.model import Order, Prompt, parse_json
+from specjax_serving.service import Service
+from specjax_serving.settings import MAX_MESSAGES
+from specjax_serving.v1 import inference_pb2 as pb
+
+_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+
+
+class Inference:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+
+    @rpc
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with self._service.generate(self._order(request, stream=False)) as generation:
+            return await self._service.off_loop(_response, generation, await generation.whole())
+
+    @rpc
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with self._service.generate(self._order(request, stream=True)) as generation:
+            async for delta in generation:
+                await write(self._service, context, _response(generation, [delta]))
+
+    @rpc
+    async def GetStatistics(self, request: pb.GetStatisticsRequest, context: Context) -> pb.Statistics:
+        model = self._service.model
+        now = self._service.metrics.snapshot()
+        return pb.Statistics(
+            model=model.names[0],
+            max_model_len=model.max_len,
+            num_speculative_tokens=model.parts.layout.depth,
+            backend=model.parts.layout.ops.description,
+            uptime_seconds=time.time() - self._service.started,
+            running_requests=now.running,
+            waiting_requests=now.waiting,
+            kv_cache_usage=now.cache_usage,
+            prompt_tokens=now.prompt_tokens,
+            cached_tokens=now.cached_tokens,
+            output_tokens=now.output_tokens,
+            preemptions=now.preemptions,
+            speculation=_speculation(now.speculation),
+        )
+
+    def _order(self, request: pb.GenerateRequest, stream: bool) -> Order:
+        sampling = {field.name: value for field, value in request.sampling.ListFields()}
+        return Order([self._prompt(request)], sampling, request.model, stream)
+
+    def _prompt(self, request: pb.GenerateRequest) -> Prompt:
+        kind, tokenizer, name = (
+            request.WhichOneof("prompt"),
+            self._service.model.parts.tokenizer,
+            "chat_template_kwargs",
+        )
+        if kind is None:
+            raise Invalid("The request has no prompt. Set text, chat or tokens.", "prompt")
+        if kind == "tokens":
+            return Prompt(kind, ids=request.tokens.ids)
+        if kind == "text" and (request.raw or not (tokenizer and tokenizer.has_chat_template)):
+            return Prompt(kind, text=request.text)
+        given = (
+            request.chat.messages[: MAX_MESSAGES + 1]
+            if kind == "chat"
+            else [pb.Message(role="user", content=request.text)]
+        )
+        if not all(message.role for message in given):
+            raise Invalid('Each message needs a role, such as "user".', kind)
+        messages = [{"role": message.role, "content": message.content} for message in given]
+        return Prompt(
+            kind,
+            messages=messages,
+            template_options=parse_json(request.chat_template_kwargs or "{}", name, name),
+        )
+
+
+def _response(generation: Generation, deltas: Sequence[Delta]) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(
+        outputs=[_output(delta, generation.params.logprobs or 0) for delta in deltas]
+    )
+    if generation.finished:
+        usage, [request] = response.usage, generation.requests
+        usage.prompt_tokens, usage.cached_tokens = generation.prompt_tokens, generation.cached_tokens
+        usage.output_tokens = generation.output_tokens
+        top = generation.params.prompt_logprobs or 0
+        response.prompt_logprobs.extend(
+            _position(scores, top) for scores in request.prompt_logprobs if scores
+        )
+    return response
+
+
+def _output(delta: Delta, top: int) -> pb.Output:
+    logprobs = [_position(scores, top) for scores in delta.logprobs or []]
+    output = pb.Output(index=delta.index, text=delta.text, token_ids=delta.token_ids, logprobs=logprobs)
+    if done := delta.completion:
+        output.finish_reason = _REASONS.get(done.finish_reason, pb.FINISH_REASON_UNSPECIFIED)
+        output.speculation.CopyFrom(_speculation(done.stats))
+        if isinstance(done.stop_reason, str):
+            output.stop_string = done.stop_reason
+        elif done.stop_reason is not None:
+            output.stop_token_id = done.stop_reason
+    return output
+
+
+def _position(scores: Logprobs, top: int) -> pb.Position:
+    def entry(token: int, score: Logprob) -> pb.Logprob:
+        return pb.Logprob(token_id=token, text=score.decoded_token, logprob=score.logprob, rank=score.rank)
+
+    return pb.Position(
+        token=entry(*next(iter(scores.items()))), top=[entry(*pair) for pair in likeliest(scores, top)]
+    )
+
+
+def _speculation(stats: SpeculationStats) -> pb.Speculation:
+    return pb.Speculation(
+        **{field.name: getattr(stats, field.name) for field in pb.Speculation.DESCRIPTOR.fields}
+    )

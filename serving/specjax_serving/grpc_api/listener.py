@@ -1,0 +1,87 @@
+"""The gRPC server: its port, TLS, the API key, health and reflection."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+from smg_grpc_proto import vllm_engine_pb2_grpc
+
+from specjax_serving.grpc_api.calls import Context
+from specjax_serving.grpc_api.inference import Inference
+from specjax_serving.grpc_api.vllm_engine import VllmEngine
+from specjax_serving.service import Service
+from specjax_serving.settings import ServerConfig, join_address
+from specjax_serving.sockets import listen
+from specjax_serving.v1 import inference_pb2_grpc
+
+_SERVICES = "specjax.v1.Inference", "vllm.grpc.engine.VllmEngine"
+_OPEN = f"/{health.SERVICE_NAME}/", f"/{_SERVICES[1]}/HealthCheck"  # Probes have no key.
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        given = dict(details.invocation_metadata).get("authorization", "")
+        if details.method.startswith(_OPEN) or self._config.admits(given.encode(errors="replace")):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)  # This kind reads no message first.
+
+    @staticmethod
+    async def _refuse(requests: Any, context: Context) -> None:
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, 'Send the metadata "authorization: Bearer KEY".')
+
+
+class GrpcListener:
+    def __init__(self, service: Service) -> None:
+        self._service, config = service, service.config
+        self._server = server = grpc.aio.server(
+            interceptors=[_KeyCheck(config)] if config.api_key else [],
+            options=[
+                ("grpc.max_receive_message_length", config.max_request_bytes),
+                ("grpc.so_reuseport", 0),  # A second server on the port would get half the calls.
+                ("grpc.keepalive_time_ms", 60_000),  # Notice clients that vanish.
+                ("grpc.keepalive_permit_without_calls", 1),
+                ("grpc.http2.max_ping_strikes", 0),  # Gateways ping often.
+            ],
+        )
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        inference_pb2_grpc.add_InferenceServicer_to_server(Inference(service), server)
+        vllm_engine_pb2_grpc.add_VllmEngineServicer_to_server(VllmEngine(service), server)
+        reflection.enable_server_reflection(
+            [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        )
+
+        # gRPC would not say why a port cannot be had.
+        with listen(
+            config.host, config.chosen_grpc_port, "--port" if config.grpc else "--grpc-port"
+        ) as probe:
+            host = probe.getsockname()[0]
+        address = join_address(host, config.chosen_grpc_port)
+        if config.ssl_certfile:
+            pair = (config.ssl_keyfile or config.ssl_certfile).read_bytes(), config.ssl_certfile.read_bytes()
+            roots = config.ssl_ca_certs.read_bytes() if config.ssl_ca_certs else None
+            port = server.add_secure_port(
+                address, grpc.ssl_server_credentials([pair], roots, config.ssl_cert_reqs == 2)
+            )
+        else:
+            port = server.add_insecure_port(address)
+        self.url = f"{'grpcs' if config.ssl_certfile else 'grpc'}://{join_address(host, port)}"
+
+    async def start(self) -> None:
+        await self.report_health()
+        await self._server.start()
+
+    async def report_health(self) -> None:
+        states = health_pb2.HealthCheckResponse
+        for name in ("", *_SERVICES):
+            await self._health.set(name, states.NOT_SERVING if self._service.trouble else states.SERVING)
+
+    async def stop(self, grace: float) -> None:
+        await self._server.stop(grace)

@@ -1,0 +1,241 @@
+"""`vllm.grpc.engine.VllmEngine`, through which the SMG gateway drives a node. It deals in token ids."""
+
+from __future__ import annotations
+
+import datetime
+import hashlib
+import io
+import json
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import grpc
+from smg_grpc_proto import vllm_engine_pb2 as pb
+from smg_grpc_proto.generated import common_pb2
+
+import specjax
+from specjax.outputs import Delta, Logprobs
+from specjax_kernels import PAGE_SIZE
+from specjax_serving.errors import Invalid, NotFound, unsupported
+from specjax_serving.generation import Generation, likeliest
+from specjax_serving.grpc_api.calls import Context, rpc, write
+from specjax_serving.model import Order, Prompt
+from specjax_serving.service import Service
+
+_UNDERSTOOD = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
+_NO_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
+_ADVERTISED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
+_TOKENIZER_FILES = (
+    "tokenizer*",
+    "*config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template*",
+    "vocab.json",
+    "merges.txt",
+)
+_PIECE = 64 << 10
+
+
+class VllmEngine:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._names: dict[Generation, str] = {}
+
+    @rpc
+    async def Generate(self, request: Any, context: Context) -> None:
+        async with self._service.generate(_order(request)) as generation:
+            self._names[generation], begun = request.request_id, set()
+            try:
+                async for delta in generation:
+                    if request.stream:
+                        chunk = _fields(generation, delta, with_prompt=delta.index not in begun)
+                        begun.add(delta.index)
+                        await write(
+                            self._service,
+                            context,
+                            pb.GenerateResponse(chunk={"token_ids": delta.token_ids, **chunk}),
+                        )
+                    if delta.completion:
+                        await write(self._service, context, _complete(generation, delta, not request.stream))
+            finally:
+                del self._names[generation]
+
+    @rpc
+    async def Abort(self, request: Any, context: Context) -> Any:
+        names = set(request.request_ids) - {""}
+        for generation, name in self._names.items():
+            if name in names:
+                generation.abort()
+        return pb.AbortResponse()
+
+    @rpc
+    async def HealthCheck(self, request: Any, context: Context) -> Any:
+        trouble = self._service.trouble
+        return pb.HealthCheckResponse(healthy=trouble is None, message=trouble or "Ready.")
+
+    @rpc
+    async def FlushCache(self, request: Any, context: Context) -> Any:
+        engine = self._service.model.engine
+        self._service.worker.call(engine.reset_prefix_cache)  # It comes before any later request.
+        return common_pb2.FlushCacheResponse(success=True)
+
+    @rpc
+    async def GetModelInfo(self, request: Any, context: Context) -> Any:
+        model = self._service.model
+        parts, config = model.parts, model.parts.files.config
+        return pb.GetModelInfoResponse(
+            model_path=parts.config.model,
+            tokenizer_path=parts.config.model,
+            served_model_name=model.names[0],
+            is_generation=True,
+            max_context_length=model.max_len,
+            max_req_input_len=model.max_len - 1,
+            vocab_size=parts.layout.vocab_size,
+            model_type=config.get("model_type"),
+            architectures=config.get("architectures"),
+            eos_token_ids=sorted(parts.eos_token_ids),
+            default_sampling_params_json=json.dumps(
+                {k: v for k, v in model.defaults.items() if k in _ADVERTISED}
+            ),
+            **{
+                name: config[name]
+                for name in ("pad_token_id", "bos_token_id")
+                if isinstance(config.get(name), int)
+            },
+        )
+
+    @rpc
+    async def GetServerInfo(self, request: Any, context: Context) -> Any:
+        layout = self._service.model.parts.layout
+        load = self._service.worker.load
+        return pb.GetServerInfoResponse(
+            server_type="vllm-grpc",
+            active_requests=load.running + load.waiting,
+            uptime_seconds=time.time() - self._service.started,
+            data_parallel_size=1,
+            block_size=PAGE_SIZE,
+            max_num_seqs=layout.num_slots,
+        )
+
+    @rpc
+    async def GetLoads(self, request: Any, context: Context) -> Any:
+        slots = self._service.model.parts.layout.num_slots
+        load = self._service.worker.load
+        report = pb.SchedulerLoad(
+            num_running_reqs=load.running,
+            num_waiting_reqs=load.waiting,
+            num_total_reqs=load.running + load.waiting,
+            num_used_tokens=load.used_pages * PAGE_SIZE,
+            max_total_num_tokens=load.pages * PAGE_SIZE,
+            token_usage=load.used_pages / load.pages,
+            max_running_requests=slots,
+        )
+        now = datetime.datetime.now(datetime.UTC).isoformat()
+        return pb.GetLoadsResponse(
+            timestamp=now, version=specjax.__version__, dp_rank_count=1, loads=[report]
+        )
+
+    @rpc
+    async def GetTokenizer(self, request: Any, context: Context) -> None:
+        parts = self._service.model.parts
+        if parts.tokenizer is None:
+            raise NotFound("This model has no tokenizer.")
+        archive = await self._service.off_loop(_zip_tokenizer, parts.files.folder)
+        for start in range(0, len(archive), _PIECE):
+            digest = hashlib.sha256(archive).hexdigest() if start + _PIECE >= len(archive) else None
+            piece = common_pb2.GetTokenizerChunk(data=archive[start : start + _PIECE], sha256=digest)
+            await write(self._service, context, piece)
+
+    def __getattr__(self, name: str) -> Any:
+        """Embeddings, profiles and KV events, and whatever a later release of the protocol adds."""
+
+        async def refuse(request: Any, context: Context) -> None:
+            await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"specjax does not support {name}.")
+
+        return refuse
+
+
+def _zip_tokenizer(folder: Path) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for path in sorted(
+            {path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
+        ):
+            archive.write(path, path.name)
+    return buffer.getvalue()
+
+
+def _order(request: Any) -> Order:
+    """A number that is left at zero is not listed, and so gets its default."""
+    for field, _ in request.ListFields():
+        if field.name not in _UNDERSTOOD:
+            raise unsupported(field.name)
+    if constraint := request.sampling_params.WhichOneof("constraint"):
+        raise unsupported(constraint)
+    if request.data_parallel_rank:
+        raise Invalid("data_parallel_rank must be 0: this server has one replica.", "data_parallel_rank")
+    given = {
+        field.name: value
+        for field, value in request.sampling_params.ListFields()
+        if field.name not in _NO_EFFECT
+    }
+    keep_last = given.pop("truncate_prompt_tokens", None)
+    if request.HasField("tokenized"):
+        prompt = Prompt("tokenized", ids=request.tokenized.input_ids, keep_last=keep_last)
+    else:
+        prompt = Prompt("text", text=request.text, keep_last=keep_last)
+    return Order([prompt], {"skip_special_tokens": False, **given}, stream=request.stream, use_defaults=False)
+
+
+def _fields(generation: Generation, delta: Delta, with_prompt: bool) -> dict[str, Any]:
+    """Those that a chunk and a completion share."""
+    [request], params = generation.requests, generation.params
+    fields: dict[str, Any] = {
+        "index": delta.index,
+        "prompt_tokens": len(request.prompt),
+        "cached_tokens": request.num_cached_tokens,
+        "completion_tokens": len(delta.token_ids),
+    }
+    if delta.logprobs:
+        values = [
+            scores[token].logprob for token, scores in zip(delta.token_ids, delta.logprobs, strict=True)
+        ]
+        top = [_top(scores, params.logprobs) for scores in delta.logprobs] if params.logprobs else None
+        fields["output_logprobs"] = pb.OutputLogProbs(
+            token_ids=delta.token_ids, token_logprobs=values, top_logprobs=top
+        )
+    if with_prompt and params.prompt_logprobs is not None:
+        fields["input_logprobs"] = scored = pb.InputLogProbs()
+        for token, scores in zip(
+            request.prompt, request.prompt_logprobs, strict=False
+        ):  # An abort cuts it short.
+            scored.token_ids.append(token)
+            scored.token_logprobs.add(value=scores[token].logprob if scores else None)
+            if params.prompt_logprobs:
+                scored.top_logprobs.append(_top(scores or {}, params.prompt_logprobs))
+    return fields
+
+
+def _top(scores: Logprobs, count: int) -> Any:
+    best = likeliest(scores, count)
+    return pb.TopLogProbs(token_ids=[token for token, _ in best], values=[score.logprob for _, score in best])
+
+
+def _complete(generation: Generation, delta: Delta, with_prompt: bool) -> Any:
+    """In a stream it repeats only the last chunk, as vLLM's does: the gateway adds the chunks up."""
+    done = delta.completion
+    assert done is not None
+    matched = "matched_stop_str" if isinstance(done.stop_reason, str) else "matched_token_id"
+    return pb.GenerateResponse(
+        complete=pb.GenerateComplete(
+            output_ids=delta.token_ids,
+            finish_reason=done.finish_reason,
+            spec_accepted_tokens=done.stats.num_accepted_tokens,
+            spec_draft_tokens=done.stats.num_draft_tokens,
+            **{matched: done.stop_reason},
+            **_fields(generation, delta, with_prompt),
+        )
+    )

@@ -1,0 +1,165 @@
+"""The routes."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any, TypeVar
+
+import prometheus_client
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+import specjax
+from specjax.errors import InputError
+from specjax_serving.errors import Failure, Invalid, Stalled, TooLarge, Unavailable, as_failure
+from specjax_serving.http_api import bodies
+from specjax_serving.http_api.exchange import Exchange, error_response
+from specjax_serving.http_api.replies import ChatReply, TextReply
+from specjax_serving.model import parse_json
+from specjax_serving.service import Service
+from specjax_serving.settings import ServerConfig
+
+Body = TypeVar("Body", bound=bodies.Body)
+
+_OPEN = {"/health", "/ping", "/metrics"}
+_SMALL = 64 << 10  # Bytes that parse faster than another thread takes them.
+
+
+class _KeyCheck:
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        self._app, self._config = app, config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_open = scope["path"].removeprefix(self._config.root_path) in _OPEN
+        if is_open or self._config.admits(dict(scope["headers"]).get(b"authorization", b"")):
+            await self._app(scope, receive, send)
+        else:
+            await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(
+                scope, receive, send
+            )
+
+
+def build_app(service: Service) -> FastAPI:
+    config, app = service.config, FastAPI(openapi_url=None)
+    app.add_middleware(_KeyCheck, config=config)
+    if config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=config.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+
+    @app.exception_handler(Failure)
+    @app.exception_handler(InputError)
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(as_failure(error))
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        failure = Invalid(
+            f"{error.detail}: {request.method} {request.url.path}. Clients' base URL ends in /v1."
+        )
+        failure.http_status, failure.http_type = error.status_code, f"{error.detail.replace(' ', '')}Error"
+        return error_response(failure)
+
+    async def read(request: Request, kind: type[Body]) -> Body:
+        content = await _receive(request, config)
+        body = (
+            _parse(content, kind) if len(content) < _SMALL else await service.off_loop(_parse, content, kind)
+        )
+        service.model.check_name(body.model)
+        return body
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        body = await read(request, bodies.Chat)
+        return Exchange(service, body.order(service.model), ChatReply(service, body, request.headers))
+
+    @app.post("/v1/completions")
+    async def complete(request: Request) -> Response:
+        body = await read(request, bodies.Text)
+        return Exchange(service, body.order(service.model), TextReply(service, body, request.headers))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body, model = await read(request, bodies.Tokenize), service.model
+
+        def answer() -> Response:
+            tokens = list(model.encode(body.to_prompt()))
+            texts = [model.tokenizer.decode([token]) for token in tokens] if body.return_token_strs else None
+            return JSONResponse(
+                {"count": len(tokens), "max_model_len": model.max_len, "tokens": tokens, "token_strs": texts}
+            )
+
+        return await service.off_loop(answer)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body, model = await read(request, bodies.Detokenize), service.model
+        if len(body.tokens) > model.max_len:
+            raise Invalid(f"tokens may hold at most {model.max_len} ids, the model's context.", "tokens")
+        text = await service.off_loop(
+            lambda: model.tokenizer.decode(model.engine.token_ids("tokens", body.tokens))
+        )
+        return JSONResponse({"prompt": text})
+
+    def card(name: str) -> dict[str, Any]:
+        model = service.model
+        details = {"owned_by": "specjax", "root": model.parts.config.model, "max_model_len": model.max_len}
+        return {"id": name, "object": "model", "created": int(service.started), **details}
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [card(name) for name in service.model.names]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        service.model.check_name(name or "/")
+        return JSONResponse(card(name))
+
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.api_route("/ping", methods=["GET", "POST"])
+    async def health() -> Response:
+        if service.trouble:
+            raise Unavailable(service.trouble)
+        return Response()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JSONResponse({"version": specjax.__version__})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = await service.off_loop(prometheus_client.generate_latest, service.metrics.registry)
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    return app
+
+
+async def _receive(request: Request, config: ServerConfig) -> bytes:
+    content, declared = bytearray(), int(request.headers.get("content-length", 0))
+    too_large = TooLarge(
+        f"The body is over the limit of {config.max_request_bytes} bytes (--max-request-bytes)."
+    )
+    if declared > config.max_request_bytes:
+        raise too_large
+    try:
+        async with asyncio.timeout(config.stall_timeout):
+            async for piece in request.stream():
+                content += piece
+                if len(content) > config.max_request_bytes:
+                    raise too_large
+    except (TimeoutError, ClientDisconnect):
+        raise Stalled(f"The body did not arrive within {config.stall_timeout:g} s.") from None
+    return bytes(content)
+
+
+def _parse(content: bytes, kind: type[Body]) -> Body:
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        raise Invalid(f"The body is not valid UTF-8 at byte {error.start}. Send it as UTF-8.") from None
+    return kind.read(parse_json(text, "The body"))

@@ -1,0 +1,184 @@
+"""Request bodies. Unknown fields are ignored; known ones that cannot be honoured are refused."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from specjax.config import MAX_LOGPROBS, SamplingParams
+from specjax.config.base import as_input_error
+from specjax_serving.errors import Invalid, unsupported
+from specjax_serving.model import Model, Order, Prompt
+from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
+
+_LACKING = """
+    allowed_token_ids audio bad_words cache_salt chat_template documents ec_transfer_params functions
+    guided_choice guided_grammar guided_json guided_regex kv_transfer_params logits_processors
+    logprob_token_ids lora_request mm_payload priority prompt_embeds repetition_detection
+    return_tokens_as_token_ids structural_tag structured_outputs suffix tools use_beam_search
+    web_search_options
+"""
+# Each with the values that ask for nothing.
+_REFUSED: dict[str, list[Any]] = {
+    **{name: [False, "", [], {}] for name in _LACKING.split()},
+    "best_of": [1],
+    "function_call": ["none", "auto"],
+    "guided_json": [],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+    "thinking_token_budget": [-1],
+    "tool_choice": ["none", "auto"],
+    "truncation_side": ["left"],
+}
+_Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+_Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow")
+    refused: ClassVar[dict[str, list[Any]]] = _REFUSED
+
+    model: str | None = None
+
+    @classmethod
+    def read(cls, fields: dict[str, Any]) -> Self:
+        """null stands for a field's default."""
+        known = fields.keys() & {*cls.model_fields, *cls.refused, *SamplingParams.model_fields}
+        given = {name: fields[name] for name in sorted(known) if fields[name] is not None}
+        for name, harmless in cls.refused.items():
+            if name in given and given[name] not in harmless:
+                raise unsupported(name)
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise as_input_error(error) from None
+
+
+class Conversing(Body):
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    reasoning_effort: str | None = None
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: int | None = None
+
+    def conversation(self, messages: list[dict[str, Any]]) -> Prompt:
+        for message in messages:
+            content = message.get("content")
+            for part in content if isinstance(content, list) else []:
+                if isinstance(part, dict) and (kind := part.get("type", "text")) != "text":
+                    raise Invalid(f"specjax takes only text in messages, not {kind!r:.40}.", "messages")
+        named = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
+        return Prompt(
+            "messages",
+            messages=messages,
+            template_options=self.model_dump(include=named, exclude_none=True) | self.chat_template_kwargs,
+            add_special_tokens=self.add_special_tokens,
+            keep_last=self.truncate_prompt_tokens,
+        )
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Generating(Body):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    request_id: str | None = None
+
+    def _order(self, model: Model, prompts: list[Prompt], **own: Any) -> Order:
+        """`own` has the sampling fields that this route spells in its own way."""
+        sampling = {k: v for k, v in (self.model_extra or {}).items() if k in SamplingParams.model_fields}
+        sampling |= {name: value for name, value in own.items() if value is not None}
+        if (most := sampling.get("max_tokens", 0)) > model.max_len:
+            raise Invalid(
+                f"max_tokens={most} exceeds the model's context of {model.max_len}. Lower it.", "max_tokens"
+            )
+        return Order(prompts, sampling, self.model, self.stream)
+
+
+class Chat(Generating, Conversing):
+    refused: ClassVar[dict[str, list[Any]]] = _REFUSED | {"echo": [False]}
+
+    messages: _Messages
+    max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: _Count = 0
+
+    def order(self, model: Model) -> Order:
+        if self.top_logprobs and not self.logprobs:
+            raise Invalid('top_logprobs needs "logprobs": true.', "top_logprobs")
+        return self._order(
+            model,
+            [self.conversation(self.messages)],
+            max_tokens=self.max_completion_tokens or self.max_tokens,
+            logprobs=self.top_logprobs if self.logprobs else None,
+        )
+
+
+class Text(Generating):
+    prompt: Any
+    max_tokens: int | None = None
+    echo: bool = False
+    logprobs: _Count | None = None
+    prompt_logprobs: _Count | None = None
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        """Evaluation harnesses score a text this way."""
+        return self.echo and self.max_tokens == 0
+
+    @property
+    def prompts(self) -> list[Any]:
+        several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
+        return self.prompt if several else [self.prompt]
+
+    def order(self, model: Model) -> Order:
+        if len(self.prompts) > MAX_SAMPLES:
+            raise Invalid(f"prompt may list at most {MAX_SAMPLES} prompts. Split the request.", "prompt")
+        if not all(isinstance(prompt, str | list) for prompt in self.prompts):
+            raise Invalid("prompt must be text, token ids, or a list of either.", "prompt")
+        prompts = [
+            Prompt(
+                "prompt",
+                text=prompt if isinstance(prompt, str) else None,
+                ids=prompt if isinstance(prompt, list) else None,
+                add_special_tokens=self.add_special_tokens,
+                keep_last=self.truncate_prompt_tokens,
+            )
+            for prompt in self.prompts
+        ]
+        scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
+        return self._order(
+            model,
+            prompts,
+            max_tokens=min(16, model.max_len)
+            if self.max_tokens is None
+            else self.max_tokens + self.only_echoes,
+            logprobs=self.logprobs,
+            prompt_logprobs=max((count for count in scored if count is not None), default=None),
+        )
+
+
+class Tokenize(Conversing):
+    prompt: str | None = None
+    messages: _Messages | None = None
+    return_token_strs: bool = False
+
+    def to_prompt(self) -> Prompt:
+        if self.messages is not None:
+            return self.conversation(self.messages)
+        if self.prompt is None:
+            raise Invalid("prompt is missing. Give it, or messages.", "prompt")
+        return Prompt("prompt", text=self.prompt, add_special_tokens=self.add_special_tokens)
+
+
+class Detokenize(Body):
+    tokens: list[Any]

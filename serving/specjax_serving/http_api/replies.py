@@ -1,0 +1,186 @@
+"""Replies in OpenAI's shapes, with vLLM's additions."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import time
+import uuid
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats
+from specjax_serving.generation import Generation, likeliest
+from specjax_serving.http_api import bodies
+from specjax_serving.service import Service
+
+Json = dict[str, Any]
+
+
+class Reply:
+    prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, service: Service, body: bodies.Generating, headers: Mapping[str, str]) -> None:
+        self._model, self._body = service.model, body
+        name = (headers.get("x-request-id") or body.request_id or uuid.uuid4().hex)[:128]
+        self._head = {
+            "id": f"{self.prefix}-{name}",
+            "created": int(time.time()),
+            "model": body.model or self._model.names[0],
+        }
+        forced, asked = service.config.enable_force_include_usage, body.stream_options
+        self._final_usage = forced or asked.include_usage
+        self._running_usage = forced or (asked.include_usage and asked.continuous_usage_stats)
+        self._begun: set[int] = set()
+
+    def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
+        choices = [self._choice(generation, delta, first=True) for delta in deltas]
+        return {**self._head, "object": self.whole_kind, "choices": choices, **self._figures(generation)}
+
+    def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
+        first = delta.index not in self._begun
+        self._begun.add(delta.index)
+        choices = self._opening(delta) if first else []
+        choices.append(self._choice(generation, delta, first))
+        head = {**self._head, "object": self.chunk_kind}
+        usage = {"usage": self._usage(generation)} if self._running_usage else {}
+        chunks = [{**head, "choices": [choice], **usage} for choice in choices]
+        if generation.finished and self._final_usage:
+            chunks.append({**head, "choices": [], **self._figures(generation)})
+        return chunks
+
+    def _opening(self, delta: Delta) -> list[Json]:
+        return []
+
+    def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
+        stop_reason = delta.completion and delta.completion.stop_reason
+        choice: Json = {
+            "index": delta.index,
+            "finish_reason": delta.finish_reason,
+            "stop_reason": stop_reason,
+        }
+        request = generation.request_of(delta.index)
+        if self._body.return_token_ids:
+            choice |= {"token_ids": delta.token_ids, "prompt_token_ids": request.prompt if first else None}
+        if first and getattr(self._body, "prompt_logprobs", None) is not None:
+            choice["prompt_logprobs"] = [
+                scores and {token: dataclasses.asdict(score) for token, score in scores.items()}
+                for scores in request.prompt_logprobs
+            ]
+        return choice
+
+    def _usage(self, generation: Generation) -> Json:
+        prompt, output = generation.prompt_tokens, self._output_tokens(generation)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": {"cached_tokens": generation.cached_tokens},
+        }
+
+    def _output_tokens(self, generation: Generation) -> int:
+        return generation.output_tokens
+
+    def _figures(self, generation: Generation) -> Json:
+        drafts = self._model.parts.layout.depth > 0
+        metrics = {"metrics": {"speculative_decoding": _speculation(generation.stats)}} if drafts else {}
+        return {"usage": self._usage(generation), **metrics}
+
+
+class ChatReply(Reply):
+    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
+        reply = super().whole(generation, deltas)
+        for choice in reply["choices"]:  # A chat has one prompt, so what concerns it stands at the top.
+            reply |= {
+                name: choice.pop(name) for name in ("prompt_token_ids", "prompt_logprobs") if name in choice
+            }
+        return reply
+
+    def _opening(self, delta: Delta) -> list[Json]:
+        return [{"index": delta.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
+
+    def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
+        choice, top = super()._choice(generation, delta, first), generation.params.logprobs or 0
+        if self._body.stream:
+            choice["delta"] = {"content": delta.text}
+        else:
+            choice["message"] = {"role": "assistant", "content": delta.text}
+
+        def entry(token: int, score: Logprob) -> Json:
+            text = _name(token, score)
+            return {"token": text, "logprob": _finite(score), "bytes": list(text.encode())}
+
+        content = [
+            {**entry(token, scores[token]), "top_logprobs": [entry(*pair) for pair in likeliest(scores, top)]}
+            for token, scores in zip(delta.token_ids, delta.logprobs or [], strict=False)
+        ]
+        return choice | {"logprobs": None if delta.logprobs is None else {"content": content}}
+
+
+class TextReply(Reply):
+    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    _body: bodies.Text
+
+    def __init__(self, service: Service, body: bodies.Text, headers: Mapping[str, str]) -> None:
+        super().__init__(service, body, headers)
+        self._offsets: Counter[int] = Counter()
+
+    def _output_tokens(self, generation: Generation) -> int:
+        return 0 if self._body.only_echoes else generation.output_tokens
+
+    def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
+        body, request, tokenizer = self._body, generation.request_of(delta.index), self._model.parts.tokenizer
+        if body.only_echoes:
+            delta = dataclasses.replace(delta, text="", token_ids=[], logprobs=[])
+        text = delta.text
+        scored: list[tuple[int, Logprobs | None]] = list(
+            zip(delta.token_ids, delta.logprobs or [], strict=False)
+        )
+        if body.echo and first:
+            given = body.prompts[delta.index // generation.params.n]
+            as_given = isinstance(given, str) and body.truncate_prompt_tokens is None
+            text = (given if as_given else tokenizer.decode(request.prompt) if tokenizer else "") + text
+            scored = [*zip(request.prompt, request.prompt_logprobs, strict=False), *scored]
+        logprobs = None if body.logprobs is None else self._logprobs(delta.index, scored)
+        return super()._choice(generation, delta, first) | {"text": text, "logprobs": logprobs}
+
+    def _logprobs(self, index: int, scored: list[tuple[int, Logprobs | None]]) -> Json:
+        tokenizer = self._model.parts.tokenizer
+        names = [tokenizer.decode([token]) if tokenizer else f"token_id:{token}" for token, _ in scored]
+        *offsets, self._offsets[index] = itertools.accumulate(map(len, names), initial=self._offsets[index])
+        return {
+            "tokens": names,
+            "text_offset": offsets,
+            "token_logprobs": [scores and _finite(scores[token]) for token, scores in scored],
+            "top_logprobs": [  # Reversed, so that of tokens with one name the actual one stays, or the best.
+                scores and {_name(token, score): _finite(score) for token, score in reversed(scores.items())}
+                for _, scores in scored
+            ],
+        }
+
+
+def _name(token: int, score: Logprob) -> str:
+    return f"token_id:{token}" if score.decoded_token is None else score.decoded_token
+
+
+def _finite(score: Logprob) -> float:
+    return max(score.logprob, -9999.0)
+
+
+def _speculation(stats: SpeculationStats) -> Json:
+    reached = [stats.num_drafts, *stats.num_accepted_tokens_per_pos, 0]
+    return {
+        "mean_acceptance_length": stats.mean_accepted_length,
+        "draft_acceptance_rate": stats.num_accepted_tokens / max(stats.num_draft_tokens, 1),
+        "acceptance_histogram": [here - beyond for here, beyond in itertools.pairwise(reached)],
+        "num_spec_steps": stats.num_drafts,
+        "num_spec_tokens": len(stats.num_accepted_tokens_per_pos),
+        "num_draft_tokens": stats.num_draft_tokens,
+        "num_verified_draft_tokens": stats.num_draft_tokens,
+        "num_accepted_draft_tokens": stats.num_accepted_tokens,
+    }

@@ -1,0 +1,119 @@
+"""A server's life: listen, load, serve, drain."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, NoReturn
+
+from specjax.config import EngineConfig
+from specjax_serving.errors import Unavailable, log
+from specjax_serving.grpc_api.listener import GrpcListener
+from specjax_serving.http_api.listener import HttpListener
+from specjax_serving.metrics import describe_interval
+from specjax_serving.model import Model
+from specjax_serving.service import Service
+from specjax_serving.settings import ServerConfig
+
+_FAREWELL = 2.0  # Seconds for the last replies to leave.
+
+
+def serve(engine_config: EngineConfig, config: ServerConfig) -> NoReturn:
+    """Exit with 0 after a signal, and with 1 after a fault."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    for name, level in (("specjax", "INFO"), ("uvicorn.access", "INFO"), ("uvicorn.error", "WARNING")):
+        logger = logging.getLogger(name)
+        logger.handlers, logger.propagate = [handler], False
+        logger.setLevel(level)
+    sys.setswitchinterval(0.001)  # The engine's thread needs the interpreter briefly, but at once.
+    status = asyncio.run(_live(engine_config, config))
+    logging.shutdown()
+    os._exit(status)  # Python would wait for a compiler that is still busy, or a device that hangs.
+
+
+async def _live(engine_config: EngineConfig, config: ServerConfig) -> int:
+    service, signals = Service(config), asyncio.Semaphore(0)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, signals.release)
+    http = None if config.grpc else HttpListener(service)
+    grpc = GrpcListener(service)
+    listeners = [listener for listener in (http, grpc) if listener]
+    for listener in listeners:
+        await listener.start()
+    urls = " and ".join(listener.url for listener in listeners)
+    log.info("Listening on %s. Loading %s.", urls, engine_config.model)
+    if not config.api_key and not config.host.startswith(("127.", "::1", "localhost")):
+        log.warning("Anyone who reaches %s can use this server. Set --api-key to prevent that.", config.host)
+
+    stop, fault = asyncio.create_task(signals.acquire()), asyncio.create_task(service.faulted.wait())
+    loading: asyncio.Future[Any] = asyncio.wrap_future(_load(engine_config, config))
+    try:
+        await asyncio.wait([loading, stop], return_when=asyncio.FIRST_COMPLETED)
+        if stop.done():
+            return 0
+        service.start(loading.result())
+        gc.freeze()  # A full collection over what has been imported would stop every stream for a while.
+        await grpc.report_health()
+        metrics = service.metrics
+        compiled = metrics.executables - metrics.executables_from_cache
+        log.info("Ready on %s. Compiled %d of %d programs.", urls, compiled, metrics.executables)
+        watch = asyncio.create_task(_watch(service))
+        await asyncio.wait([stop, fault], return_when=asyncio.FIRST_COMPLETED)
+        service.trouble = service.trouble or "The server is shutting down."
+        await grpc.report_health()
+        if not fault.done():
+            await _drain(service, signals)
+        watch.cancel()
+        return int(service.faulted.is_set())
+    finally:
+        await asyncio.gather(*(listener.stop(_FAREWELL) for listener in listeners))
+
+
+def _load(engine_config: EngineConfig, config: ServerConfig) -> Future[Model]:
+    """On a thread that nobody waits for at exit."""
+    result: Future[Model] = Future()
+
+    def load() -> None:
+        try:
+            result.set_result(Model(engine_config, config))
+        except BaseException as error:
+            result.set_exception(error)
+
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=load, name="specjax-load", daemon=True).start()
+    return result
+
+
+async def _watch(service: Service) -> None:
+    config, before = service.config, service.metrics.snapshot()
+    while True:
+        await asyncio.sleep(min(1, config.log_stats_interval))
+        if service.worker.seconds_in_step > config.engine_timeout:
+            service.fault(
+                f"A step of the engine has run for more than --engine-timeout, {config.engine_timeout:g} s."
+            )
+        if not config.disable_log_stats and time.monotonic() >= before.time + config.log_stats_interval:
+            now = service.metrics.snapshot()
+            if line := describe_interval(before, now):
+                log.info("%s", line)
+            before = now
+
+
+async def _drain(service: Service, signals: asyncio.Semaphore) -> None:
+    """Let the open requests end, until the time is up or a second signal comes."""
+    seconds = service.config.shutdown_timeout
+    log.info("Draining, for at most %g s.", seconds)
+    deadline = time.monotonic() + seconds
+    while (
+        not service.idle and signals.locked() and not service.faulted.is_set() and time.monotonic() < deadline
+    ):
+        await asyncio.sleep(0.05)
+    service.fail_all(Unavailable("The server shut down before this request ended. Send it again."))

@@ -1,0 +1,130 @@
+"""What both protocols call: admission, the engine's thread, and health."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+from specjax.engine import Worker
+from specjax.outputs import Delta
+from specjax_serving.errors import Failure, Invalid, Unavailable, log
+from specjax_serving.generation import Generation
+from specjax_serving.metrics import Metrics
+from specjax_serving.model import Model, Order
+from specjax_serving.settings import ServerConfig
+
+Result = TypeVar("Result")
+
+
+class Service:
+    """It answers from the start, and is unavailable until it has been given a model."""
+
+    worker: Worker
+
+    def __init__(self, config: ServerConfig) -> None:
+        self.config, self.metrics, self.started = config, Metrics(), time.time()
+        self.trouble: str | None = "The server is loading its model."  # Why it takes no requests.
+        self.faulted = asyncio.Event()
+        self._model: Model | None = None
+        self._loop = asyncio.get_running_loop()
+        self._pool = ThreadPoolExecutor(4, "specjax-text")
+        self._open: set[Generation] = set()
+        self._held = 0  # Their samples.
+        self._outbox: deque[tuple[Generation, Delta]] = deque()  # From the engine's thread.
+
+    @property
+    def model(self) -> Model:
+        if self._model is None:
+            raise Unavailable(f"{self.trouble} Try again shortly.")
+        return self._model
+
+    @property
+    def idle(self) -> bool:
+        return not self._open
+
+    def start(self, model: Model) -> None:
+        self._model = model
+        self.worker = Worker(model.engine, self._after_step, self._on_fault)
+        self._capacity = self.config.max_num_queued_reqs or max(1024, 4 * model.parts.layout.num_slots)
+        self.metrics.watch(model.names[0], self.worker)
+        self.trouble = None
+
+    async def off_loop(self, work: Callable[..., Result], *args: Any) -> Result:
+        """For work that grows with a request, and would hold up the other streams."""
+        return await self._loop.run_in_executor(self._pool, work, *args)
+
+    @asynccontextmanager
+    async def generate(self, order: Order) -> AsyncIterator[Generation]:
+        """Leaving the block, for any reason, frees what the order holds in the engine."""
+        generation = self._admit(order)
+
+        def listener(prompt: int) -> Callable[[Delta], None]:
+            first = prompt * generation.params.n
+            return lambda delta: self._outbox.append(
+                (generation, dataclasses.replace(delta, index=first + delta.index, draft_spans=[]))
+            )
+
+        try:
+            generation.requests = await self.off_loop(self.model.prepare, order, generation.params, listener)
+            generation.check()
+            generation.on_abort = self.worker.abort
+            for request in generation.requests:
+                self.worker.submit(request)
+            yield generation
+        finally:
+            generation.abort()
+            self._open.remove(generation)
+            self._held -= generation.size
+
+    def fail_all(self, failure: Failure) -> None:
+        for generation in self._open:
+            generation.fail(failure)
+
+    def fault(self, description: str, error: BaseException | None = None) -> None:
+        if not self.faulted.is_set():
+            log.error("%s", description, exc_info=error)
+            self.trouble = "The engine has failed, and the server is stopping."
+            self.fail_all(Failure(self.trouble))
+            self.faulted.set()
+
+    def _admit(self, order: Order) -> Generation:
+        if self.trouble:
+            raise Unavailable(f"{self.trouble} Try again shortly.")
+        self.model.check_name(order.model)
+        generation = Generation(self.model.sampling_params(order), len(order.prompts), order.stream)
+        if generation.size > self._capacity:
+            raise Invalid(
+                f"This server holds at most {self._capacity} samples. Lower n, or split the prompts.", "n"
+            )
+        if self._held + generation.size > self._capacity:
+            self.metrics.refusals.inc()
+            raise Unavailable(f"The queue is full, with {self._held} requests. Try again shortly.")
+        self._open.add(generation)
+        self._held += generation.size
+        return generation
+
+    def _after_step(self) -> None:
+        if self._outbox:
+            self._from_engine(self._deliver)
+
+    def _on_fault(self, error: BaseException) -> None:
+        self._from_engine(self.fault, "The engine failed.", error)
+
+    def _from_engine(self, callback: Callable[..., None], *args: Any) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(callback, *args)
+
+    def _deliver(self) -> None:
+        now = time.monotonic()
+        for _ in range(len(self._outbox)):
+            generation, delta = self._outbox.popleft()
+            if delta.finish_reason == "abort" and not generation.aborted:
+                continue  # The engine is failing, and will say so next.
+            self.metrics.record(generation, delta, now)
+            generation.put(delta)

@@ -1,0 +1,194 @@
+"""Rewriting a `vllm serve` launch line into the flags that `specjax serve` declares."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specjax.config.base import log
+from specjax.config.speculative import read_loose_json
+from specjax.errors import InputError
+
+
+def _any_of(words: str) -> re.Pattern[str]:
+    return re.compile("(no-)?(" + "|".join(words.replace("*", ".+").split()) + ")")
+
+
+_SHORT = {
+    "-sc": "speculative-config",
+    "-q": "quantization",
+    "-tp": "tensor-parallel-size",
+    "-dp": "data-parallel-size",
+    "-pp": "pipeline-parallel-size",
+    "-ep": "enable-expert-parallel",
+    "-cc": "compilation-config",
+    "-ac": "attention-config",
+    "--device-memory-utilization": "gpu-memory-utilization",
+}
+# vLLM's flags that tune its own machinery, or ask for what specjax always does. First those without a value.
+_IDLE_SWITCHES = _any_of("""
+    aggregate-engine-logging allow-credentials allow-deprecated-quantization async-scheduling
+    cudagraph-metrics disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce
+    disable-fastapi-docs disable-hybrid-kv-cache-manager disable-log-requests disable-mm-preprocessor-cache
+    disable-sliding-window enable-auto-tool-choice enable-chunked-prefill enable-dbo enable-eplb
+    enable-expert-parallel enable-extensible-kv-cache enable-flashinfer-autotune enable-log-*
+    enable-mfu-metrics enable-offline-docs enable-per-request-metrics enable-prompt-tokens-details
+    enable-request-id-headers enable-server-load-tracking enable-sleep-mode enable-ssl-refresh
+    enable-tokenizer-info-endpoint enforce-eager exclude-tools-when-tool-choice-none kv-cache-metrics
+    kv-sharing-fast-prefill language-model-only log-error-stack numa-bind skip-mm-profiling
+    trust-remote-code use-tqdm-on-load
+""")
+_IDLE_OPTIONS = _any_of("""
+    *-backend additional-config allowed-headers allowed-local-media-path allowed-media-domains
+    allowed-methods api-server-count attention-config block-size chat-template-content-format code-revision
+    collect-detailed-traces compilation-config config-format cudagraph-capture-sizes
+    disable-access-log-for-endpoints download-dir h11-* kernel-config limit-mm-per-prompt load-format
+    log-config-file log-level long-prefill-token-threshold mamba-* max-cudagraph-capture-size max-log-len
+    max-parallel-loading-workers max-seq-len-to-capture media-io-kwargs mm-* model-impl
+    model-loader-extra-config optimization-level otlp-traces-endpoint per-request-spec-decode-metrics
+    performance-mode prefix-caching-hash-algo profiler-config reasoning-config reasoning-parser
+    safetensors-* scheduling-policy stream-interval structured-outputs-config swap-space tokenizer-mode
+    tool-call-parser uvicorn-log-level
+""")
+# Those that change what is served, or to whom. Some have a value that changes nothing.
+_LACKING = _any_of("""
+    convert cpu-offload-gb data-parallel-address data-parallel-rank data-parallel-size-local
+    decode-context-parallel-size enable-lora enable-prompt-embeds headless hf-overrides hf-token
+    kv-cache-dtype kv-events-config kv-transfer-config logits-processors logprobs-mode lora-* max-lora*
+    max-num-queued-tokens middleware nnodes pipeline-parallel-size response-role return-tokens-as-token-ids
+    rope-scaling runner skip-tokenizer-init ssl-ciphers tokenizer tokenizer-revision
+    trust-request-chat-template uds
+""")
+_NEUTRAL = {
+    "convert": ("auto", "none"),
+    "cpu-offload-gb": ("0",),
+    "decode-context-parallel-size": ("1",),
+    "kv-cache-dtype": ("auto",),
+    "logprobs-mode": ("raw_logprobs",),
+    "nnodes": ("1",),
+    "pipeline-parallel-size": ("1",),
+    "response-role": ("assistant",),
+    "runner": ("auto", "generate"),
+}
+_ADVICE = {"hf-token": " Set HF_TOKEN instead."}
+_PARSERS = {"enable-auto-tool-choice", "reasoning-parser", "tool-call-parser"}
+_LISTS = {"api-key", "served-model-name", "cudagraph-capture-sizes", "allowed-media-domains"}
+_COUNTS = {"max-model-len", "max-num-batched-tokens", "kv-cache-memory-bytes", "max-request-bytes"}
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+Entry = tuple[str, list[str]]  # A flag without its dashes, and its values. The model's is "model".
+
+
+def translate(args: list[str], switches: Collection[str]) -> list[str]:
+    """`switches` are the command's own flags that take no value."""
+    given = _split(args, switches)
+    named = {name.removeprefix("no-") for name, _ in given}
+    filed = [entry for name, values in given if name == "config" for entry in _read_file(values)]
+    entries = [entry for entry in filed if entry[0].removeprefix("no-") not in named] + given
+    result: list[str] = []
+    for name, values in _join_dotted(entries):
+        if name == "config" or (name == "max-model-len" and values in (["-1"], ["auto"])):
+            continue
+        if name in _PARSERS:
+            log.warning(
+                "--%s has no effect: replies are not parsed, and requests with tools are refused.", name
+            )
+        elif _IDLE_SWITCHES.fullmatch(name) or _IDLE_OPTIONS.fullmatch(name):
+            log.warning("--%s has no effect in specjax.", name)
+        elif _LACKING.fullmatch(name):
+            if not name.startswith("no-") and not (values and values[0] in _NEUTRAL.get(name, ())):
+                raise InputError(
+                    f"specjax does not support --{name}.{_ADVICE.get(name, ' Remove that flag.')}"
+                )
+        elif name == "model":
+            result += values
+        elif not values and name not in switches and name in _LISTS:
+            raise InputError(f"--{name} needs a value.")
+        else:
+            result += [f"--{name}={_count(value) if name in _COUNTS else value}" for value in values] or [
+                f"--{name}"
+            ]
+    return result
+
+
+def _is_flag(word: str) -> bool:
+    return bool(re.match(r"--?[A-Za-z]", word))
+
+
+def _split(args: list[str], switches: Collection[str]) -> list[Entry]:
+    entries: list[Entry] = []
+    words = args[::-1]
+    while words:
+        word = words.pop()
+        if not _is_flag(word):
+            entries.append(("model", [word]))
+            continue
+        flag, equals, value = re.sub(r"^-O=?(?=\d)", "--optimization-level=", word).partition("=")
+        base, dot, key = flag.partition(".")
+        base = base.replace("_", "-")
+        name = {**_SHORT, "-h": "help"}.get(base, base.lstrip("-")) + dot + key
+        values = [value] if equals else []
+        if not equals and name not in switches and not _IDLE_SWITCHES.fullmatch(name):
+            while words and not _is_flag(words[-1]):
+                values.append(words.pop())
+                # Before the model is known, a second word is taken for the model.
+                if name not in _LISTS or all(known != "model" for known, _ in entries):
+                    break
+        entries.append((name, values))
+    return entries
+
+
+def _read_file(values: list[str]) -> list[Entry]:
+    if not values:
+        raise InputError("--config needs a YAML file.")
+    try:
+        content = yaml.safe_load(Path(values[0]).expanduser().read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise InputError(f"Cannot read --config {values[0]}: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"--config {values[0]} should hold flags and their values, such as `port: 8000`.")
+    entries: list[Entry] = []
+    for key, value in content.items():
+        name = str(key).lstrip("-").replace("_", "-")
+        if value is True or (value is False and name == "enable-prefix-caching"):
+            entries.append((name if value else f"no-{name}", []))
+        elif value is not None and value is not False:
+            items = value if isinstance(value, list) and name in _LISTS else [value]
+            entries.append(
+                (name, [item if isinstance(item, str) else json.dumps(item, default=str) for item in items])
+            )
+    return entries
+
+
+def _join_dotted(entries: list[Entry]) -> list[Entry]:
+    """`--flag.key value` adds to the JSON object of `--flag`."""
+    objects: dict[str, dict[str, Any]] = {name.partition(".")[0]: {} for name, _ in entries if "." in name}
+    for name, values in entries:
+        base, _, key = name.partition(".")
+        if base not in objects:
+            continue
+        if not values:
+            raise InputError(f"--{name} needs a value.")
+        value: Any = values[0]
+        if key:
+            with suppress(ValueError):
+                value = json.loads(value)
+            objects[base][key.replace("-", "_")] = value
+        elif isinstance(whole := read_loose_json(value), dict):
+            objects[base] |= whole
+        else:
+            raise InputError(f"--{base} must be a JSON object, not {value!r}. Put it in single quotes.")
+    plain = [entry for entry in entries if entry[0].partition(".")[0] not in objects]
+    return plain + [(name, [json.dumps(value)]) for name, value in objects.items()]
+
+
+def _count(text: str) -> str:
+    """32k is 32,000, and 32K is 32,768."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text)
+    return str(round(float(match[1]) * _UNITS[match[2]])) if match else text

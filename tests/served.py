@@ -1,0 +1,95 @@
+"""A real server process on loopback, and its clients."""
+
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from pathlib import Path
+
+import grpc
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from specjax_serving import Client
+
+# transformers takes seconds to import torch, which the server has no use for.
+_MAIN = "import sys; sys.modules['torch'] = None\n{}\nfrom specjax.cli import main; main()"
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    """`prelude` is Python that runs first, to break something."""
+
+    def __init__(self, *args, key=None, prelude="", env=None):
+        self._folder, self.key = tempfile.TemporaryDirectory(), key
+        self._log = Path(self._folder.name) / "log"
+        command = [sys.executable, "-c", _MAIN.format(prelude), "serve", *map(str, args), "--port", "0"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(command, stderr=log, stdout=log, env=env)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.process.kill()
+        self.process.wait()
+        if details[0]:
+            print(re.sub(".* INFO .*\n", "", self.log)[-5000:])
+        self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def until(self, line="Ready on"):
+        wait_for(lambda: line in self.log or self.process.poll() is not None, 300)
+        assert line in self.log, self.log
+        self.http, self.grpc = (
+            found[0] if (found := re.search(rf"{scheme}s?://127.0.0.1:\d+", self.log)) else None
+            for scheme in ("http", "grpc")
+        )
+        return self
+
+    @property
+    def address(self):
+        return self.grpc.split("//")[1]
+
+    def client(self, **options):
+        return Client(self.grpc, api_key=self.key, **options)
+
+    def channel(self, **options):
+        return grpc.insecure_channel(self.address, **options)
+
+    def openai(self, **options):
+        return openai.OpenAI(base_url=f"{self.http}/v1", api_key=self.key or "none", max_retries=0, **options)
+
+    def metrics(self):
+        """By name, followed by the value of any label besides the model and the engine."""
+        with urllib.request.urlopen(f"{self.http}/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+        values = {}
+        for sample in (sample for family in families for sample in family.samples):
+            labels = [value for name, value in sample.labels.items() if name not in ("model_name", "engine")]
+            name = " ".join([sample.name, *labels])
+            values[name] = values.get(name, 0) + sample.value
+        return values
+
+    def is_idle(self):
+        values = self.metrics()
+        names = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+        return not any(values[f"vllm:{name}"] for name in names)
