@@ -12,7 +12,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
-from common import MEDIUM, load, machine, spread
+from common import MEDIUM, load, machine
 from gguf_export import export
 
 from specjax import SamplingParams
@@ -75,7 +75,7 @@ async def stall(url: str, chunk: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="+")
-    parser.add_argument("--llama-server", required=True, help="The program, built for this machine.")
+    parser.add_argument("--llama-server", help="The program, built for this machine.")
     parser.add_argument("--model", default=MEDIUM)
     parser.add_argument("--drafter", help="For specjax. llama-server decodes plainly.")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 4, 16])
@@ -114,10 +114,10 @@ def main() -> None:
             "offline": "",
             "gRPC": f"grpc://127.0.0.1:{grpc_port}",
             "HTTP": stack.enter_context(running(*ours)),
-            "llama-server": stack.enter_context(
-                running(args.llama_server, "-m", export(args.model, "Q8_0"), *theirs.split())
-            ),
         }
+        if args.llama_server:
+            command = args.llama_server, "-m", export(args.model, "Q8_0"), *theirs.split()
+            urls["llama-server"] = stack.enter_context(running(*command))
 
         def measure(name: str, jobs: list[Job], streams: int) -> tuple[list[Timing], float]:
             if name == "offline":
@@ -145,7 +145,7 @@ def main() -> None:
                 ratios = [a / b for a, b in zip(speeds[name], speeds["offline"], strict=True)]
                 cells = [
                     f"{statistics.median(speeds[name]):.1f}",
-                    spread(ratios),
+                    f"{statistics.fmean(ratios):.3f} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.3f}",
                     *(f"{ms.median:.1f} ({ms.p99:.1f})" for ms in latencies),
                 ]
                 print(f"| {streams} | {name} | {' | '.join(cells)} |", flush=True)
