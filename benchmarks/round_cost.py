@@ -16,6 +16,7 @@ from common import MEDIUM, SMALL, load, machine, spread
 
 from specjax import SamplingParams
 from specjax.bench.measure import run_jobs
+from specjax.decoding.round import Plan
 from specjax.drafters import Context, Draft, Memory, Pick
 from specjax.drafters.ngram import Ngram
 from specjax.engine import Engine, Parts
@@ -59,7 +60,7 @@ def bare_loop(engine: Engine) -> float:
     for pool, table in zip(engine.scheduler.pools, filter(None, seat.tables), strict=True):
         pool.grow(table, CONTEXT + (ROUNDS + 3) * block)
     engine.runner.admit(seat)  # Again, now with every page that it will need.
-    plan = engine.scheduler.blank_plan()
+    plan = Plan.blank(engine.layout)
     plan.grant[seat.slot], plan.depth[seat.slot] = CONTEXT - seat.cached, block - 1
     engine.runner.run(plan, int(plan.grant.sum()), 1)
     engine.runner.wait()

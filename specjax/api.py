@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import os
 import threading
@@ -12,7 +13,8 @@ from typing import Any
 
 from specjax.checkpoint.tokenizer import Message
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, Parts, Request, load_parts
+from specjax.engine import Engine, Request, outline
+from specjax.engine.drivers import Inline, Threaded
 from specjax.engine.prompts import Encoded, encode_prompt, is_batch, is_conversation
 from specjax.errors import InputError, suggest
 from specjax.outputs import Delta, RequestOutput
@@ -40,11 +42,10 @@ class LLM:
         speculative_config: Mapping[str, Any] | str | None = None,
         **settings: Any,
     ) -> None:
-        self._parts: Parts = load_parts(
-            EngineConfig.of(model=model, speculative_config=speculative_config, **settings)
-        )
-        self._engine = Engine(self._parts)
-        self._lock = threading.RLock()
+        config = EngineConfig.of(model=model, speculative_config=speculative_config, **settings)
+        engines = [Engine(parts) for parts in outline(config).load()]
+        self._engine, self._parts = engines[0], engines[0].parts  # It prepares the requests of all.
+        self._driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
@@ -89,12 +90,10 @@ class LLM:
 
     def warm_up(self) -> None:
         """Compile for every batch size now. Otherwise each is compiled when it first occurs."""
-        with self._lock:
-            self._engine.warm_up()
+        self._driver.on_each(Engine.warm_up)
 
     def reset_prefix_cache(self) -> None:
-        with self._lock:
-            self._engine.reset_prefix_cache()
+        self._driver.on_each(Engine.reset_prefix_cache)
 
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
         if given is None or isinstance(given, SamplingParams):
@@ -123,8 +122,7 @@ class LLM:
             progress_bar("Generating", len(requests), show_progress and len(requests) > 1) as advance,
         ):
             for request in requests:
-                while not request.finished:
-                    self._step(request)
+                self._driver.wait(functools.partial(getattr, request, "finished"))
                 advance(1)
         return [request.result(prompt.text) for request, prompt in zip(requests, prompts, strict=True)]
 
@@ -132,29 +130,20 @@ class LLM:
         with self._submitted([request]):
             unfinished = len(request.samples)
             while unfinished:
-                if not deltas:
-                    self._step(request)
-                    continue
+                self._driver.wait(lambda: bool(deltas))
                 delta = deltas.popleft()
                 unfinished -= delta.completion is not None
                 yield delta
 
-    def _step(self, request: Request) -> None:
-        with self._lock:
-            if not request.finished:
-                self._engine.step()
-
     @contextmanager
     def _submitted(self, requests: list[Request]) -> Iterator[None]:
-        with self._lock:
-            for request in requests:
-                self._engine.submit(request)
+        self._driver.submit(requests)
         try:
             yield
         finally:
             for request in requests:
                 if not request.finished:
-                    self._engine.abort(request)
+                    self._driver.abort(request)
 
 
 _last: tuple[dict[str, Any], LLM] | None = None

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import psutil
 
+from specjax_kernels.environment import pool_fraction
+from specjax_kernels.paging import FP8
 from specjax_kernels.reference import attention, rows, sampling
 
 
@@ -24,6 +28,7 @@ class Backend:
     embed = staticmethod(rows.embed)
     rms_norm = staticmethod(rows.rms_norm)
     linear = staticmethod(rows.linear)
+    grouped_linear = staticmethod(rows.grouped_linear)
     split_heads = staticmethod(rows.split_heads)
     new_cache = staticmethod(attention.new_cache)
     write_cache = staticmethod(attention.write_cache)
@@ -31,16 +36,41 @@ class Backend:
     sample = staticmethod(sampling.sample)
     top_logprobs = staticmethod(sampling.top_logprobs)
 
+    @property
+    def bandwidth(self) -> float | None:
+        """The vendor's figure for the device's memory, in bytes a second."""
+        return None
+
     def activation_dtype(self, dtype: str) -> jnp.dtype:
         return jnp.dtype("float32" if self.on_host else dtype)
 
     def cache_dtype(self, dtype: str) -> jnp.dtype:
+        if dtype == "fp8":
+            return FP8
         # XLA's CPU backend copies a bfloat16 array to update it; float16 is also the more precise.
         return jnp.dtype("float16" if self.on_host and dtype == "bfloat16" else dtype)
 
-    def free_memory(self) -> int:
-        """The bytes that the device can still give."""
+    def has_kernel(self, op: Literal["attention", "linear", "grouped_linear"], format: str) -> bool:
+        """Whether `op` on a cache or weights of this format runs as something other than its reference."""
+        return False
+
+    def usable_pages(self, pages: int, page_elements: int, itemsize: int) -> int:
+        """At most `pages`: the most that the kernels can address in a cache's array."""
+        return pages
+
+    def drop_broken_kernels(self) -> list[str]:
+        """After a program failed to compile: stop using the kernels that are to blame, with a notice each."""
+        return []
+
+    def memory_budget(self, share: float, devices: Sequence[jax.Device]) -> int:
+        """The bytes that each of `devices` can still give, if it may use `share` of its memory.
+
+        The host has other users, so there it is a share of what is free, and its devices divide that.
+        """
         if self.on_host:
-            return psutil.virtual_memory().available
-        stats = jax.local_devices()[0].memory_stats()
-        return int(stats["bytes_limit"] - stats["bytes_in_use"])
+            return int(psutil.virtual_memory().available * share / len(devices))
+        of_pool = min(share / pool_fraction(), 1)
+        return min(
+            int(stats["bytes_limit"] * of_pool - stats["bytes_in_use"])
+            for stats in (device.memory_stats() for device in devices)
+        )

@@ -9,6 +9,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 PAGE_SIZE = 16
+FP8 = jnp.dtype("uint8")  # A cache of e4m3fn codes. As bytes, XLA never widens it to update it.
 
 
 class KVPages(NamedTuple):
@@ -51,43 +52,46 @@ class Mask(NamedTuple):
 CAUSAL = Mask()
 
 
-class QueryTiles(NamedTuple):
-    """Queries regrouped so that each tile of (token, head) pairs reads one KV head of one sequence."""
+class Runs(NamedTuple):
+    """Runs of items, cut into tiles so that no tile holds two runs. Tiles past the last run are idle."""
 
-    q: Float[Array, "tiles kv_heads rows dim"]
-    slots: Int[Array, " tiles"]
-    begin: Int[Array, "tiles rows"]  # A row sees from here up to `end`. It never falls within a tile.
-    end: Int[Array, "tiles rows"]  # 0 for padding.
-    origin: Int[Array, "T group"]  # Where each query went, as tile * rows + row.
-
-    def restore(self, out: Float[Array, "tiles kv_heads rows dim"]) -> Float[Array, "T heads dim"]:
-        _, kv_heads, _, dim = out.shape
-        pairs = out.swapaxes(1, 2).reshape(-1, kv_heads, dim)[self.origin]
-        return pairs.swapaxes(1, 2).reshape(len(pairs), -1, dim)
+    owners: Int[Array, " tiles"]
+    offsets: Int[Array, " tiles"]  # Of each tile's first row, in its run.
+    origin: Int[Array, " items"]  # Where each item's first row went, as tile * rows + row.
 
 
-def tile_queries(
-    q: Float[Array, "T heads dim"], kv_heads: int, seqs: Sequences, rows: int, mask: Mask
-) -> QueryTiles:
-    tokens, heads, dim = q.shape
-    group, num_slots = heads // kv_heads, len(seqs.counts)
-    busy = min(tokens, num_slots)  # Each sequence with a query may leave one tile partly empty.
-    tile = jnp.arange(busy + (tokens * group - busy) // rows)
-    needed = -(-seqs.counts * group // rows)
+def tile_runs(starts: Array, counts: Array, items: int, width: int, rows: int) -> Runs:
+    """Each item takes `width` of a tile's `rows`."""
+    busy = min(items, len(counts))  # Each run with an item may leave one tile partly empty.
+    tile, item = jnp.arange(busy + (items * width - busy) // rows), jnp.arange(items)
+    needed = -(-counts * width // rows)
     first_tile = jnp.cumsum(needed) - needed
 
     def owner(index: Array, ends: Array) -> Array:
-        return jnp.minimum(jnp.searchsorted(ends, index, side="right", method="compare_all"), num_slots - 1)
+        return jnp.minimum(jnp.searchsorted(ends, index, side="right", method="compare_all"), len(counts) - 1)
 
-    slots = owner(tile, first_tile + needed)
-    pair = ((tile - first_tile[slots]) * rows)[:, None] + jnp.arange(rows)
+    owners, runs = owner(tile, first_tile + needed), owner(item, starts + counts)
+    return Runs(
+        owners, (tile - first_tile[owners]) * rows, first_tile[runs] * rows + (item - starts[runs]) * width
+    )
+
+
+class QueryTiles(NamedTuple):
+    """Tiles of (token, query head) pairs, each of which reads one KV head of one sequence."""
+
+    pairs: Int[Array, "tiles rows"]  # As token * group + head of the group.
+    slots: Int[Array, " tiles"]
+    begin: Int[Array, "tiles rows"]  # A row sees from here up to `end`. It never falls within a tile.
+    end: Int[Array, "tiles rows"]  # 0 for padding.
+    origin: Int[Array, "T group"]  # Where each pair went, as tile * rows + row.
+
+
+def tile_queries(tokens: int, group: int, seqs: Sequences, rows: int, mask: Mask) -> QueryTiles:
+    slots, offsets, origin = tile_runs(seqs.starts, seqs.counts, tokens, group, rows)
+    pair = offsets[:, None] + jnp.arange(rows)
     counts, lengths = seqs.counts[slots, None], seqs.lengths[slots, None]
     begin, end = mask.bounds(lengths - counts + pair // group, lengths)
-    end = jnp.where(pair // group < counts, end, 0)
-    by_pair = q.reshape(tokens, kv_heads, group, dim).swapaxes(1, 2).reshape(-1, kv_heads, dim)
-    tiled = by_pair[seqs.starts[slots, None] * group + pair].swapaxes(1, 2)
-
-    token = jnp.arange(tokens)
-    token_slots = owner(token, seqs.starts + seqs.counts)
-    origin = first_tile[token_slots] * rows + (token - seqs.starts[token_slots]) * group
-    return QueryTiles(tiled, slots, begin, end, origin[:, None] + jnp.arange(group))
+    pairs = jnp.minimum(seqs.starts[slots, None] * group + pair, tokens * group - 1)
+    return QueryTiles(
+        pairs, slots, begin, jnp.where(pair // group < counts, end, 0), origin[:, None] + jnp.arange(group)
+    )

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import os
 import platform
 from pathlib import Path
 
 import jax
 
-from specjax_kernels import cpu
+from specjax_kernels import cpu, environment
 from specjax_kernels.backend import Backend
+from specjax_kernels.cards import CARDS, find_card
+from specjax_kernels.mesh import Placement
 
 # Platform -> its name, the driver's device file, and how to install its JAX plugin.
 _GPUS = {
@@ -42,19 +43,16 @@ def _unused_gpu_notice() -> str | None:
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return None
     for key, (name, device_file, remedy) in _GPUS.items():
-        if any(found.name.startswith(f"jax-{key}") for found in _plugins()):
+        if environment.has_plugin(key):
             return f"JAX's {name} plugin is installed but found no GPU, so specjax runs on the CPU."
         if Path(device_file).exists():
             return f"This machine has a {name} driver, but specjax runs on the CPU. To use the GPU, {remedy}."
     return None
 
 
-def _plugins() -> list[importlib.metadata.Distribution]:
-    return [entry.dist for entry in importlib.metadata.entry_points(group="jax_plugins") if entry.dist]
-
-
-def select_backend(reference: bool = False) -> Backend:
+def select_backend(reference: bool = False, memory_share: float | None = None) -> Backend:
     """Pallas on a GPU, the native kernels on a CPU, and otherwise (or if asked) plain XLA."""
+    environment.set_defaults(memory_share)
     device = _find_device()
     on_host = device.platform == "cpu"
     if reference or device.platform not in ("cpu", "gpu"):
@@ -62,7 +60,9 @@ def select_backend(reference: bool = False) -> Backend:
     if not on_host:
         from specjax_kernels.gpu import PallasBackend  # Pallas is slow to import.
 
-        return PallasBackend("Pallas attention, XLA for the rest", on_host=False)
+        arch, units = str(getattr(device, "compute_capability", "")), getattr(device, "core_count", None)
+        card = find_card(device.device_kind, arch, units)
+        return PallasBackend(f"Pallas ({card.arch})", card=card)
     try:
         description = cpu.library.start()
     except cpu.library.NotBuilt as error:
@@ -75,6 +75,16 @@ def select_backend(reference: bool = False) -> Backend:
     except ValueError as error:
         raise PlatformError(str(error)) from error
     return cpu.CpuBackend(description, skips_padding=True, notice=_unused_gpu_notice())
+
+
+def imagine(name: str, count: int) -> tuple[Backend, Placement]:
+    """The backend and `count` devices of a kind in `CARDS`, for planning and lowering without them."""
+    from specjax_kernels.gpu import ImaginedBackend
+
+    card = CARDS[name]
+    return ImaginedBackend(f"Pallas ({card.arch})", card=card), Placement.imagined(
+        count, card.arch, card.platform
+    )
 
 
 def describe_devices() -> list[str]:

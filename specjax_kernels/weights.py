@@ -6,19 +6,28 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Format = Literal["float32", "float16", "bfloat16", "int8", "mxfp4"]
+Format = Literal["float32", "float16", "bfloat16", "int8", "mxfp4", "int4", "fp8"]
 FORMATS: tuple[Format, ...] = get_args(Format)
+NIBBLES = "mxfp4", "int4"  # Two weights a byte, the low nibble first.
 BLOCK = 32  # Inputs that share a scale.
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
-_BYTES_PER_BLOCK = {"float32": 128, "float16": 64, "bfloat16": 64, "int8": 34, "mxfp4": 17}
+_BYTES_PER_BLOCK = {
+    "float32": 128,
+    "float16": 64,
+    "bfloat16": 64,
+    "int8": 34,
+    "mxfp4": 17,
+    "int4": 18,
+    "fp8": 33,
+}
 _CHUNK = 1 << 18  # Weights converted at a time: the temporaries stay in the L2 cache.
 
 Encoded = tuple[np.ndarray, np.ndarray]
@@ -42,16 +51,16 @@ def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
 def encode(rows: np.ndarray, format: Format) -> Encoded:
     """Convert rows to `data` and `scales` (of width 0 for floats), padded to whole blocks.
 
-    int8 is `data * scales`, with float16 scales. mxfp4 is the OCP format: two e2m1 codes a byte, low
-    nibble first, times `2 ** (scales - 127)`.
+    int8 is `data * scales` and int4 is `(nibble - 8) * scales`, with float16 scales. mxfp4 and fp8 are
+    OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`.
     """
     if padding := -rows.shape[1] % BLOCK:
         rows = np.pad(rows, ((0, 0), (0, padding)))
-    if format not in ("int8", "mxfp4"):
+    if format not in _QUANTISERS:
         return rows.astype(jnp.dtype(format), copy=False), np.empty((len(rows), 0), np.uint8)
     # With the blocks along the last axis, NumPy's reductions over a block are vectorised.
     blocks = rows.reshape(-1, BLOCK).T.astype(np.float32, order="C")
-    data, scales = _to_int8(blocks) if format == "int8" else _to_mxfp4(blocks)
+    data, scales = _QUANTISERS[format](blocks)
     return np.ascontiguousarray(data.T).reshape(len(rows), -1), scales.reshape(len(rows), -1)
 
 
@@ -72,15 +81,45 @@ def _to_mxfp4(blocks: np.ndarray) -> Encoded:
     return codes[0::2] | codes[1::2] << 4, (exponents + 127).astype(np.uint8)
 
 
+def _to_int4(blocks: np.ndarray) -> Encoded:
+    low, high = blocks.min(axis=0), blocks.max(axis=0)
+    scales = (np.where(high > -low, high, low) / -8).astype(np.float16)  # The largest gets the code -8.
+    blocks /= np.where(scales == 0, 1, scales).astype(np.float32)
+    codes = (np.rint(blocks.clip(-8, 7, out=blocks), out=blocks) + 8).astype(np.uint8)
+    return codes[0::2] | codes[1::2] << 4, scales
+
+
+def _to_fp8(blocks: np.ndarray) -> Encoded:
+    exponents = np.ceil(np.log2(np.maximum(np.abs(blocks).max(axis=0) / 448, 2.0**-120)))
+    blocks *= np.exp2(-exponents)
+    return blocks.astype(jnp.float8_e4m3fn).view(np.uint8), (exponents + 127).astype(np.uint8)
+
+
+_QUANTISERS = {"int8": _to_int8, "mxfp4": _to_mxfp4, "int4": _to_int4, "fp8": _to_fp8}
+
+
+def outline(shape: tuple[int, int], format: Format) -> Weight:
+    """A weight in `encode`'s layout, with shapes in place of its arrays."""
+    row = encode(np.zeros((1, shape[1]), np.float32), format)
+    data, scales = (jax.ShapeDtypeStruct((shape[0], part.shape[1]), part.dtype) for part in row)
+    return Weight(cast(Array, data), cast(Array, scales) if scales.size else None, format, shape)
+
+
 def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Array:
     """The values of rows that `encode` made."""
     if scales is None:
         return data[:, :inputs]
+    if format in NIBBLES:
+        data = jnp.stack([data & 15, data >> 4], axis=-1)
     if format == "mxfp4":
-        codes = jnp.stack([data & 15, data >> 4], axis=-1)
-        size = (codes & 7).astype(jnp.float32)
+        size = (data & 7).astype(jnp.float32)
         size = jnp.where(size <= 4, size / 2, jnp.where(size == 7, 6, size - 2))
-        data = jnp.where(codes >= 8, -size, size)
+        data = jnp.where(data >= 8, -size, size)
+    elif format == "int4":
+        data = data.astype(jnp.int8) - 8
+    elif format == "fp8":
+        data = data.view(jnp.float8_e4m3fn)
+    if scales.dtype == jnp.uint8:
         scales = jax.lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
     blocks = data.reshape(*scales.shape, BLOCK).astype(jnp.float32) * scales[..., None].astype(jnp.float32)
     return blocks.reshape(len(blocks), -1)[:, :inputs]

@@ -1,18 +1,22 @@
 """Compiling Pallas kernels to AMD code objects on a machine without a GPU."""
 
 import re
+import sys
 from dataclasses import dataclass
 
+import pytest
 from jax.extend.mlir import ir
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
+from jax.sharding import use_abstract_mesh
 from jaxlib.triton import dialect
 
-WAVEFRONT = {"gfx942": 64, "gfx950": 64, "gfx1201": 32}
-LDS_LIMIT = {"gfx942": 64 << 10, "gfx950": 160 << 10, "gfx1201": 64 << 10}
+from specjax_kernels import CARDS
+
+NAMES = [name for name, card in CARDS.items() if card.platform == "rocm"]
+MARKS = [pytest.mark.rocm, pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")]
 
 
-def lower(jitted, *args, arch):
-    with use_abstract_mesh(AbstractMesh((), (), abstract_device=AbstractDevice(arch, None, "rocm"))):
+def lower(jitted, *args, placement):
+    with use_abstract_mesh(placement.mesh):
         return jitted.trace(*args).lower(lowering_platforms=("rocm",))
 
 
@@ -42,7 +46,7 @@ class CodeObject:
         return "v_mfma_" in self.assembly or "v_wmma_" in self.assembly
 
 
-def compile_kernels(lowered, arch, folder):
+def compile_kernels(lowered, card, folder):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -53,7 +57,17 @@ def compile_kernels(lowered, arch, folder):
             dialect.register_dialect(context)
             source.write_text(str(ir.Module.parse(call["ir"].value_bytes)))
         options = {name: call[name].value for name in ("num_warps", "num_stages")}
-        built = triton.compile(str(source), target=GPUTarget("hip", arch, WAVEFRONT[arch]), options=options)
+        built = triton.compile(
+            str(source), target=GPUTarget("hip", card.arch, card.wavefront), options=options
+        )
         assert built.asm["hsaco"].startswith(b"\x7fELF")
         objects.append(CodeObject(built.asm["amdgcn"], built.metadata.shared))
     return objects
+
+
+def assert_kernels_fit(lowered, card, folder):
+    """Returns how many there are."""
+    objects = compile_kernels(lowered, card, folder)
+    assert [(code.uses_matrix_units, code.spills) for code in objects] == [(True, 0)] * len(objects)
+    assert max(code.lds_bytes for code in objects) <= card.lds
+    return len(objects)

@@ -48,7 +48,7 @@ class Scripted(nnx.Module):
 def prepare(setup):
     config = setup.target.config
     drafter = Scripted(config.vocab_size, config.hidden_size, config.context_length)
-    return Blueprint(drafter, 0, lambda: drafter)
+    return Blueprint(drafter, lambda: drafter)
 
 
 def follow(llm, text, right):

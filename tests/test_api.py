@@ -105,8 +105,10 @@ def test_bad_sampling_params(settings, message):
     ("settings", "message"),
     [
         ({"quantisation": "int8"}, "Did you mean 'quantization'?"),
-        ({"quantization": "awq"}, "'int8' or 'mxfp4'"),
-        ({"tensor_parallel_size": 2}, "one device"),
+        ({"quantization": "awq"}, "'int4' or 'mxfp4'"),
+        ({"tensor_parallel_size": 3}, "Sizes that do: 1, 2, 4."),
+        ({"kv_cache_dtype": "fp8_e5m2"}, "or 'fp8'"),
+        ({"speculative_config": "{method: ngram, synthetic_acceptance_length: 2}"}, "goes with one of"),
         ({"max_model_len": 129}, "max_model_len=129 exceeds the model's 128"),
         (
             {"max_model_len": 100, "num_gpu_blocks_override": 2},

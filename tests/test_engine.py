@@ -106,14 +106,14 @@ def test_interleaved_streams_and_threads_get_their_own_texts(llms):
 def test_the_engine_survives_an_interrupt_that_loses_its_state(llms, monkeypatch):
     llm, prompt = llms("near"), tiny.random_tokens(40)
     expected, runner = tiny.complete(llm, prompt, LONG), llm._engine.runner
-    verify = runner._verify
+    verify = runner.programs.run
 
     def interrupted(*args):
         verify(*args)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(runner, "_verify", interrupted)
+        patch.setattr(runner.programs, "run", interrupted)
         tiny.complete(llm, prompt, LONG)
     assert tiny.complete(llm, prompt, LONG) == expected
     tiny.assert_all_returned(llm)

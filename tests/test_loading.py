@@ -137,7 +137,7 @@ def test_a_model_that_will_not_fit_is_refused_from_its_config_alone(target, tmp_
 
 
 def test_a_context_that_was_not_asked_for_shrinks_to_fit(target, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(Backend, "free_memory", lambda self: 200 << 20)
+    monkeypatch.setattr(Backend, "memory_budget", lambda *_: 200 << 20)
     folder = tiny.edited(target, tmp_path, max_position_embeddings=10**6)
     assert 10**5 < specjax.LLM(folder, max_num_seqs=16)._parts.layout.max_len < 10**6
     assert "not the model's 1000000" in caplog.text

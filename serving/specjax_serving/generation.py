@@ -23,6 +23,7 @@ class Generation:
     def __init__(self, params: SamplingParams, prompts: int, stream: bool) -> None:
         self.params, self.size, self.arrival = params, prompts * params.n, time.monotonic()
         self.requests: list[Request] = []
+        self.ranks: list[int] = []  # The replica of each.
         self.output_tokens = 0  # In the deltas that have been read.
         self.first_output: dict[int, float] = {}
         self.last_output: dict[int, float] = {}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, get_args
 
 import jax.monitoring
 import prometheus_client as prom
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from specjax.engine import Worker
-from specjax.outputs import Delta, SpeculationStats
+from specjax.engine.worker import Worker
+from specjax.outputs import Delta, FinishReason, SpeculationStats
 from specjax_serving.generation import Generation
 
 _LABELS = ["model_name", "engine"]
@@ -53,20 +53,20 @@ class Metrics:
         self.refusals = prom.Counter(
             "specjax:queue_refusals", "Requests that met a full queue.", registry=registry
         )
-        self.executables = self.executables_from_cache = self._output_tokens = 0
+        self.executables = self.executables_from_cache = 0
         jax.monitoring.register_event_listener(self._count_cache_hit)
         jax.monitoring.register_event_duration_secs_listener(self._count_executable)
 
-    def watch(self, model: str, worker: Worker) -> None:
-        self._labels, self._worker = [model, "0"], worker
-        self._histograms = {
+    def watch(self, model: str, workers: Sequence[Worker]) -> None:
+        self._model, self._workers, self._output_tokens = model, workers, [0] * len(workers)
+        histograms = {
             name: prom.Histogram(
                 f"vllm:{name}",
                 text,
                 _LABELS,
                 buckets=[round(edge, 6) for edge in (_SECONDS if name.endswith("seconds") else _TOKENS)],
                 registry=self.registry,
-            ).labels(*self._labels)
+            )
             for name, text in _HISTOGRAMS.items()
         }
         ended = prom.Counter(
@@ -75,13 +75,20 @@ class Metrics:
             [*_LABELS, "finished_reason"],
             registry=self.registry,
         )
-        self._ended = {reason: ended.labels(*self._labels, reason) for reason in ("stop", "length", "abort")}
+        ranks = range(len(workers))
+        self._histograms = [
+            {name: family.labels(model, rank) for name, family in histograms.items()} for rank in ranks
+        ]
+        self._ended = [
+            {why: ended.labels(model, rank, why) for why in get_args(FinishReason)} for rank in ranks
+        ]
         self.registry.register(self)
 
     def record(self, generation: Generation, delta: Delta, now: float) -> None:
         index, seen = delta.index, {}
+        rank = generation.ranks[index // generation.params.n]
         if delta.token_ids:
-            self._output_tokens += len(delta.token_ids)
+            self._output_tokens[rank] += len(delta.token_ids)
             if index in generation.first_output:
                 seen["inter_token_latency_seconds"] = now - generation.last_output[index]
             else:
@@ -89,7 +96,7 @@ class Metrics:
                 seen["time_to_first_token_seconds"] = now - generation.arrival
             generation.last_output[index] = now
         if done := delta.completion:
-            self._ended[done.finish_reason].inc()
+            self._ended[rank][done.finish_reason].inc()
         if done and done.finish_reason != "abort":
             request, first = generation.request_of(index), generation.first_output[index]
             scheduled = request.samples[done.index].first_scheduled or generation.arrival
@@ -105,63 +112,62 @@ class Metrics:
             if len(done.token_ids) > 1:
                 seen["request_time_per_output_token_seconds"] = (now - first) / (len(done.token_ids) - 1)
         for name, value in seen.items():
-            self._histograms[name].observe(value)
+            self._histograms[rank][name].observe(value)
 
-    def snapshot(self) -> Snapshot:
-        load, engine = self._worker.load, self._worker.engine
+    def snapshot(self, rank: int | None = None) -> Snapshot:
+        """Of one replica, or of all."""
+        chosen = slice(None) if rank is None else slice(rank, rank + 1)
+        loads, engines = zip(*((worker.load, worker.engine) for worker in self._workers[chosen]), strict=True)
         return Snapshot(
             time.monotonic(),
-            load.running,
-            load.waiting,
-            load.used_pages / load.pages,
-            engine.totals.prompt_tokens,
-            engine.totals.cached_tokens,
-            self._output_tokens,
-            engine.scheduler.num_preemptions,
-            engine.totals.speculation,
+            sum(load.running for load in loads),
+            sum(load.waiting for load in loads),
+            sum(load.used_pages for load in loads) / sum(load.pages for load in loads),
+            sum(engine.totals.prompt_tokens for engine in engines),
+            sum(engine.totals.cached_tokens for engine in engines),
+            sum(self._output_tokens[chosen]),
+            sum(engine.scheduler.num_preemptions for engine in engines),
+            SpeculationStats.total(engine.totals.speculation for engine in engines),
         )
 
-    def collect(self) -> Iterator[Metric]:
-        now, engine = self.snapshot(), self._worker.engine
-        gauges = {
-            "vllm:num_requests_running": ("Requests that have a slot.", now.running),
-            "vllm:num_requests_waiting": ("Requests that wait for one.", now.waiting),
-            "vllm:kv_cache_usage_perc": (
-                "The share of pages that requests hold, from 0 to 1.",
-                now.cache_usage,
-            ),
-        }
-        asked = now.prompt_tokens * engine.parts.config.enable_prefix_caching
-        counters = {
-            "vllm:prompt_tokens": ("Prompt tokens taken in.", now.prompt_tokens),
-            "vllm:generation_tokens": ("Tokens generated.", now.output_tokens),
-            "vllm:num_preemptions": ("Requests that gave up their pages, to resume later.", now.preemptions),
-            "vllm:prefix_cache_queries": ("Tokens looked up in the prefix cache.", asked),
-            "vllm:prefix_cache_hits": ("Tokens found there.", now.cached_tokens),
-            "specjax:executables": ("Programs compiled, or read from the compile cache.", self.executables),
-            "specjax:executables_from_cache": ("Those that were read.", self.executables_from_cache),
-        }
-        if engine.layout.depth:
-            stats, prefix = now.speculation, "vllm:spec_decode_num"
-            counters |= {
-                f"{prefix}_drafts": ("Rounds in which a request had drafts.", stats.num_drafts),
-                f"{prefix}_draft_tokens": ("Tokens proposed.", stats.num_draft_tokens),
-                f"{prefix}_verified_tokens": ("Proposals that the target scored.", stats.num_draft_tokens),
-                f"{prefix}_accepted_tokens": ("Proposals that stood.", stats.num_accepted_tokens),
-            }
-            yield self._by_position(f"{prefix}_accepted_tokens_per_pos", stats.num_accepted_tokens_per_pos)
-            yield self._by_position(f"{prefix}_verified_tokens_per_pos", engine.totals.verified_per_pos)
-        for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
-            for name, (text, value) in values.items():
-                family = kind(name, text, labels=_LABELS)
-                family.add_metric(self._labels, value)
-                yield family
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Any] = {}
+        for rank in range(len(self._workers)):
+            for name, text, value in self._read(rank):
+                kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+                by_position = isinstance(value, Sequence)
+                family = families.setdefault(
+                    name, kind(name, text, labels=_LABELS + ["position"] * by_position)
+                )
+                for position, number in enumerate(value if by_position else [value]):
+                    family.add_metric([self._model, str(rank)] + [str(position)] * by_position, number)
+        yield from families.values()
+        yield CounterMetricFamily(
+            "specjax:executables", "Programs compiled, or read from the cache.", self.executables
+        )
+        yield CounterMetricFamily(
+            "specjax:executables_from_cache", "Those that were read.", self.executables_from_cache
+        )
 
-    def _by_position(self, name: str, counts: Iterable[int]) -> Metric:
-        family = CounterMetricFamily(name, "By position in the draft.", labels=[*_LABELS, "position"])
-        for position, count in enumerate(counts):
-            family.add_metric([*self._labels, str(position)], count)
-        return family
+    def _read(self, rank: int) -> Iterator[tuple[str, str, Any]]:
+        now, engine = self.snapshot(rank), self._workers[rank].engine
+        asked = now.prompt_tokens * engine.parts.config.enable_prefix_caching
+        yield "vllm:num_requests_running", "Requests that have a slot.", now.running
+        yield "vllm:num_requests_waiting", "Requests that wait for one.", now.waiting
+        yield "vllm:kv_cache_usage_perc", "The share of pages that requests hold, up to 1.", now.cache_usage
+        yield "vllm:prompt_tokens_total", "Prompt tokens taken in.", now.prompt_tokens
+        yield "vllm:generation_tokens_total", "Tokens generated.", now.output_tokens
+        yield "vllm:num_preemptions_total", "Requests that gave up their pages for a while.", now.preemptions
+        yield "vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.", asked
+        yield "vllm:prefix_cache_hits_total", "Tokens found there.", now.cached_tokens
+        if engine.layout.depth:
+            stats, name = now.speculation, "vllm:spec_decode_num_{}_total".format
+            yield name("drafts"), "Rounds in which a request had drafts.", stats.num_drafts
+            yield name("draft_tokens"), "Tokens proposed.", stats.num_draft_tokens
+            yield name("verified_tokens"), "Proposals that the target scored.", stats.num_draft_tokens
+            yield name("verified_tokens_per_pos"), "The same by position.", engine.totals.verified_per_pos
+            yield name("accepted_tokens"), "Proposals that stood.", stats.num_accepted_tokens
+            yield name("accepted_tokens_per_pos"), "The same by position.", stats.num_accepted_tokens_per_pos
 
     def _count_cache_hit(self, event: str, **_: Any) -> None:
         self.executables_from_cache += event.endswith("compilation_cache/cache_hits")

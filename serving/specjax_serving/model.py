@@ -14,7 +14,7 @@ import pydantic_core
 
 from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, Request, load_parts
+from specjax.engine import Engine, Request, outline
 from specjax.engine.loading import sampling_defaults
 from specjax.errors import InputError
 from specjax.outputs import Delta
@@ -47,6 +47,7 @@ class Order:
     model: str | None = None
     stream: bool = False
     use_defaults: bool = True  # A gateway applies the model's defaults itself.
+    rank: int | None = None  # The replica, if the client chooses.
 
 
 def parse_json(text: str | bytes, name: str, field: str | None = None) -> dict[str, Any]:
@@ -66,7 +67,8 @@ class Model:
         self._config, self.names = config, config.served_model_name or [engine_config.model]
         template = config.chat_template and _read_template(config.chat_template)
         chosen, override = _chosen_defaults(config), _override(config.override_generation_config)
-        self.parts = parts = load_parts(engine_config)
+        replicas = outline(engine_config).load()
+        self.parts = parts = replicas[0]
         self.max_len = parts.layout.max_len
         self.defaults = (parts.sampling_defaults if chosen is None else chosen) | override
         # As in vLLM, max_new_tokens is a cap where the operator set it, and else only a default.
@@ -79,8 +81,10 @@ class Model:
                 "a"
             )  # Its first call may change its settings, which threads must not race on.
         log.info("Compiling for %s.", parts.layout.ops.description)
-        self.engine = Engine(parts)
-        self.engine.warm_up()
+        self.engines = [Engine(replica) for replica in replicas]
+        self.engine = self.engines[0]  # It prepares the requests of all.
+        for engine in self.engines:
+            engine.warm_up()
 
     @property
     def tokenizer(self) -> Tokenizer:

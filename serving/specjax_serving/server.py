@@ -96,7 +96,7 @@ async def _watch(service: Service) -> None:
     config, before = service.config, service.metrics.snapshot()
     while True:
         await asyncio.sleep(min(1, config.log_stats_interval))
-        if service.worker.seconds_in_step > config.engine_timeout:
+        if any(worker.seconds_in_step > config.engine_timeout for worker in service.replicas.workers):
             service.fault(
                 f"A step of the engine has run for more than --engine-timeout, {config.engine_timeout:g} s."
             )

@@ -1,4 +1,4 @@
-"""What both protocols call: admission, the engine's thread, and health."""
+"""What both protocols call: admission, the engines' threads, and health."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
-from specjax.engine import Worker
+from specjax.engine import Replicas
 from specjax.outputs import Delta
 from specjax_serving.errors import Failure, Invalid, Unavailable, log
 from specjax_serving.generation import Generation
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 class Service:
     """It answers from the start, and is unavailable until it has been given a model."""
 
-    worker: Worker
+    replicas: Replicas
 
     def __init__(self, config: ServerConfig) -> None:
         self.config, self.metrics, self.started = config, Metrics(), time.time()
@@ -50,9 +50,11 @@ class Service:
 
     def start(self, model: Model) -> None:
         self._model = model
-        self.worker = Worker(model.engine, self._after_step, self._on_fault)
-        self._capacity = self.config.max_num_queued_reqs or max(1024, 4 * model.parts.layout.num_slots)
-        self.metrics.watch(model.names[0], self.worker)
+        self.replicas = Replicas(model.engines, self._after_step, self._on_fault)
+        self._capacity = self.config.max_num_queued_reqs or max(
+            1024, 4 * len(model.engines) * model.parts.layout.num_slots
+        )
+        self.metrics.watch(model.names[0], self.replicas.workers)
         self.trouble = None
 
     async def off_loop(self, work: Callable[..., Result], *args: Any) -> Result:
@@ -73,9 +75,8 @@ class Service:
         try:
             generation.requests = await self.off_loop(self.model.prepare, order, generation.params, listener)
             generation.check()
-            generation.on_abort = self.worker.abort
-            for request in generation.requests:
-                self.worker.submit(request)
+            generation.on_abort = self.replicas.abort
+            generation.ranks = [self.replicas.submit(request, order.rank) for request in generation.requests]
             yield generation
         finally:
             generation.abort()
@@ -97,6 +98,8 @@ class Service:
         if self.trouble:
             raise Unavailable(f"{self.trouble} Try again shortly.")
         self.model.check_name(order.model)
+        if order.rank is not None and not 0 <= order.rank < (count := len(self.model.engines)):
+            raise Invalid(f"data_parallel_rank must be from 0 to {count - 1}.", "data_parallel_rank")
         generation = Generation(self.model.sampling_params(order), len(order.prompts), order.stream)
         if generation.size > self._capacity:
             raise Invalid(

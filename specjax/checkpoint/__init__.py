@@ -1,13 +1,16 @@
 """Reading Hugging Face checkpoints. Nothing in one is ever run: no Python files, and no pickle's calls."""
 
+from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.files import writing
 from specjax.checkpoint.source import Checkpoint
 from specjax.checkpoint.tensors import TensorInfo, Tensors
 from specjax.checkpoint.tokenizer import Tokenizer
 from specjax.checkpoint.weights import (
+    Cut,
     Precision,
     Stored,
     check_tensors,
+    imagine_weights,
     load_weights,
     tensor_shapes,
     weight_bytes,
@@ -16,12 +19,15 @@ from specjax.checkpoint.weights import (
 
 __all__ = [
     "Checkpoint",
+    "Cut",
     "Precision",
     "Stored",
     "TensorInfo",
     "Tensors",
     "Tokenizer",
     "check_tensors",
+    "dummy_tensors",
+    "imagine_weights",
     "load_weights",
     "tensor_shapes",
     "weight_bytes",

@@ -13,8 +13,10 @@ import huggingface_hub
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import disable_progress_bars
 
+from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.pickled import list_pickled
 from specjax.checkpoint.tensors import Tensors, list_tensors
+from specjax.checkpoint.weights import tensor_shapes
 from specjax.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
@@ -67,12 +69,13 @@ class Checkpoint:
     folder: Path
     remote: bool
     revision: str | None = None
+    dummy: bool = False  # Only its small files count, and its weights are random.
 
     @classmethod
-    def open(cls, name: str, revision: str | None = None) -> Checkpoint:
+    def open(cls, name: str, revision: str | None = None, dummy: bool = False) -> Checkpoint:
         path = Path(name).expanduser()
         if name and path.is_dir():
-            return cls(name, path, remote=False)
+            return cls(name, path, remote=False, dummy=dummy)
         if path.is_file():
             raise CheckpointError(
                 f"{name} is a file. Give the folder that holds config.json and the safetensors."
@@ -80,7 +83,13 @@ class Checkpoint:
         if name.startswith(("/", ".", "~")):
             raise CheckpointError(f"The folder {name} does not exist. Check the path.")
         with disable_progress_bars():  # Only the weights take long enough to need one.
-            return cls(name, _download(name, revision, _SMALL_FILES, "*/*"), remote=True, revision=revision)
+            return cls(
+                name,
+                _download(name, revision, _SMALL_FILES, "*/*"),
+                remote=True,
+                revision=revision,
+                dummy=dummy,
+            )
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -107,9 +116,14 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        return list_tensors(self._weight_files())
+        return {} if self.dummy else list_tensors(self._weight_files())
+
+    def tensors_for(self, module: object) -> Tensors:
+        return dummy_tensors(tensor_shapes(module)) if self.dummy else self.tensors
 
     def optional_file(self, name: str) -> Path | None:
+        if self.dummy:
+            return None
         folder = self.folder
         if self.remote and not (folder / name).exists():
             folder = _download(self.name, self.revision, [name])

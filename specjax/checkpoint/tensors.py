@@ -18,6 +18,14 @@ class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # As safetensors names it.
     read: Callable[[], np.ndarray]
+    read_slices: Callable[[tuple[slice, ...]], np.ndarray] | None = None  # Where a part can be read alone.
+
+    def piece(self, index: tuple[slice, ...]) -> np.ndarray:
+        index = tuple(slice(*edge.indices(size)[:2]) for edge, size in zip(index, self.shape, strict=True))
+        shape = tuple(edge.stop - edge.start for edge in index)
+        if shape == self.shape or 0 in shape or self.read_slices is None:
+            return self.read()[index]
+        return self.read_slices(index)
 
 
 Tensors = dict[str, TensorInfo]
@@ -46,11 +54,11 @@ def list_tensors(paths: list[Path]) -> Tensors:
             for name in file.keys():  # noqa: SIM118  It is no dict.
                 view = file.get_slice(name)
                 read = functools.partial(_read, path, name)
-                tensors[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), read)
+                tensors[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), read, read)
     return tensors
 
 
-def _read(path: Path, name: str) -> np.ndarray:
+def _read(path: Path, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray:
     # Opened afresh each time, or the mapped file would add the whole checkpoint to the resident memory.
     with _open(path) as file:
-        return file.get_tensor(name)
+        return file.get_tensor(name) if index is None else file.get_slice(name)[index]

@@ -1,7 +1,8 @@
-"""Filling a model's placeholders from a checkpoint, one tensor at a time."""
+"""Filling a model's placeholders from a checkpoint, one device's share of one tensor at a time."""
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from dataclasses import dataclass
@@ -14,9 +15,16 @@ import numpy as np
 from specjax.checkpoint.tensors import Tensors
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
-from specjax_kernels import Backend, Format, Weight, stored_bytes
+from specjax_kernels import Backend, Format, Placement, Weight, outline, stored_bytes
 
 Module = TypeVar("Module")
+
+
+class Cut(NamedTuple):
+    """How tensors are shared out. With fewer pieces than devices, neighbours hold the same one."""
+
+    axis: int
+    pieces: tuple[int, ...]  # For each part.
 
 
 @dataclass(frozen=True)
@@ -25,11 +33,25 @@ class Stored:
 
     parts: dict[str, tuple[int, ...]]
     role: Literal["vector", "matrix", "vocabulary"]
+    cut: Cut | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shapes = list(self.parts.values())
+        """On one device."""
+        shapes = [[edge.stop - edge.start for edge in index] for index in self.slices(0, 1).values()]
         return sum(shape[0] for shape in shapes), *shapes[0][1:]
+
+    def slices(self, device: int, devices: int) -> dict[str, tuple[slice, ...]]:
+        """A device's piece of each part. A vocabulary's last piece may run past the end."""
+        result = {}
+        for number, (name, shape) in enumerate(self.parts.items()):
+            index = [slice(0, size) for size in shape]
+            if self.cut:
+                axis, pieces = self.cut.axis, self.cut.pieces[number]
+                size, piece = -(-shape[axis] // pieces), device * pieces // devices
+                index[axis] = slice(piece * size, (piece + 1) * size)
+            result[name] = tuple(index)
+        return result
 
 
 class Precision(NamedTuple):
@@ -57,7 +79,7 @@ def tensor_shapes(module: object) -> dict[str, tuple[int, ...]]:
 
 
 def weight_bytes(module: object, precision: Precision) -> int:
-    """The memory that `module` will take once loaded."""
+    """The memory that `module` will take on each device."""
     return sum(map(precision.bytes, _placeholders(module)))
 
 
@@ -84,23 +106,52 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
 
 
 def load_weights(
-    module: Module, name: str, found: Tensors, ops: Backend, precision: Precision, spare: str
+    module: Module,
+    name: str,
+    found: Tensors,
+    ops: Backend,
+    precision: Precision,
+    spare: str,
+    placement: Placement,
 ) -> Module:
-    """Return `module` with its weights on the device."""
+    """Return `module` with its weights on the devices."""
     check_tensors(module, name, found, spare)
+
+    def share(stored: Stored, device: int) -> Any:
+        parts = [
+            found[part].piece(index) for part, index in stored.slices(device, placement.split.count).items()
+        ]
+        array = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        if missing := stored.shape[0] - len(array):
+            array = np.pad(array, ((0, missing), (0, 0)))
+        if stored.role == "vector":
+            return jax.device_put(array.astype(np.float32))
+        return ops.load_weight(array, precision.format(stored))
+
     with progress_bar(f"Loading {name}", weight_bytes(module, precision)) as advance:
 
         def load(leaf: object) -> object:
             if not isinstance(leaf, Stored):
-                return jax.device_put(leaf)
-            parts = [found[part].read() for part in leaf.parts]
-            whole = np.concatenate(parts) if len(parts) > 1 else parts[0]
+                return placement.put(lambda _: jax.device_put(leaf), differs=False)
             advance(precision.bytes(leaf))
-            if leaf.role == "vector":
-                return jax.device_put(whole.astype(np.float32))
-            return ops.load_weight(whole, precision.format(leaf))
+            return placement.put(functools.partial(share, leaf), differs=leaf.cut is not None)
 
         return jax.tree.map(load, module)
+
+
+def imagine_weights(module: Module, precision: Precision, placement: Placement) -> Module:
+    """Return `module` with the shapes that its weights would have on a GPU."""
+
+    def imagine(leaf: object) -> object:
+        if not isinstance(leaf, Stored):
+            return placement.imagine(leaf, differs=False)
+        shape: Any = leaf.shape
+        vector = jax.ShapeDtypeStruct(shape, jnp.float32)
+        return placement.imagine(
+            vector if leaf.role == "vector" else outline(shape, precision.format(leaf)), leaf.cut is not None
+        )
+
+    return jax.tree.map(imagine, module)
 
 
 def with_arrays(module: Module, arrays: dict[str, Any]) -> Module:

@@ -3,37 +3,88 @@
 from __future__ import annotations
 
 import json
+import logging
 import platform
+import sys
 from collections import Counter
 from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
 
 from specjax.cli.options import Json
 
 
-def doctor(as_json: Json = False) -> None:
+def doctor(
+    check: Annotated[
+        bool, typer.Option("--check", help="Then test and time the kernels and whole rounds.")
+    ] = False,
+    output: Annotated[Path, typer.Option(help="Where --check writes its report.")] = Path(
+        "specjax-check.json"
+    ),
+    tensor_parallel_size: Annotated[
+        int, typer.Option("--tensor-parallel-size", "-tp", min=1, help="Of those rounds.")
+    ] = 1,
+    minutes: Annotated[
+        float, typer.Option(min=0, help="Checks that would not end by then are skipped.")
+    ] = 7.5,
+    as_json: Json = False,
+) -> None:
     """Show the backend, the devices and the kernels in use, and what to install for better ones."""
     import jax
 
-    from specjax.engine.loading import start_backend
+    from specjax.config import EngineConfig
+    from specjax.engine.devices import start_backend
     from specjax_kernels.platforms import describe_devices, describe_platform
 
-    ops = start_backend(reference=False)
+    ops = start_backend(False, EngineConfig.model_fields["gpu_memory_utilization"].default)
     devices = describe_devices()
-    report = {
+    report: dict[str, Any] = {
         "specjax": version("specjax"),
         "python": platform.python_version(),
         "jax": version("jax"),
         "backend": describe_platform(),
         "devices": devices,
-        "free_memory_gib": round(ops.free_memory() / 2**30, 1),
+        "free_memory_gib": round(ops.memory_budget(1, jax.local_devices()[:1]) / 2**30, 1),
         "kernels": ops.description,
         "compile_cache": jax.config.values["jax_compilation_cache_dir"],
         "advice": ops.notice,
     }
+    if not as_json:
+        shown = report | {
+            "devices": ", ".join(f"{count} x {name}" for name, count in Counter(devices).items()),
+            "advice": ops.notice or "Nothing to install: these are the fastest kernels for this device.",
+        }
+        print(*(f"{name.replace('_', ' '):17}{value}" for name, value in shown.items()), sep="\n")
+    if check:
+        _check(ops, tensor_parallel_size, minutes, report, output.expanduser(), as_json)
     if as_json:
         print(json.dumps(report, indent=2))
-        return
-    report["devices"] = ", ".join(f"{count} x {name}" for name, count in Counter(devices).items())
-    report["advice"] = ops.notice or "Nothing to install: these are the fastest kernels for this device."
-    for name, value in report.items():
-        print(f"{name.replace('_', ' '):17}{value}")
+    if not report.get("passed", True):
+        raise typer.Exit(1)
+
+
+def _check(
+    ops: Any, devices: int, minutes: float, report: dict[str, Any], output: Path, as_json: bool
+) -> None:
+    from specjax.bench.check.report import run_checks
+    from specjax.checkpoint import writing
+
+    def progress(line: str) -> None:
+        with writing(output) as partial:
+            partial.write_text(json.dumps(report, indent=2))
+        print(line, file=sys.stderr if as_json else sys.stdout, flush=True)
+
+    def keep_notice(record: logging.LogRecord) -> bool:
+        report.setdefault("notices", []).append(record.getMessage())
+        return "Synthetic" not in record.getMessage()
+
+    progress("")  # A report that cannot be written should show now.
+    logging.getLogger("specjax").addFilter(keep_notice)
+    try:
+        run_checks(ops, devices, minutes, report, progress)
+    finally:
+        logging.getLogger("specjax").removeFilter(keep_notice)
+    verdict = "Passed" if report["passed"] else "FAILED"
+    progress(f"\n{verdict} in {report['seconds']:.0f} s. The report is {output}.")

@@ -42,6 +42,7 @@ _FLAGS = {
     "log_stats_interval": Flag(float, "Seconds between lines of statistics. Default: 10."),
     "disable_log_stats": Flag(bool, "Leave those lines out."),
     "disable_uvicorn_access_log": Flag(bool, "Leave out the line for each HTTP request."),
+    "data_parallel_size": Flag(int, "Copies of the model, each on its own devices.", ("-dp",)),
     "num_gpu_blocks_override": Flag(int, "The size of the KV cache, in 16-token pages."),
     "config": Flag(str, "A YAML file of flags. The command line wins."),
 }

@@ -48,7 +48,7 @@ _IDLE_OPTIONS = _any_of("""
     *-backend additional-config allowed-headers allowed-local-media-path allowed-media-domains
     allowed-methods api-server-count attention-config block-size chat-template-content-format code-revision
     collect-detailed-traces compilation-config config-format cudagraph-capture-sizes
-    disable-access-log-for-endpoints download-dir h11-* kernel-config limit-mm-per-prompt load-format
+    disable-access-log-for-endpoints download-dir h11-* kernel-config limit-mm-per-prompt
     log-config-file log-level long-prefill-token-threshold mamba-* max-cudagraph-capture-size max-log-len
     max-parallel-loading-workers max-seq-len-to-capture media-io-kwargs mm-* model-impl
     model-loader-extra-config optimization-level otlp-traces-endpoint per-request-spec-decode-metrics
@@ -60,7 +60,7 @@ _IDLE_OPTIONS = _any_of("""
 _LACKING = _any_of("""
     convert cpu-offload-gb data-parallel-address data-parallel-rank data-parallel-size-local
     decode-context-parallel-size enable-lora enable-prompt-embeds headless hf-overrides hf-token
-    kv-cache-dtype kv-events-config kv-transfer-config logits-processors logprobs-mode lora-* max-lora*
+    kv-events-config kv-transfer-config logits-processors logprobs-mode lora-* max-lora*
     max-num-queued-tokens middleware nnodes pipeline-parallel-size response-role return-tokens-as-token-ids
     rope-scaling runner skip-tokenizer-init ssl-ciphers tokenizer tokenizer-revision
     trust-request-chat-template uds
@@ -69,7 +69,6 @@ _NEUTRAL = {
     "convert": ("auto", "none"),
     "cpu-offload-gb": ("0",),
     "decode-context-parallel-size": ("1",),
-    "kv-cache-dtype": ("auto",),
     "logprobs-mode": ("raw_logprobs",),
     "nnodes": ("1",),
     "pipeline-parallel-size": ("1",),
@@ -101,6 +100,8 @@ def translate(args: list[str], switches: Collection[str]) -> list[str]:
             )
         elif _IDLE_SWITCHES.fullmatch(name) or _IDLE_OPTIONS.fullmatch(name):
             log.warning("--%s has no effect in specjax.", name)
+        elif name == "load-format" and values and values[0].endswith(("safetensors", "streamer")):
+            continue  # Ways to read the same files.
         elif _LACKING.fullmatch(name):
             if not name.startswith("no-") and not (values and values[0] in _NEUTRAL.get(name, ())):
                 raise InputError(

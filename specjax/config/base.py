@@ -21,7 +21,11 @@ def _quantization(value: Any) -> Any:
 
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 ModelName = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
-Quantization = Annotated[Literal["int8", "mxfp4"] | None, BeforeValidator(_quantization)]
+Quantization = Annotated[Literal["int8", "fp8", "int4", "mxfp4"] | None, BeforeValidator(_quantization)]
+CacheDtype = Annotated[
+    Literal["auto", "bfloat16", "float16", "fp8"],
+    BeforeValidator(lambda value: "auto" if value is None else str(value).lower().removesuffix("_e4m3")),
+]
 
 
 def explain(error: ValidationError) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from specjax.config.base import ModelName, Positive, Quantization, Settings
+from specjax.config.base import CacheDtype, ModelName, Positive, Quantization, Settings
 from specjax.config.speculative import SpeculativeConfig
 
 _DTYPE_NAMES = {
@@ -22,13 +22,15 @@ class EngineConfig(Settings):
     """The arguments of `LLM`. `None` leaves the choice to specjax."""
 
     ignored = frozenset({"attention_backend", "disable_log_stats", "enforce_eager", "trust_remote_code"})
-    unsupported = frozenset({"enable_lora", "kv_cache_dtype", "pipeline_parallel_size", "tokenizer"})
+    unsupported = frozenset({"enable_lora", "pipeline_parallel_size", "tokenizer"})
 
     model: ModelName
     revision: str | None = None
     speculative_config: SpeculativeConfig | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantization: Quantization = None
+    kv_cache_dtype: CacheDtype = "auto"
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     max_num_seqs: Positive | None = None
     max_num_batched_tokens: Positive | None = None
@@ -36,8 +38,8 @@ class EngineConfig(Settings):
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.92
     kv_cache_memory_bytes: Annotated[int, Field(ge=1)] | None = None
     num_gpu_blocks_override: Positive | None = None
-    tensor_parallel_size: int = 1
-    data_parallel_size: int = 1
+    tensor_parallel_size: Positive = 1
+    data_parallel_size: Positive = 1
     seed: Annotated[int, Field(ge=0)] | None = None
     kernels: Literal["auto", "reference"] = "auto"
 
@@ -51,10 +53,3 @@ class EngineConfig(Settings):
     def _dtype_name(cls, value: Any) -> str:
         name = str(getattr(value, "__name__", value)).lower().removeprefix("torch.")
         return _DTYPE_NAMES.get(name, name)
-
-    @field_validator("tensor_parallel_size", "data_parallel_size")
-    @classmethod
-    def _one_device(cls, value: int) -> int:
-        if value != 1:
-            raise ValueError("an engine runs on one device, so it must be 1")
-        return value

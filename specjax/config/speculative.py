@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import re
 from collections.abc import Mapping
@@ -10,21 +11,14 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from specjax.config.base import ModelName, Positive, Quantization, Settings, log
+from specjax.config.base import CacheDtype, ModelName, Positive, Quantization, Settings, log
 from specjax.errors import InputError
 
 
 class SpeculativeConfig(Settings):
     ignored = frozenset({"attention_backend", "enforce_eager", "parallel_drafting"})
     unsupported = frozenset(
-        {
-            "enable_adaptive_verification",
-            "kv_cache_dtype",
-            "num_speculative_tokens_per_batch_size",
-            "subfolder",
-            "synthetic_acceptance_length",
-            "synthetic_acceptance_rates",
-        }
+        {"enable_adaptive_verification", "num_speculative_tokens_per_batch_size", "subfolder"}
     )
 
     method: str | None = None
@@ -32,10 +26,13 @@ class SpeculativeConfig(Settings):
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Field(ge=1, le=63)] | None = None
     quantization: Quantization = None  # Left out, it is the target's.
+    kv_cache_dtype: CacheDtype = "auto"  # Likewise.
     max_model_len: Positive | None = None
-    draft_tensor_parallel_size: Literal[1] | None = None
+    draft_tensor_parallel_size: Positive | None = None
     draft_sample_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
-    rejection_sample_method: Literal["standard", "block"] = "standard"
+    rejection_sample_method: Literal["standard", "block", "synthetic"] = "standard"
+    synthetic_acceptance_length: Annotated[float, Field(ge=1)] | None = None
+    synthetic_acceptance_rates: tuple[Annotated[float, Field(ge=0, le=1)], ...] | None = None
     dspark_draft_topk: Positive | None = None
     prompt_lookup_min: Annotated[int, Field(ge=1, le=64)] | None = None
     prompt_lookup_max: Annotated[int, Field(ge=1, le=64)] | None = None
@@ -52,6 +49,29 @@ class SpeculativeConfig(Settings):
                 'rejection_sample_method has no effect unless draft_sample_method is "probabilistic".'
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_synthetic(self) -> Self:
+        given = (self.synthetic_acceptance_length is not None) + (self.synthetic_acceptance_rates is not None)
+        if given != (self.rejection_sample_method == "synthetic"):
+            raise ValueError(
+                'rejection_sample_method "synthetic" goes with one of synthetic_acceptance_length and '
+                "synthetic_acceptance_rates. Give both the method and one of those, or neither."
+            )
+        if any(b > a for a, b in itertools.pairwise(self.synthetic_acceptance_rates or ())):
+            raise ValueError("synthetic_acceptance_rates must not rise: each is the chance to get that far.")
+        return self
+
+    def synthetic_rates(self, depth: int) -> tuple[float, ...] | None:
+        """For each position, the chance that the drafts up to it are accepted, right or wrong."""
+        length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates
+        if length is not None and length > depth + 1:
+            raise InputError(
+                f"synthetic_acceptance_length={length} needs more than {depth} drafts. Lower it."
+            )
+        if rates is not None and len(rates) != depth:
+            raise InputError(f"synthetic_acceptance_rates needs {depth} entries, one for each draft.")
+        return rates if length is None else tuple(min(max(length - 1 - i, 0), 1) for i in range(depth))
 
     @classmethod
     def parse(cls, value: Any) -> SpeculativeConfig | None:

@@ -31,7 +31,12 @@ def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
         draft.tokens.shape[1] + 1
     )
     drafted = jnp.arange(draft.tokens.shape[1]) < draft.counts[:, None]
-    tokens, cutoffs = layout.ops.sample(logits, spots.filters, spots.keys(TARGET_NOISE), live=spots.rows.live)
+    tokens, cutoffs = layout.ops.sample(
+        logits, spots.filters, spots.keys(TARGET_NOISE), live=spots.rows.live, split=layout.sampling_split
+    )
+    if layout.synthetic_rates is not None:
+        coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :1]]
+        return _keep(draft, leading(drafted & (coins < jnp.array(layout.synthetic_rates))), tokens[block])
     if layout.draft_method != "probabilistic":
         return match(tokens[block], draft.tokens, drafted)
     return _reject(layout, distribution(logits, spots.filters, tokens, cutoffs), spots, draft, block, drafted)
@@ -70,8 +75,12 @@ def _reject(layout: Layout, p: Array, spots: Spots, draft: Draft, block: Array, 
     one = jnp.ones(len(p))
     unfiltered = Filters(one, jnp.zeros(len(p), jnp.int32), one, 0 * one)
     redrawn, _ = layout.ops.sample(jnp.log(left), unfiltered, spots.keys(TARGET_NOISE), live=spots.rows.live)
-    stands = jnp.arange(block.shape[1]) < accepted[:, None]
-    return Verdict(jnp.where(stands, jnp.pad(draft.tokens, ((0, 0), (0, 1))), redrawn[block]), accepted)
+    return _keep(draft, accepted, redrawn[block])
+
+
+def _keep(draft: Draft, accepted: Int[Array, " S"], others: Int[Array, "S N+1"]) -> Verdict:
+    stands = jnp.arange(others.shape[1]) < accepted[:, None]
+    return Verdict(jnp.where(stands, jnp.pad(draft.tokens, ((0, 0), (0, 1))), others), accepted)
 
 
 def residual(p: Array, q: Array) -> Array:

@@ -7,10 +7,11 @@ drafts.
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -36,6 +37,12 @@ class Plan(NamedTuple):
     grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
     depth: Int[Array, " S"]  # Drafts that it may have in the next.
     new_pages: Int[Array, "caches S pages_per_round 2"]  # Table index and page; page 0 changes nothing.
+
+    @classmethod
+    def blank(cls, layout: Layout) -> Plan:
+        slots, zeros = layout.num_slots, cast(Any, np.zeros)  # A plan is NumPy until it is sent.
+        new_pages = zeros((len(layout.caches), slots, layout.pages_per_round, 2), np.int32)
+        return cls(zeros(slots, np.int32), zeros(slots, np.int32), new_pages)
 
 
 class Report(NamedTuple):
@@ -68,12 +75,12 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
         needed = jnp.where(requests.scores_prompt, rows.counts, samples * (draft.counts + 1))
         outs = Ragged.pack(needed, min(width, layout.max_logit_rows))
         source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
-        logits = models.target.logits(hidden.final[source], outs.live)
+        logits = layout.for_sampling(models.target.logits(hidden.final[source], outs.live))
 
     with jax.named_scope("accept"):
         spots = Spots(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])
         verdict = with_adjusted(
-            logits, spots, draft.tokens, lambda logits: judge(layout, logits, spots, draft)
+            layout, logits, spots, draft.tokens, lambda logits: judge(layout, logits, spots, draft)
         )
         requests, emitted = _append(requests, verdict, samples)
         scores = _score(layout, logits, spots._replace(requests=requests), spots.positions)
@@ -146,4 +153,6 @@ def _score(layout: Layout, logits: Array, spots: Spots, positions: Array) -> Top
     asked = (spots.depth < 0) | requests.scores_output[slots]
     stands = spots.rows.mask & asked & (positions < requests.length[slots])
     tokens = jnp.where(stands, requests.tokens[slots, positions], -1)
-    return layout.ops.top_logprobs(logits, tokens, top=min(MAX_LOGPROBS, layout.vocab_size))
+    return layout.ops.top_logprobs(
+        logits, tokens, top=min(MAX_LOGPROBS, layout.vocab_size), split=layout.sampling_split
+    )

@@ -13,7 +13,7 @@ from jaxtyping import Float, Int
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests
 from specjax.drafters import Draft
 from specjax.layers.ragged import Ragged
-from specjax_kernels import Filters, derive_keys
+from specjax_kernels import Filters, Split, derive_keys
 
 Result = TypeVar("Result")
 
@@ -46,12 +46,13 @@ class Spots(NamedTuple):
         return keys if stream == TARGET_NOISE else derive_keys(keys, 4 * self.depth + stream)
 
 
-def _adjust(logits: Array, spots: Spots, drafts: Array) -> Array:
+def _adjust(split: Split, logits: Array, spots: Spots, drafts: Array) -> Array:
     requests, slots = spots.requests, spots.rows.slots
     earlier = jnp.arange(drafts.shape[1]) < spots.depth[:, None]
-    marks = requests.marks[slots].at[jnp.arange(len(slots))[:, None], drafts[slots]].add(GENERATED * earlier)
+    drafted = jnp.arange(len(slots))[:, None], split.local(drafts[slots], logits.shape[1])
+    marks = split.share(requests.marks)[slots].at[drafted].add(GENERATED * earlier, mode="drop")
     repetition, frequency, presence = (values[slots, None] for values in requests.penalties)
-    logits += requests.bias[slots]
+    logits += split.share(requests.bias)[slots]
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition).clip(-1e30, 1e30)
     logits = jnp.where(marks > STOPS, penalised, logits)
     logits -= frequency * (marks // GENERATED) + presence * (marks >= GENERATED)
@@ -59,14 +60,18 @@ def _adjust(logits: Array, spots: Spots, drafts: Array) -> Array:
     return jnp.where(too_early[:, None] & (marks & STOPS > 0), -jnp.inf, logits)
 
 
-def with_adjusted(logits: Array, spots: Spots, drafts: Array, use: Callable[[Array], Result]) -> Result:
+def with_adjusted(
+    layout: Layout, logits: Array, spots: Spots, drafts: Array, use: Callable[[Array], Result]
+) -> Result:
     """Call `use` on the logits after bias, penalties and min_tokens; earlier drafts count as output.
 
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
     """
     requests = spots.requests
     needed = (spots.rows.counts > 0) & (requests.adjusts | (requests.length < requests.min_length))
-    return jax.lax.cond(needed.any(), lambda: use(_adjust(logits, spots, drafts)), lambda: use(logits))
+    return jax.lax.cond(
+        needed.any(), lambda: use(_adjust(layout.sampling_split, logits, spots, drafts)), lambda: use(logits)
+    )
 
 
 def distribution(logits: Array, filters: Filters, tokens: Array, cutoffs: Array) -> Float[Array, "R V"]:
@@ -87,10 +92,12 @@ def pick_draft(
     keys = spots.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
-        tokens, cutoffs = layout.ops.sample(logits, filters, keys, live=rows.live)
+        tokens, cutoffs = layout.ops.sample(
+            logits, filters, keys, live=rows.live, split=layout.sampling_split
+        )
         return tokens, None if draft.probs is None else distribution(logits, filters, tokens, cutoffs)
 
-    tokens, probs = with_adjusted(logits, spots, draft.tokens, choose)
+    tokens, probs = with_adjusted(layout, layout.for_sampling(logits), spots, draft.tokens, choose)
     return draft._replace(
         tokens=draft.tokens.at[rows.owners, step].set(tokens, mode="drop"),
         probs=None if draft.probs is None else draft.probs.at[rows.owners, step].set(probs, mode="drop"),

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int, UInt32
 
 from specjax.drafters import Draft, Drafter, Memory
 from specjax.layers.cache import CacheSpec, PagedCache, pages_for
-from specjax_kernels import Backend, Filters
+from specjax_kernels import WHOLE, Backend, Filters, Placement, Split
 
 # The bits of `Requests.marks`. Above them is how often the token has been generated.
 STOPS, IN_PROMPT, GENERATED = 1, 2, 4
@@ -23,6 +23,7 @@ class Layout:
     """All that is fixed when an engine's round is compiled."""
 
     ops: Backend
+    placement: Placement
     caches: tuple[CacheSpec, ...]  # The target's, then the drafter's if it has one.
     num_pages: int  # In each cache.
     num_slots: int
@@ -30,11 +31,33 @@ class Layout:
     vocab_size: int
     depth: int = 0  # N.
     draft_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
-    rejection_method: Literal["standard", "block"] = "standard"
+    rejection_method: Literal["standard", "block", "synthetic"] = "standard"
+    synthetic_rates: tuple[float, ...] | None = None
 
     @property
     def max_len(self) -> int:
         return self.caches[0].max_len
+
+    @property
+    def page_bytes(self) -> int:
+        """Of a page in every cache, on one device."""
+        return sum(spec.page_bytes for spec in self.caches)
+
+    @property
+    def lookahead(self) -> int:
+        return max(spec.lookahead for spec in self.caches)
+
+    @property
+    def sampling_split(self) -> Split:
+        """Rejection sampling compares whole distributions, so it alone gathers the logits."""
+        return WHOLE if self.draft_method == "probabilistic" else self.placement.split
+
+    def for_sampling(self, logits: Array) -> Array:
+        """A device's logits, split as `sampling_split` says."""
+        split = self.placement.split
+        if split == self.sampling_split:
+            return split.hide_padding(logits, self.vocab_size)
+        return split.gather(logits)[:, : self.vocab_size]
 
     @property
     def max_logit_rows(self) -> int:

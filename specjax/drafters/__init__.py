@@ -33,14 +33,14 @@ METHODS: dict[str, Callable[[Setup], Blueprint]] = {
 _ONLY_IN_VLLM = {"eagle", "medusa", "mtp", "suffix"}
 
 
-def find_method(config: SpeculativeConfig) -> Callable[[Setup], Blueprint]:
+def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], Blueprint]:
     method = config.method
     if method is None and config.model is None:
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "ngram".')
     if method is None and config.model in ("ngram", "[ngram]"):
         method = "ngram"
     if method in (None, "draft_model") and config.model is not None:
-        detected = detect_method(Checkpoint.open(config.model, config.revision))
+        detected = detect_method(Checkpoint.open(config.model, config.revision, dummy))
         method = detected or "draft_model"  # `prepare` explains a method that is not the checkpoint's.
     if method in _ONLY_IN_VLLM:
         raise InputError(

@@ -12,17 +12,20 @@ A round calls `observe` after the target's pass, then `propose`. Between them th
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from jax import Array
 from jaxtyping import Float, Int
 
 from specjax.checkpoint import Checkpoint, Precision
-from specjax.config import SpeculativeConfig
+from specjax.config import EngineConfig, SpeculativeConfig
+from specjax.errors import InputError
+from specjax.layers.basic import Scope
 from specjax.layers.cache import CacheSpec, PagedCache
 from specjax.layers.ragged import Ragged
 from specjax.models import Hidden, Target
-from specjax_kernels import Backend
+from specjax_kernels import Backend, Placement, Split
 
 
 class Draft(NamedTuple):
@@ -57,8 +60,8 @@ class Observed(NamedTuple):
     kept: Int[Array, " S"]
 
 
-# pick(draft, step, logits, rows) fills position `step` of the slots in `rows`, from logits over the
-# target's vocabulary. It applies each request's sampling settings and noise.
+# pick(draft, step, logits, rows) fills position `step` of the slots in `rows`, from logits over this
+# device's run of the target's vocabulary. It applies each request's sampling settings and noise.
 Pick = Callable[[Draft, Array | int, Array, Ragged], Draft]
 
 
@@ -66,14 +69,37 @@ class Setup(NamedTuple):
     """What a drafter is built from."""
 
     config: SpeculativeConfig
+    engine: EngineConfig
     target: Target  # Not loaded yet. A drafter borrows weights through `Context`, and never holds them.
     files: Checkpoint  # The target's.
-    ops: Backend
-    dtype: str  # As the user gave it, so perhaps "auto".
-    quantization: str | None
+    target_scope: Scope
+    placement: Placement
+
+    @property
+    def ops(self) -> Backend:
+        return self.target_scope.ops
+
+    def open(self, name: str) -> Checkpoint:
+        return Checkpoint.open(name, self.config.revision, self.files.dummy)
 
     def precision(self, stored_dtype: str) -> Precision:
-        return Precision(stored_dtype if self.dtype == "auto" else self.dtype, self.quantization)
+        dtype = stored_dtype if self.engine.dtype == "auto" else self.engine.dtype
+        return Precision(dtype, self._inherited("quantization"))
+
+    def scope(self, precision: Precision, sizes: list[int]) -> Scope:
+        """`sizes` divide the drafter. One that is not split runs whole on each device, without exchanges."""
+        asked, devices = self.config.draft_tensor_parallel_size, self.placement.split.count
+        possible = [size for size in sorted({1, devices}) if size in sizes]
+        if asked is not None and asked not in possible:
+            raise InputError(
+                f"draft_tensor_parallel_size={asked} does not work: it must be 1 or the target's size, and "
+                f"divide the drafter's heads. Sizes that do: {', '.join(map(str, possible))}."
+            )
+        split, cache = Split(asked or possible[-1]), self._inherited("kv_cache_dtype")
+        return replace(self.target_scope, dtype=precision.dtype, kv_cache_dtype=cache, split=split)
+
+    def _inherited(self, setting: str) -> Any:
+        return getattr(self.config if setting in self.config.model_fields_set else self.engine, setting)
 
 
 class Drafter(Protocol):
@@ -102,5 +128,6 @@ class Blueprint(NamedTuple):
     """A drafter that has been checked against its target, before its weights are read."""
 
     drafter: Drafter
-    weight_bytes: int
     load: Callable[[], Drafter]
+    precision: Precision = Precision("float32", None)
+    reads: Callable[[int], object] = lambda depth: ()  # The modules that N drafts read whole, with repeats.

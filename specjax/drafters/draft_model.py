@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specjax.checkpoint import Checkpoint, load_weights, weight_bytes
+from specjax.checkpoint import load_weights
 from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
@@ -69,9 +69,10 @@ class DraftModel(nnx.Module):
 def prepare(setup: Setup) -> Blueprint:
     if setup.config.model is None:
         raise InputError('The draft_model method needs a "model": a smaller one with the same vocabulary.')
-    checkpoint = Checkpoint.open(setup.config.model, setup.config.revision)
+    checkpoint = setup.open(setup.config.model)
     precision = setup.precision(checkpoint.dtype)
-    model = build_model(checkpoint, Scope(setup.ops, precision.dtype))
+    sizes = build_model(checkpoint, Scope(setup.ops, precision.dtype)).config.parallel_sizes
+    model = build_model(checkpoint, setup.scope(precision, sizes))
     ours, theirs = model.config.vocab_size, setup.target.config.vocab_size
     if ours != theirs:
         raise InputError(
@@ -82,8 +83,9 @@ def prepare(setup: Setup) -> Blueprint:
     drafter = DraftModel(model, setup.ops, max_len)
 
     def load() -> Drafter:
+        tensors = checkpoint.tensors_for(model)
         return load_weights(
-            drafter, checkpoint.name, checkpoint.tensors, setup.ops, precision, model.spare_tensors
+            drafter, checkpoint.name, tensors, setup.ops, precision, model.spare_tensors, setup.placement
         )
 
-    return Blueprint(drafter, weight_bytes(drafter, precision), load)
+    return Blueprint(drafter, load, precision, lambda depth: [model.read_each_pass] * depth)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from specjax.drafters.dflash import DFlash
 from specjax.drafters.published import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess
 from specjax.layers.basic import Linear, Scope, Vocabulary
+from specjax.models import Tables
+from specjax_kernels import WHOLE, top_k
 
 
 class MarkovHead(nnx.Module):
@@ -20,7 +23,10 @@ class MarkovHead(nnx.Module):
 
     def __init__(self, config: DrafterConfig, scope: Scope) -> None:
         rank, width, kind = config.markov_rank, config.body.hidden_size, config.markov_head_type
-        self.markov_w1 = Vocabulary(scope / "markov_w1", config.body.vocab_size, rank)
+        # Split, this small table would cost an exchange for every draft.
+        self.markov_w1 = Vocabulary(
+            replace(scope, vocab_split=WHOLE) / "markov_w1", config.body.vocab_size, rank
+        )
         self.markov_w2 = Vocabulary(scope / "markov_w2", config.head_rows, rank)
         self.gate_proj = (
             Linear(scope, width + rank, {"gate_proj": rank}, bias=True) if kind == "gated" else None
@@ -64,6 +70,9 @@ class DSpark(DFlash):
             ConfidenceHead(scope / "confidence_head", inputs) if config.enable_confidence_head else None
         )
 
+    def reads(self, tables: Tables, depth: int) -> list[object]:
+        return [*super().reads(tables, depth), *[self.markov_head and self.markov_head.markov_w2] * depth]
+
     def new_state(self, rows: int) -> Array:
         return jnp.zeros((rows, self.config.markov_rank), self.dtype)
 
@@ -71,7 +80,9 @@ class DSpark(DFlash):
         self, logits: Array, final: Array, previous: Array, state: Any, live: Array
     ) -> tuple[Guess, Any]:
         if self.top_k:
-            logits = jnp.where(logits >= jax.lax.top_k(logits, self.top_k)[0][:, -1:], logits, -jnp.inf)
+            logits = jnp.where(
+                logits >= top_k(logits, self.top_k, self.vocab_split)[0][:, -1:], logits, -jnp.inf
+            )
         if self.markov_head:
             token = self.markov_head.markov_w1.embed(previous, live)
             bias, state = self.markov_head(token, final, state, live)

@@ -86,6 +86,10 @@ class Eagle3(Tapped):
             guesses.append(Guess(logits))
         return guesses
 
+    def reads(self, tables: Tables, depth: int) -> list[object]:
+        fuse, *step = super().reads(tables, depth)
+        return [fuse, *step * depth]
+
     def _fuse(self, features: Array, live: Array) -> Array:
         if self.input_norm:
             features = self.ops.rms_norm(features, self.input_norm.params, live=live)

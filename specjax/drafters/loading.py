@@ -15,7 +15,6 @@ from specjax.checkpoint import (
     check_tensors,
     load_weights,
     tensor_shapes,
-    weight_bytes,
 )
 from specjax.checkpoint.pickled import list_pickled
 from specjax.drafters.base import Blueprint, Drafter, Setup
@@ -98,14 +97,19 @@ def prepare(setup: Setup) -> Blueprint:
     given, target = setup.config, setup.target
     if given.model is None:
         raise InputError(f'The {given.method} method needs a "model": a drafter trained for this target.')
-    checkpoint = Checkpoint.open(given.model, given.revision)
+    checkpoint = setup.open(given.model)
     name = checkpoint.name
     config = fit_to_target(name, read_config(checkpoint), target.config)
     _check_settings(setup, name, config)
 
     tensors, config = drafter_tensors(checkpoint), settle_norm_output(checkpoint, config)
-    ids = reduced_vocabulary(name, config, tensors)
-    if ids is not None and HEAD not in tensors:
+    if checkpoint.dummy:  # From the config alone: it borrows whatever it can.
+        ids = (
+            np.arange(config.head_rows, dtype=np.int32) if config.head_rows < config.body.vocab_size else None
+        )
+    else:
+        ids = reduced_vocabulary(name, config, tensors)
+    if ids is not None and HEAD not in tensors and not checkpoint.dummy:
         shape = len(ids), target.config.hidden_size
         tensors[HEAD] = TensorInfo(shape, "F32", lambda: read_table(setup.files, target.tables.head, ids))
     extras = Extras(
@@ -116,21 +120,26 @@ def prepare(setup: Setup) -> Blueprint:
         top_k=given.dspark_draft_topk,
     )
     precision = setup.precision(setup.files.dtype)
+    scope = setup.scope(precision, config.body.parallel_sizes)
     narrower = config.body.hidden_size != target.config.hidden_size  # Then it has nothing to borrow.
 
     def build() -> Tapped:
         owns = extras._replace(
-            own_embedding=narrower or EMBEDDING in tensors, own_head=narrower or HEAD in tensors
+            own_embedding=narrower or EMBEDDING in tensors,
+            own_head=narrower or ids is not None or HEAD in tensors,
         )
-        return CLASSES[config.method](config, Scope(setup.ops, precision.dtype), owns)
+        return CLASSES[config.method](config, scope, owns)
 
     def load() -> Drafter:
         for tensor, table in zip((EMBEDDING, HEAD), target.tables, strict=True):
             same_shape = tensor in tensors and [tensors[tensor].shape] == list(tensor_shapes(table).values())
             if same_shape and np.array_equal(tensors[tensor].read(), read_table(setup.files, table)):
                 del tensors[tensor]  # A frozen copy need not take memory twice.
-        return load_weights(build(), name, tensors, setup.ops, precision, _SPARE)
+        module = build()
+        found = checkpoint.tensors_for(module) if checkpoint.dummy else tensors
+        return load_weights(module, name, found, setup.ops, precision, _SPARE, setup.placement)
 
     drafter = build()
-    check_tensors(drafter, name, tensors, _SPARE)
-    return Blueprint(drafter, weight_bytes(drafter, precision), load)
+    if not checkpoint.dummy:
+        check_tensors(drafter, name, tensors, _SPARE)
+    return Blueprint(drafter, load, precision, lambda depth: drafter.reads(target.tables, depth))

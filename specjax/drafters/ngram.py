@@ -75,4 +75,4 @@ def prepare(setup: Setup) -> Blueprint:
             f'The ngram method uses no model. Remove "model": "{setup.config.model}", or the method.'
         )
     drafter = Ngram(shortest, longest)
-    return Blueprint(drafter, 0, lambda: drafter)
+    return Blueprint(drafter, lambda: drafter)

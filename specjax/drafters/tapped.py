@@ -46,15 +46,15 @@ class Tapped(nnx.Module):
     def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras, first_inputs: int) -> None:
         body, width = config.body, config.body.hidden_size
         self.config, self.ops, self.max_len = config, scope.ops, extras.max_len
-        self.dtype = scope.ops.activation_dtype(scope.dtype)
+        self.dtype, self.vocab_split = scope.ops.activation_dtype(scope.dtype), scope.vocab_split
         self.taps: tuple[int, ...] = config.taps or ()
         self.normed_tap = extras.target_layers if config.last_tap_is_normed else None
         self.default_depth = min(config.speculative_tokens or config.trained_depth or 3, 63)
         self.cache_spec: CacheSpec | None = CacheSpec(
             body.num_hidden_layers,
-            body.kv_heads,
+            body.kv_heads_on(scope.split.count),
             body.head_size,
-            scope.ops.cache_dtype(scope.dtype),
+            scope.cache_dtype,
             extras.max_len,
             self.lookahead,
         )
@@ -90,6 +90,10 @@ class Tapped(nnx.Module):
         """What `propose` would see at each anchor if all its earlier drafts were right."""
         raise NotImplementedError
 
+    def reads(self, tables: Tables, depth: int) -> list[object]:
+        """The modules that a round of `depth` drafts reads whole, with repeats."""
+        return [self.fc, self.layers, self.lm_head or tables.head]
+
     def embed(self, tables: Tables, tokens: Array, live: Array) -> Array:
         return (self.embed_tokens or tables.embedding).embed(tokens, live)
 
@@ -102,10 +106,14 @@ class Tapped(nnx.Module):
     def widen(self, logits: Float[Array, "R draft_vocab"]) -> Float[Array, "R V"]:
         if self.token_ids is None:
             return logits
-        blank = jnp.full((len(logits), self.config.body.vocab_size), -jnp.inf)
-        return blank.at[:, self.token_ids.get_value()].set(
-            logits, unique_indices=True, mode="promise_in_bounds"
-        )
+        split = self.vocab_split
+        width = -(-self.config.body.vocab_size // split.count)
+        whole = split.gather(logits)[
+            :, : self.config.head_rows
+        ]  # Its tokens do not fall evenly into the runs.
+        places = split.local(self.token_ids.get_value(), width)
+        blank = jnp.full((len(logits), width), -jnp.inf)
+        return blank.at[:, places].set(whole, unique_indices=split.count == 1, mode="drop")
 
     def kept_rows(self, memory: Memory, context: Context, seen: Observed) -> tuple[CachePass, Array]:
         """A pass over the rows that the target committed, and their taps side by side."""

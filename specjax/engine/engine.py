@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import operator
 import random
 import time
@@ -13,7 +14,8 @@ import jax
 import numpy as np
 
 from specjax.config import SamplingParams
-from specjax.decoding.round import Report
+from specjax.decoding.round import Plan, Report
+from specjax.engine.devices import explaining_exhaustion
 from specjax.engine.loading import Parts
 from specjax.engine.request import Request, Sample
 from specjax.engine.runner import Runner
@@ -24,6 +26,8 @@ from specjax.errors import InputError
 from specjax.outputs import Delta
 from specjax.progress import progress_bar
 
+log = logging.getLogger("specjax")
+
 
 class _Flight(NamedTuple):
     turns: list[Turn]
@@ -31,7 +35,7 @@ class _Flight(NamedTuple):
 
 
 class Engine:
-    """Continuous batching over one device. Call it from one thread at a time."""
+    """Continuous batching over one copy of the model. Call it from one thread at a time."""
 
     def __init__(self, parts: Parts) -> None:
         self.parts, self.layout = parts, parts.layout
@@ -43,6 +47,10 @@ class Engine:
         self._aborted: deque[Request] = deque()
         drafter = parts.models.drafter
         self._watch = AcceptanceWatch() if drafter is not None and drafter.uses_pick else None
+        if parts.layout.synthetic_rates is not None:
+            log.warning(
+                "Synthetic acceptance keeps wrong drafts. It is for timing; the text is not the model's."
+            )
 
     @property
     def busy(self) -> bool:
@@ -103,14 +111,14 @@ class Engine:
 
     def warm_up(self) -> None:
         """Compile everything that this engine can need."""
-        runner = self.runner
-        rounds = [(tokens, 0) for tokens in runner.token_buckets] + [
-            (1, slots) for slots in runner.request_buckets
-        ]
-        with progress_bar("Compiling", len(rounds)) as advance:
+        programs = self.runner.programs
+        rounds = [(n, 0) for n in programs.token_buckets] + [(1, n) for n in programs.request_buckets]
+        advice = "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens"
+        with explaining_exhaustion("warming up", advice), progress_bar("Compiling", len(rounds)) as advance:
             for tokens, slots in rounds:
-                runner.run(self.scheduler.blank_plan(), tokens, slots)
+                self.runner.run(Plan.blank(self.layout), tokens, slots)
                 advance(1)
+            self.runner.wait()
         request = self.prepare([0], SamplingParams(max_tokens=1, seed=0))
         self.submit(request)
         while not request.finished:

@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import jax
-
-from specjax.checkpoint import Checkpoint, Precision, Tokenizer, load_weights, weight_bytes
+from specjax.checkpoint import Checkpoint, Precision, Tokenizer, imagine_weights, load_weights, weight_bytes
 from specjax.config import EngineConfig, SamplingParams, SpeculativeConfig
 from specjax.decoding.round import Models
 from specjax.decoding.state import Layout
 from specjax.drafters import Blueprint, Setup, find_method, target_of
-from specjax.engine.memory import plan_layout
-from specjax.errors import DeviceError, InputError
+from specjax.engine import memory
+from specjax.engine.devices import explaining_exhaustion, place_replicas, start_backend
+from specjax.engine.programs import Programs
+from specjax.errors import InputError
 from specjax.layers.basic import Scope
-from specjax.models import build_model
-from specjax_kernels import Backend, PlatformError, select_backend
+from specjax.layers.cache import pages_for
+from specjax.models import Target, build_model
+from specjax_kernels import Backend, Placement, Split, imagine
 
 log = logging.getLogger("specjax")
 
@@ -29,6 +29,7 @@ _DEFAULTS = {  # generation_config.json's names, and ours.
     **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
     "max_new_tokens": "max_tokens",
 }
+_SMALLER_WEIGHTS = 'Try quantization="int8" or "mxfp4", or a higher tensor_parallel_size'
 
 
 @dataclass(frozen=True)
@@ -48,52 +49,135 @@ class Parts:
         return SamplingParams(**{"max_tokens": None, **self.sampling_defaults, **given})
 
     def without_drafter(self) -> Parts:
-        layout = replace(self.layout, caches=self.layout.caches[:1], depth=0, draft_method="coupled")
+        plain: dict[str, Any] = {"depth": 0, "draft_method": "coupled", "synthetic_rates": None}
+        layout = replace(self.layout, caches=self.layout.caches[:1], **plain)
         return replace(self, layout=layout, models=Models(self.models.target, None))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """Models that fit each other and their devices, with placeholders for their weights."""
+
+    config: EngineConfig
+    files: Checkpoint
+    placements: list[Placement]  # One for each replica.
+    target: Target
+    precision: Precision
+    blueprint: Blueprint | None
+    shape: Layout  # But for its pages.
+
+    def budget(self, engines: int = 1) -> memory.Budget:
+        """Before anything is loaded. `engines` share the weights, each with a cache of its own."""
+        weights = {"target weights": weight_bytes(self.target, self.precision)}
+        if self.blueprint:
+            weights["drafter weights"] = weight_bytes(self.blueprint.drafter, self.blueprint.precision)
+        return memory.Budget(
+            self._free_memory(), weights, memory.estimate_working_bytes(self.shape, self.target), engines
+        )
+
+    def imagined_programs(self) -> Programs:
+        """For lowering the round without its weights."""
+        placement, plan = self.shape.placement, self.blueprint
+        drafter = imagine_weights(plan.drafter, plan.precision, placement) if plan else None
+        models = Models(imagine_weights(self.target, self.precision, placement), drafter)
+        return Programs(memory.fit(self.config, self.shape, self.budget()), models)
+
+    def load(self, engines: int = 1, target: Target | None = None) -> list[Parts]:
+        """The parts of each replica. `target` has been loaded before, on the same devices."""
+        files, budget, ops = self.files, self.budget(engines), self.shape.ops
+        if target is not None:
+            budget = budget._replace(usable=budget.usable + budget.weights["target weights"])
+        layout = memory.fit(self.config, self.shape, budget)
+        tokenizer = Tokenizer.load(files)
+        eos = files.eos_token_ids | {tokenizer.eos_token_id if tokenizer else None}
+        eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < layout.vocab_size)
+        defaults = sampling_defaults(files.generation_config, f"the generation_config.json of {files.name}")
+
+        with explaining_exhaustion("loading the weights", _SMALLER_WEIGHTS):
+            drafter = self.blueprint.load() if self.blueprint else None
+            if target is None:
+                tensors, spare = files.tensors_for(self.target), self.target.spare_tensors
+                target = load_weights(
+                    self.target, files.name, tensors, ops, self.precision, spare, layout.placement
+                )
+            models = Models(target, drafter)
+            copies = [models, *(placement.copy(models) for placement in self.placements[1:])]
+        if not ops.on_host and memory.is_tight(self.config, layout, budget):
+            layout = memory.fit(self.config, self.shape, self._measure(budget, layout, models))
+        if layout.max_len < self.shape.max_len:
+            log.warning(
+                "The KV cache has room for a context of %d tokens, not the model's %d.",
+                layout.max_len,
+                self.shape.max_len,
+            )
+        return [
+            Parts(
+                self.config, files, replace(layout, placement=placement), copy, tokenizer, eos_ids, defaults
+            )
+            for placement, copy in zip(self.placements, copies, strict=True)
+        ]
+
+    def _measure(self, estimate: memory.Budget, layout: Layout, models: Models) -> memory.Budget:
+        """With what the loaded weights have left, and what the compiled round takes."""
+        with explaining_exhaustion("compiling", "Lower max_num_seqs or max_num_batched_tokens"):
+            working = Programs(replace(layout, num_pages=pages_for(layout.max_len)), models).working_bytes()
+        return estimate._replace(usable=self._free_memory() + sum(estimate.weights.values()), working=working)
+
+    def _free_memory(self) -> int:
+        devices = [device for placement in self.placements for device in placement.devices]
+        return self.shape.ops.memory_budget(self.config.gpu_memory_utilization, devices)
+
+
+def outline(
+    config: EngineConfig, prepare_drafter: Callable[[Setup], Blueprint] | None = None, card: str | None = None
+) -> Outline:
+    """`prepare_drafter` takes the place of the one that the settings name, and `card` that of the devices."""
+    dummy = config.load_format == "dummy"
+    files = Checkpoint.open(config.model, config.revision, dummy)
+    if target_of(files):
+        config = resolve_target(config, files)
+        files = Checkpoint.open(config.model, dummy=dummy)
+    speculative = config.speculative_config
+    if speculative is not None:
+        prepare_drafter = prepare_drafter or find_method(speculative, dummy)
+    ops, imagined = imagine(card, config.tensor_parallel_size) if card else (_start(config), None)
+
+    precision = Precision(files.dtype if config.dtype == "auto" else config.dtype, config.quantization)
+    split = Split(config.tensor_parallel_size)
+    scope = Scope(ops, precision.dtype, config.kv_cache_dtype, split, split)
+    target = build_model(files, scope)
+    placements = [imagined] if imagined else place_replicas(config, ops, target.config.parallel_sizes)
+    blueprint = None
+    if prepare_drafter is not None:
+        blueprint = prepare_drafter(
+            Setup(speculative or SpeculativeConfig(), config, target, files, scope, placements[0])
+        )
+    shape = memory.shape(config, ops, placements[0], target, blueprint.drafter if blueprint else None)
+    return Outline(config, files, placements, target, precision, blueprint, shape)
 
 
 def load_parts(
     config: EngineConfig, engines: int = 1, prepare_drafter: Callable[[Setup], Blueprint] | None = None
 ) -> Parts:
-    """`prepare_drafter` takes the place of the one that the settings name."""
-    checkpoint = Checkpoint.open(config.model, config.revision)
-    if target_of(checkpoint):
-        config = resolve_target(config)
-        checkpoint = Checkpoint.open(config.model)
-    speculative = config.speculative_config
-    if speculative is not None:
-        prepare_drafter = prepare_drafter or find_method(speculative)
-    ops = start_backend(config.kernels == "reference")
+    """For those who drive a single replica."""
+    [parts] = outline(config, prepare_drafter).load(engines)
+    return parts
+
+
+def _start(config: EngineConfig) -> Backend:
+    ops = start_backend(config.kernels == "reference", config.gpu_memory_utilization)
     if ops.notice:
         log.warning("%s", ops.notice)
-    precision = Precision(checkpoint.dtype if config.dtype == "auto" else config.dtype, config.quantization)
-    target = build_model(checkpoint, Scope(ops, precision.dtype))
-    weights = {"target weights": weight_bytes(target, precision)}
-
-    blueprint = None
-    if prepare_drafter is not None:
-        speculative = speculative or SpeculativeConfig()
-        chooser = speculative if "quantization" in speculative.model_fields_set else config
-        blueprint = prepare_drafter(
-            Setup(speculative, target, checkpoint, ops, config.dtype, chooser.quantization)
-        )
-        weights["drafter weights"] = blueprint.weight_bytes
-    layout = plan_layout(config, ops, target, blueprint.drafter if blueprint else None, weights, engines)
-
-    tokenizer = Tokenizer.load(checkpoint)
-    eos = checkpoint.eos_token_ids | {tokenizer.eos_token_id if tokenizer else None}
-    eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < layout.vocab_size)
-    defaults = sampling_defaults(
-        checkpoint.generation_config, f"the generation_config.json of {checkpoint.name}"
-    )
-    drafter = blueprint.load() if blueprint else None
-    target = load_weights(target, checkpoint.name, checkpoint.tensors, ops, precision, target.spare_tensors)
-    return Parts(config, checkpoint, layout, Models(target, drafter), tokenizer, eos_ids, defaults)
+    for name, op in (("quantization", "linear"), ("kv_cache_dtype", "attention")):
+        value, has_kernel = getattr(config, name), functools.partial(ops.has_kernel, cast(Any, op))
+        if value not in (None, "auto") and has_kernel("bfloat16") and not has_kernel(value):
+            log.warning("%s=%r has no kernel on this device, so the much slower reference runs.", name, value)
+    return ops
 
 
-def resolve_target(config: EngineConfig) -> EngineConfig:
+def resolve_target(config: EngineConfig, files: Checkpoint | None = None) -> EngineConfig:
     """A drafter that is given as the model brings its target, and becomes that target's drafter."""
-    if (target := target_of(Checkpoint.open(config.model, config.revision))) is None:
+    if (target := target_of(files or Checkpoint.open(config.model, config.revision))) is None:
         return config
     given = config.speculative_config.model_dump(exclude_unset=True) if config.speculative_config else {}
     if given.get("model") not in (None, config.model):
@@ -103,24 +187,6 @@ def resolve_target(config: EngineConfig) -> EngineConfig:
         )
     speculative = SpeculativeConfig.of(**given | {"model": config.model, "revision": config.revision})
     return config.model_copy(update={"model": target, "revision": None, "speculative_config": speculative})
-
-
-def start_backend(reference: bool) -> Backend:
-    try:
-        ops = select_backend(reference)
-    except PlatformError as error:
-        raise DeviceError(str(error)) from error
-    _keep_compilations()
-    return ops
-
-
-def _keep_compilations() -> None:
-    """Turn on JAX's persistent cache, unless the user has set it up."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        jax.config.update("jax_compilation_cache_dir", str(root / "specjax" / "jax"))
-        if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-            jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def sampling_defaults(generation_config: Mapping[str, Any], source: str) -> dict[str, Any]:

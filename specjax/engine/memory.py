@@ -1,9 +1,9 @@
-"""Sizing an engine from its settings and the device's memory, before any weight is read."""
+"""Sizing an engine from its settings and its devices' memory. Bytes are those of one device."""
 
 from __future__ import annotations
 
-import logging
 from dataclasses import replace
+from typing import NamedTuple
 
 from specjax.config import EngineConfig
 from specjax.decoding.state import Layout
@@ -11,64 +11,87 @@ from specjax.drafters import Drafter
 from specjax.errors import DeviceError, InputError
 from specjax.layers.cache import pages_for
 from specjax.models import Target
-from specjax_kernels import PAGE_SIZE, Backend
-
-log = logging.getLogger("specjax")
+from specjax_kernels import PAGE_SIZE, Backend, Placement
 
 _HOST_CACHE_BYTES = 4 << 30  # The host's memory has other uses; a GPU's is all ours.
+_SLACK = 0.02  # Of the usable memory, for fragments and the compiler's autotuning.
 
 
-def plan_layout(
-    config: EngineConfig,
-    ops: Backend,
-    target: Target,
-    drafter: Drafter | None,
-    weights: dict[str, int],
-    engines: int,
-) -> Layout:
-    """`weights` gives each model's bytes. `engines` share the weights, each with a cache of its own."""
-    layout = _shape(config, ops, target, drafter)
-    page_bytes = sum(spec.page_bytes for spec in layout.caches)
-    costs = {**weights, "working memory": engines * _working_bytes(layout, target)}
-    usable = int(ops.free_memory() * config.gpu_memory_utilization)
-    affordable = (usable - sum(costs.values())) // engines // page_bytes - 1
+class Budget(NamedTuple):
+    usable: int
+    weights: dict[str, int]
+    working: int  # The slots' state and the largest round's temporaries.
+    engines: int = 1
 
-    one_request = pages_for(layout.max_len)
-    asked = config.num_gpu_blocks_override
-    if asked is None and config.kv_cache_memory_bytes is not None:
-        asked = config.kv_cache_memory_bytes // page_bytes
+    @property
+    def costs(self) -> dict[str, int]:
+        return {**self.weights, "working memory": self.engines * self.working}
+
+    def affordable_pages(self, layout: Layout) -> int:
+        left = int(self.usable * (1 - _SLACK)) - sum(self.costs.values())
+        pages = left // self.engines // layout.page_bytes - 1
+        # The count is compiled in, so a little more or less free memory should not change it.
+        return pages - pages % (1 << max(pages.bit_length() - 6, 0))
+
+
+def _asked_pages(config: EngineConfig, layout: Layout) -> int | None:
+    if config.num_gpu_blocks_override is None and config.kv_cache_memory_bytes is not None:
+        return config.kv_cache_memory_bytes // layout.page_bytes
+    return config.num_gpu_blocks_override
+
+
+def is_tight(config: EngineConfig, layout: Layout, budget: Budget) -> bool:
+    """Whether the memory decides the cache's size, or would if the estimate were far too low."""
+    cautious = budget._replace(working=4 * budget.working)
+    return (
+        _asked_pages(config, layout) is None and cautious.affordable_pages(layout) <= 1.1 * layout.num_pages
+    )
+
+
+def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
+    """Give `layout` its pages. A context that was not asked for shrinks to them."""
+    page_bytes, one_request = layout.page_bytes, pages_for(layout.max_len)
+    affordable, asked = budget.affordable_pages(layout), _asked_pages(config, layout)
     # Twice what the slots can hold leaves room for prefixes that outlive their requests.
     useful = 2 * layout.num_slots * one_request
-    if ops.on_host:
+    if layout.ops.on_host:
         useful = min(useful, max(_HOST_CACHE_BYTES // page_bytes, one_request))
     pages = min(useful, affordable) if asked is None else asked
 
     least = one_request if config.max_model_len else min(one_request, pages_for(1024) if asked is None else 1)
-    if max(pages, least) > affordable:
-        tokens = max(pages, least) * PAGE_SIZE
-        costs[f"KV cache for {tokens} tokens"] = engines * max(pages, least) * page_bytes
+    if (needed := max(pages, least)) > affordable:
+        costs = budget.costs | {
+            f"KV cache for {needed * PAGE_SIZE} tokens": budget.engines * needed * page_bytes
+        }
+        each = " on each device" * (config.tensor_parallel_size * config.data_parallel_size > 1)
         raise DeviceError(
-            f"{config.model} needs {_size(sum(costs.values()))} of memory, but {_size(usable)} is available: "
-            + ", ".join(f"{name} {_size(cost)}" for name, cost in costs.items() if cost)
-            + '. Try quantization="int8" or "mxfp4", a lower max_model_len or max_num_seqs, '
-            + "or a smaller model."
+            f"{config.model} needs {describe_size(sum(costs.values()))} of memory{each}, but "
+            f"{describe_size(budget.usable * (1 - _SLACK))} is available: "
+            + ", ".join(f"{name} {describe_size(cost)}" for name, cost in costs.items() if cost)
+            + '. Lower max_model_len, max_num_seqs or a cache size that you set, or try quantization="int8" '
+            + 'or "mxfp4", kv_cache_dtype="fp8", a higher tensor_parallel_size or a smaller model.'
         )
     if pages < least:
         raise InputError(
             f"The KV cache that was asked for holds {pages * PAGE_SIZE} tokens, but one request may need "
-            f"{layout.max_len}. Give it {_size(one_request * page_bytes)} ({one_request} blocks), "
+            f"{layout.max_len}. Give it {describe_size(one_request * page_bytes)} ({one_request} blocks), "
             "or lower max_model_len."
         )
-    max_len = min(layout.max_len, pages * PAGE_SIZE)
-    if max_len < layout.max_len:
-        log.warning(
-            "The KV cache has room for a context of %d tokens, not the model's %d.", max_len, layout.max_len
+    fitting = pages
+    for spec in 2 * layout.caches:  # Twice, since making one cache addressable may undo that for the other.
+        fitting = layout.ops.usable_pages(
+            fitting, spec.page_bytes // 2 // spec.dtype.itemsize, spec.dtype.itemsize
         )
-    caches = tuple(spec._replace(max_len=min(spec.max_len, max_len)) for spec in layout.caches)
+    pages = fitting if fitting >= min(pages, one_request) else pages
+    caches = tuple(
+        spec._replace(max_len=min(spec.max_len, layout.max_len, pages * PAGE_SIZE)) for spec in layout.caches
+    )
     return replace(layout, caches=caches, num_pages=pages)
 
 
-def _shape(config: EngineConfig, ops: Backend, target: Target, drafter: Drafter | None) -> Layout:
+def shape(
+    config: EngineConfig, ops: Backend, placement: Placement, target: Target, drafter: Drafter | None
+) -> Layout:
     """The layout, but for the number of pages."""
     spec = target.cache_spec
     if config.max_model_len and config.max_model_len > spec.max_len:
@@ -87,26 +110,26 @@ def _shape(config: EngineConfig, ops: Backend, target: Target, drafter: Drafter 
         raise InputError(
             f"max_num_batched_tokens={tokens} cannot verify {depth} drafts. Raise it to {depth + 1}."
         )
-    layout = Layout(
-        ops, tuple(caches), 0, min(slots, tokens // (depth + 1)), tokens, target.config.vocab_size, depth
-    )
+    slots = min(slots, tokens // (depth + 1))
+    layout = Layout(ops, placement, tuple(caches), 0, slots, tokens, target.config.vocab_size, depth)
     if speculative is None:
         return layout
     return replace(
         layout,
         draft_method=speculative.draft_sample_method,
         rejection_method=speculative.rejection_sample_method,
+        synthetic_rates=speculative.synthetic_rates(depth),
     )
 
 
-def _working_bytes(layout: Layout, target: Target) -> int:
-    """An estimate of the slots' state and the largest round's temporaries."""
-    logit_rows = 2 * layout.num_slots + 3 * layout.max_logit_rows
+def estimate_working_bytes(layout: Layout, target: Target) -> int:
+    logit_rows = 2 * layout.num_slots + 3 * layout.max_logit_rows // layout.sampling_split.count
     if layout.draft_method == "probabilistic":
         logit_rows += layout.num_slots * layout.depth + 3 * layout.max_logit_rows
-    activations = layout.max_tokens * (3 * target.config.intermediate_size + 8 * target.config.hidden_size)
+    inner = 3 * target.config.intermediate_size // layout.placement.split.count
+    activations = layout.max_tokens * (inner + 8 * target.config.hidden_size)
     return 4 * (logit_rows * layout.vocab_size + layout.num_slots * layout.max_len + activations)
 
 
-def _size(count: float) -> str:
+def describe_size(count: float) -> str:
     return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

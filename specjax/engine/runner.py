@@ -1,16 +1,13 @@
-"""The edge between host and device: the compiled calls, their buckets, and the state they pass on."""
+"""The edge between host and device: the state, and the calls that pass it on."""
 
 from __future__ import annotations
 
 import bisect
-import functools
-from collections.abc import Callable
 from typing import Any, cast
 
 import jax
 import numpy as np
 
-from specjax.decoding import round as rounds
 from specjax.decoding.round import Models, Plan, Report
 from specjax.decoding.state import (
     GENERATED,
@@ -20,44 +17,25 @@ from specjax.decoding.state import (
     Penalties,
     Requests,
     State,
-    admit,
-    new_state,
 )
+from specjax.engine.devices import explaining_exhaustion
+from specjax.engine.programs import Programs
 from specjax.engine.scheduler import Seat
 from specjax.layers.cache import pages_for
 from specjax_kernels import Filters
-
-
-def _buckets(first: int, last: int, growth: int) -> list[int]:
-    return [last] if first >= last else [first, *_buckets(first * growth, last, growth)]
 
 
 class Runner:
     """Launches work and returns at once. Each bucket is compiled when it is first used."""
 
     def __init__(self, layout: Layout, models: Models) -> None:
-        self._layout = layout
-        # Walking the modules on every call would cost more than a small model's whole step.
-        self._weights, structure = jax.tree.flatten(models)
-
-        def compiled(call: Callable[..., Any]) -> Any:
-            def flat(width: int, weights: list[jax.Array], *args: Any) -> Any:
-                return call(layout, width, jax.tree.unflatten(structure, weights), *args)
-
-            flat.__name__ = call.__name__
-            return jax.jit(flat, static_argnums=0, donate_argnums=2)
-
-        self._verify, self._propose = compiled(rounds.verify), compiled(rounds.propose)
-        self._admit = jax.jit(admit, donate_argnums=0)
-        self._new_state = jax.jit(functools.partial(new_state, layout, models.drafter))
-        growth = 8 if layout.ops.skips_padding else 2
-        self.token_buckets = _buckets(layout.depth + 1, layout.max_tokens, growth)
-        self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.depth else []
-        self.state: State = self._new_state()
+        self._layout, self.programs = layout, Programs(layout, models)
+        with explaining_exhaustion("making the KV cache", "Lower gpu_memory_utilization or the cache's size"):
+            self.state: State = jax.block_until_ready(self.programs.new_state())
 
     def reset(self) -> None:
         del self.state  # The device may not have room for two caches.
-        self.state = self._new_state()
+        self.state = self.programs.new_state()
 
     def wait(self) -> None:
         jax.block_until_ready(self.state)
@@ -68,15 +46,18 @@ class Runner:
             if table:
                 row[: len(table.pages)] = table.pages
         request = _describe(seat, self._layout, self.state.requests)
-        self.state = self._admit(self.state, np.int32(seat.slot), request, tables, np.int32(seat.cached))
+        self.state = self.programs.admit(
+            self.state, np.int32(seat.slot), request, tables, np.int32(seat.cached)
+        )
 
     def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
-        width = self.token_buckets[bisect.bisect_left(self.token_buckets, tokens)]
-        self.state, report = self._verify(width, self._weights, self.state, plan)
-        if drafting and self.request_buckets:
-            width = self.request_buckets[bisect.bisect_left(self.request_buckets, drafting)]
-            self.state = self._propose(width, self._weights, self.state)
+        programs = self.programs
+        width = programs.token_buckets[bisect.bisect_left(programs.token_buckets, tokens)]
+        self.state, report = programs.run("verify", width, self.state, plan)
+        if drafting and programs.request_buckets:
+            width = programs.request_buckets[bisect.bisect_left(programs.request_buckets, drafting)]
+            self.state = programs.run("propose", width, self.state)
         return report
 
 

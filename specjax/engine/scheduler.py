@@ -7,9 +7,7 @@ from __future__ import annotations
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, cast
-
-import numpy as np
+from typing import NamedTuple
 
 from specjax.decoding.round import Plan
 from specjax.decoding.state import Layout
@@ -53,7 +51,7 @@ class Scheduler:
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
         self._layout, self._prefix_caching = layout, prefix_caching
         self.pools = [PagePool(layout.num_pages) for _ in layout.caches]
-        self._lookahead = max(spec.lookahead for spec in layout.caches)
+        self._lookahead = layout.lookahead
         self.waiting: deque[Sample] = deque()
         self.running: dict[Sample, Seat] = {}  # Oldest first.
         self._free_slots = list(range(layout.num_slots))[::-1]
@@ -173,14 +171,8 @@ class Scheduler:
         self.running[self.waiting.popleft()] = seat
         return seat
 
-    def blank_plan(self) -> Plan:
-        layout = self._layout
-        slots, zeros = layout.num_slots, cast(Any, np.zeros)  # A plan is NumPy until it is sent.
-        new_pages = zeros((len(self.pools), slots, layout.pages_per_round, 2), np.int32)
-        return Plan(zeros(slots, np.int32), zeros(slots, np.int32), new_pages)
-
     def _write_plan(self, turns: list[Turn]) -> Plan:
-        grant, depth, new_pages = self.blank_plan()
+        grant, depth, new_pages = Plan.blank(self._layout)
         for seat, rows, gain in turns:
             seat.ahead += gain
             grant[seat.slot], depth[seat.slot] = rows, seat.depth

@@ -60,12 +60,11 @@ class Worker:
         """Run `order` between two steps."""
         self._orders.put(order)
 
-    def stop(self, wait: float = 0) -> bool:
-        """Whether the thread ended within `wait` seconds."""
+    def stop(self) -> None:
+        """Wait a little for the step under way: Python aborts if it exits while a thread is in XLA."""
         self._orders.put(None)
-        if wait:
-            self._thread.join(wait)
-        return not self._thread.is_alive()
+        if threading.current_thread() is not self._thread:
+            self._thread.join(5)
 
     def _receive(self, request: Request) -> None:
         self._received += len(request.samples)

@@ -1,4 +1,8 @@
-"""Linear maps, embeddings and norms, built with placeholders for the checkpoint's tensors."""
+"""Linear maps, embeddings and norms, built with placeholders for the checkpoint's tensors.
+
+They are written for one device of a mesh. Between a projection that splits its outputs and the next, which
+splits its inputs, a device has its own columns; everywhere else all have the same rows.
+"""
 
 from __future__ import annotations
 
@@ -10,8 +14,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specjax.checkpoint import Stored
-from specjax_kernels import Backend, Norm
+from specjax.checkpoint import Cut, Stored
+from specjax_kernels import WHOLE, Backend, Norm, Split
 
 
 @dataclass(frozen=True)
@@ -20,15 +24,26 @@ class Scope:
 
     ops: Backend
     dtype: str
+    kv_cache_dtype: str = "auto"
+    split: Split = WHOLE  # Of heads and MLPs.
+    vocab_split: Split = WHOLE  # Always the engine's, so that all logits are split alike.
     prefix: str = ""
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
+    @property
+    def cache_dtype(self) -> jnp.dtype:
+        return self.ops.cache_dtype(self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype)
+
     def param(
-        self, role: Literal["vector", "matrix", "vocabulary"], shapes: Mapping[str, tuple[int, ...]]
+        self,
+        role: Literal["vector", "matrix", "vocabulary"],
+        shapes: Mapping[str, tuple[int, ...]],
+        cut: Cut | None = None,
     ) -> nnx.Param[Any]:
-        return nnx.Param(Stored({self.prefix + name: shape for name, shape in shapes.items()}, role))
+        parts = {self.prefix + name: shape for name, shape in shapes.items()}
+        return nnx.Param(Stored(parts, role, cut if cut and max(cut.pieces) > 1 else None))
 
 
 class RMSNorm(nnx.Module):
@@ -44,13 +59,27 @@ class RMSNorm(nnx.Module):
 
 
 class Linear(nnx.Module):
-    """One or more projections of the same input (name -> width), run as one matrix."""
+    """One or more projections of the same input (name -> width), run as one matrix.
 
-    def __init__(self, scope: Scope, inputs: int, outputs: Mapping[str, int], bias: bool = False) -> None:
-        self.ops = scope.ops
-        self.weight = scope.param("matrix", {f"{name}.weight": (n, inputs) for name, n in outputs.items()})
+    `pieces` splits each projection's outputs. With `sums`, the inputs are split, and the devices add up.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        inputs: int,
+        outputs: Mapping[str, int],
+        bias: bool = False,
+        *,
+        pieces: tuple[int, ...] | None = None,
+        sums: bool = False,
+    ) -> None:
+        self.ops, self.split = scope.ops, scope.split if sums else WHOLE
+        by_output = Cut(0, pieces) if pieces else None
+        matrices = {f"{name}.weight": (n, inputs) for name, n in outputs.items()}
+        self.weight = scope.param("matrix", matrices, Cut(1, (self.split.count,)) if sums else by_output)
         biases = {f"{name}.bias": (n,) for name, n in outputs.items()}
-        self.bias = scope.param("vector", biases) if bias else None
+        self.bias = scope.param("vector", biases, by_output) if bias else None
 
     def __call__(
         self,
@@ -63,18 +92,29 @@ class Linear(nnx.Module):
     ) -> Array:
         bias = None if self.bias is None else self.bias.get_value()
         weight = self.weight.get_value()
-        return self.ops.linear(x, weight, live=live, gated=gated, norm=norm, bias=bias, residual=residual)
+        if self.split.count == 1:
+            return self.ops.linear(x, weight, live=live, gated=gated, norm=norm, bias=bias, residual=residual)
+        total = self.split.sum(self.ops.linear(x, weight, live=live, gated=gated))
+        return sum((term for term in (bias, residual) if term is not None), total).astype(x.dtype)
 
 
 class Vocabulary(nnx.Module):
-    """A row for each token: an embedding table, an output head, or both."""
+    """A row for each token: an embedding table, an output head, or both. A device has a run of the rows."""
 
     def __init__(self, scope: Scope, size: int, width: int) -> None:
         self.ops, self.dtype = scope.ops, scope.ops.activation_dtype(scope.dtype)
-        self.weight = scope.param("vocabulary", {"weight": (size, width)})
+        self.size, self.split = size, scope.vocab_split
+        self.weight = scope.param("vocabulary", {"weight": (size, width)}, Cut(0, (self.split.count,)))
 
     def embed(self, tokens: Array, live: Array) -> Array:
-        return self.ops.embed(tokens, self.weight.get_value(), self.dtype, live=live)
+        table = self.weight.get_value()
+        if self.split.count == 1:
+            return self.ops.embed(tokens, table, self.dtype, live=live)
+        index = self.split.local(tokens, rows := table.shape[0])
+        found = self.ops.embed(jnp.minimum(index, rows - 1), table, self.dtype, live=live)
+        return self.split.sum(jnp.where(index[:, None] < rows, found, 0))
 
     def logits(self, hidden: Array, live: Array) -> Array:
-        return self.ops.linear(hidden, self.weight.get_value(), live=live, dtype=jnp.float32)
+        """Those of this device's tokens."""
+        logits = self.ops.linear(hidden, self.weight.get_value(), live=live, dtype=jnp.float32)
+        return self.split.hide_padding(logits, self.size)

@@ -17,7 +17,7 @@ def pages_for(tokens: int) -> int:
 
 
 class CacheSpec(NamedTuple):
-    """A group of layers that share a page table."""
+    """A group of layers that share a page table, as one device holds them."""
 
     layers: int
     kv_heads: int

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 
 from specjax.checkpoint import Checkpoint
 from specjax.config.base import explain
-from specjax.errors import CheckpointError
+from specjax.errors import CheckpointError, InputError
 from specjax.layers.rope import RopeConfig
 
 # Options that change the math, with the values that are implemented. Absent or null is fine too.
@@ -59,6 +59,25 @@ class DecoderConfig(BaseModel):
     @property
     def context_length(self) -> int:
         return max(self.max_position_embeddings, self.rope.stretched_length)
+
+    @property
+    def parallel_sizes(self) -> list[int]:
+        """The numbers of devices that can share it. More devices than KV heads hold copies of those."""
+        heads, kv_heads = self.num_attention_heads, self.kv_heads
+        even = (n for n in range(1, heads + 1) if heads % n == 0 and self.intermediate_size % n == 0)
+        return [n for n in even if kv_heads % n == 0 or n % kv_heads == 0]
+
+    def kv_heads_on(self, devices: int) -> int:
+        """On each of them."""
+        return max(self.kv_heads // devices, 1)
+
+    def check_split(self, name: str, size: int) -> None:
+        if size not in self.parallel_sizes:
+            raise InputError(
+                f"tensor_parallel_size={size} does not divide {name}, which has {self.num_attention_heads} "
+                f"heads, {self.kv_heads} KV heads and an MLP of width {self.intermediate_size}. Sizes that "
+                f"do: {', '.join(map(str, self.parallel_sizes))}."
+            )
 
     @model_validator(mode="before")
     @classmethod

@@ -27,32 +27,50 @@ class Pass(Protocol):
     ) -> Array: ...
 
 
-class Attention(nnx.Module):
+class Heads(nnx.Module):
+    """One device's heads: the projections that make them, their norms and rotation, and the way out."""
+
     def __init__(self, scope: Scope, config: DecoderConfig, qk_norm: bool) -> None:
-        dim, width, bias = config.head_size, config.hidden_size, config.attention_bias
-        queries, keys = config.num_attention_heads * dim, config.kv_heads * dim
-        self.ops, self.kv_heads, self.scale = scope.ops, config.kv_heads, config.rope.score_factor * dim**-0.5
-        self.qkv_proj = Linear(scope, width, {"q_proj": queries, "k_proj": keys, "v_proj": keys}, bias)
-        self.o_proj = Linear(scope, queries, {"o_proj": width}, bias)
+        dim, devices, bias = config.head_size, scope.split.count, config.attention_bias
+        self._scope, self._config = scope, config
+        self.kv_heads, self.scale = config.kv_heads_on(devices), config.rope.score_factor * dim**-0.5
+        self.o_proj = Linear(
+            scope, config.num_attention_heads * dim, {"o_proj": config.hidden_size}, bias, sums=True
+        )
         self.q_norm = RMSNorm(scope / "q_norm", dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = RMSNorm(scope / "k_norm", dim, config.rms_norm_eps) if qk_norm else None
 
-    def __call__(self, x: Array, norm: Norm, step: Pass, layer: int, frequencies: Array) -> Array:
-        """`x + attention(norm(x))`."""
+    def projection(self, kinds: str, inputs: int) -> Linear:
+        """`kinds` is some of "qkv"."""
+        scope, config = self._scope, self._config
+        heads = {
+            f"{kind}_proj": config.num_attention_heads if kind == "q" else config.kv_heads for kind in kinds
+        }
+        widths = {name: count * config.head_size for name, count in heads.items()}
+        pieces = tuple(min(count, scope.split.count) for count in heads.values())
+        return Linear(scope, inputs, widths, config.attention_bias, pieces=pieces)
+
+    def split(self, fused: Array, step: Pass, frequencies: Array) -> tuple[Array, Array, Array]:
         norms = (self.q_norm.params, self.k_norm.params) if self.q_norm and self.k_norm else None
-        qkv = self.qkv_proj(x, step.live, norm=norm)
-        q, k, v = self.ops.split_heads(
-            qkv, step.positions, frequencies, live=step.live, kv_heads=self.kv_heads, norms=norms
+        return self._scope.ops.split_heads(
+            fused, step.positions, frequencies, live=step.live, kv_heads=self.kv_heads, norms=norms
         )
-        mixed = step.attend(layer, q, k, v, self.scale)
-        return self.o_proj(mixed.reshape(len(x), -1), step.live, residual=x)
+
+    def attend(
+        self, qkv: Array, residual: Array, step: Pass, layer: int, frequencies: Array, mask: Mask = CAUSAL
+    ) -> Array:
+        mixed = step.attend(layer, *self.split(qkv, step, frequencies), self.scale, mask)
+        return self.o_proj(mixed.reshape(len(qkv), -1), step.live, residual=residual)
 
 
 class GatedMLP(nnx.Module):
     def __init__(self, scope: Scope, config: DecoderConfig) -> None:
-        width, hidden = config.hidden_size, config.intermediate_size
-        self.gate_up_proj = Linear(scope, width, {"gate_proj": hidden, "up_proj": hidden}, config.mlp_bias)
-        self.down_proj = Linear(scope, hidden, {"down_proj": width}, config.mlp_bias)
+        width, hidden, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        pieces = (scope.split.count,) * 2
+        self.gate_up_proj = Linear(
+            scope, width, {"gate_proj": hidden, "up_proj": hidden}, bias, pieces=pieces
+        )
+        self.down_proj = Linear(scope, hidden, {"down_proj": width}, bias, sums=True)
 
     def __call__(self, x: Array, norm: Norm, live: Array) -> Array:
         """`x + mlp(norm(x))`."""
@@ -63,12 +81,14 @@ class DecoderLayer(nnx.Module):
     def __init__(self, scope: Scope, config: DecoderConfig, qk_norm: bool) -> None:
         width, eps = config.hidden_size, config.rms_norm_eps
         self.input_layernorm = RMSNorm(scope / "input_layernorm", width, eps)
-        self.self_attn = Attention(scope / "self_attn", config, qk_norm)
+        self.heads = Heads(scope / "self_attn", config, qk_norm)
+        self.qkv_proj = self.heads.projection("qkv", width)
         self.post_attention_layernorm = RMSNorm(scope / "post_attention_layernorm", width, eps)
         self.mlp = GatedMLP(scope / "mlp", config)
 
     def __call__(
         self, x: Float[Array, "T D"], step: Pass, layer: int, frequencies: Array
     ) -> Float[Array, "T D"]:
-        x = self.self_attn(x, self.input_layernorm.params, step, layer, frequencies)
+        qkv = self.qkv_proj(x, step.live, norm=self.input_layernorm.params)
+        x = self.heads.attend(qkv, x, step, layer, frequencies)
         return self.mlp(x, self.post_attention_layernorm.params, step.live)

@@ -38,4 +38,9 @@ class Target(Protocol):
     @property
     def tables(self) -> Tables: ...
 
-    def logits(self, final: Float[Array, "T D"], live: Array) -> Float[Array, "T V"]: ...
+    @property
+    def read_each_pass(self) -> object:
+        """The modules whose weights a pass reads whole."""
+
+    def logits(self, final: Float[Array, "T D"], live: Array) -> Float[Array, "T V"]:
+        """For this device's run of the vocabulary."""

@@ -22,6 +22,7 @@ class Llama(nnx.Module):
 
     def __init__(self, checkpoint: Checkpoint, scope: Scope) -> None:
         self.config = config = self.config_class.read(checkpoint)
+        config.check_split(checkpoint.name, scope.split.count)
         self.ops, self.activation_dtype = scope.ops, scope.ops.activation_dtype(scope.dtype)
         body, vocab, width, depth = (
             scope / "model",
@@ -38,9 +39,9 @@ class Llama(nnx.Module):
         self.frequencies = nnx.Variable[Any](config.rope.frequencies(config.head_size))
         self.cache_spec = CacheSpec(
             depth,
-            config.kv_heads,
+            config.kv_heads_on(scope.split.count),
             config.head_size,
-            scope.ops.cache_dtype(scope.dtype),
+            scope.cache_dtype,
             config.context_length,
         )
 
@@ -54,6 +55,10 @@ class Llama(nnx.Module):
     @property
     def tables(self) -> Tables:
         return Tables(self.embed_tokens, self.lm_head or self.embed_tokens)
+
+    @property
+    def read_each_pass(self) -> object:
+        return self.layers, self.tables.head
 
     def logits(self, final: Array, live: Array) -> Array:
         return self.tables.head.logits(final, live)

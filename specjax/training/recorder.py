@@ -77,7 +77,7 @@ def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> It
 
     def prepare(setup: Setup) -> Blueprint:
         recorder = Recorder(tuple(taps), setup)
-        return Blueprint(recorder, 0, lambda: recorder)
+        return Blueprint(recorder, lambda: recorder)
 
     engine = Engine(dataclasses.replace(load_parts(config, prepare_drafter=prepare), tokenizer=None))
     top = min(MAX_LOGPROBS, engine.layout.vocab_size)

@@ -23,7 +23,7 @@ from specjax.drafters.published import fit_to_target, parse_config
 from specjax.drafters.recipes import find_recipe, new_config
 from specjax.drafters.tapped import Extras
 from specjax.engine import encode_prompt
-from specjax.engine.loading import start_backend
+from specjax.engine.devices import start_backend
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.models import build_model

@@ -11,9 +11,13 @@ class CpuBackend(Backend):
     embed = staticmethod(ops.embed)
     rms_norm = staticmethod(ops.rms_norm)
     linear = staticmethod(ops.linear)
+    grouped_linear = staticmethod(ops.grouped_linear)
     split_heads = staticmethod(ops.split_heads)
     new_cache = staticmethod(ops.new_cache)
     write_cache = staticmethod(ops.write_cache)
     paged_attention = staticmethod(ops.paged_attention)
     sample = staticmethod(ops.sample)
     top_logprobs = staticmethod(ops.top_logprobs)
+
+    def has_kernel(self, op: str, format: str) -> bool:
+        return op != "grouped_linear" and format in tiling.NATIVE_FORMATS

@@ -1,4 +1,7 @@
-"""The custom calls of src/ffi.cc, under the references' signatures. Activations are float32."""
+"""The custom calls of src/ffi.cc, under the references' signatures. Activations are float32.
+
+What they do not cover goes to the reference.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +15,14 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.typing import DTypeLike
 
-from specjax_kernels.paging import CAUSAL, KVPages, Mask, Sequences
+from specjax_kernels.cpu.tiling import NATIVE_FORMATS
+from specjax_kernels.mesh import WHOLE, Split
+from specjax_kernels.paging import CAUSAL, FP8, KVPages, Mask, Sequences
 from specjax_kernels.reference import attention as reference
+from specjax_kernels.reference import rows, sampling
 from specjax_kernels.reference.rows import Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs
-from specjax_kernels.weights import FORMATS, Weight
+from specjax_kernels.weights import Weight
 
 _HEAD_MULTIPLE = 16  # Attention reads a head in whole vectors.
 _NO_WINDOW = 2**30
@@ -39,10 +45,12 @@ def _ints(*shape: int) -> Shape:
 
 
 def _format(weight: Weight) -> np.int32:
-    return np.int32(FORMATS.index(weight.format))
+    return np.int32(NATIVE_FORMATS.index(weight.format))
 
 
 def embed(tokens: Array, table: Weight, dtype: DTypeLike, *, live: Array) -> Array:
+    if table.format not in NATIVE_FORMATS:
+        return rows.embed(tokens, table, dtype, live=live)
     vocab, width = table.shape
     operands = tokens, table.data, table.scales, live
     return _call(
@@ -66,6 +74,10 @@ def linear(
     dtype: DTypeLike | None = None,
 ) -> Array:
     """With int8 and mxfp4 weights, activations are rounded to int8 too, with a scale for every 32."""
+    if weight.format not in NATIVE_FORMATS:
+        return rows.linear(
+            x, weight, live=live, gated=gated, norm=norm, bias=bias, residual=residual, dtype=dtype
+        )
     outputs, inputs = weight.shape
     if x.shape[1] != inputs * (1 + gated):
         raise TypeError(f"rows of width {x.shape[1]} do not fit a weight of shape {weight.shape}")
@@ -79,6 +91,13 @@ def linear(
         eps=np.float32(eps),
         gated=gated,
     )
+
+
+def grouped_linear(x: Array, weight: Weight, counts: Array) -> Array:
+    if weight.format in NATIVE_FORMATS:  # Looking up its rows undoes the tiles.
+        matrix = embed(jnp.arange(weight.shape[0]), weight, jnp.float32, live=jnp.int32(weight.shape[0]))
+        weight = Weight(matrix, None, "float32", weight.shape)
+    return rows.grouped_linear(x, weight, counts)
 
 
 def split_heads(
@@ -105,12 +124,14 @@ def _allocate(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
 
 
 def new_cache(layers: int, pages: int, kv_heads: int, dim: int, dtype: DTypeLike) -> KVPages:
-    if dim % _HEAD_MULTIPLE:
+    if dim % _HEAD_MULTIPLE or dtype == FP8:
         return reference.new_cache(layers, pages, kv_heads, dim, dtype)
     return _allocate(KVPages.shapes(layers, pages, kv_heads, dim), dtype)
 
 
 def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array) -> KVPages:
+    if cache.keys.dtype == FP8:
+        return reference.write_cache(cache, layer, k, v, places)
     results = [Shape(array.shape, array.dtype) for array in cache]
     return KVPages(*_call("write_cache", results, *cache, layer, k, v, places, aliases=2))
 
@@ -118,7 +139,7 @@ def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array)
 def paged_attention(
     q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float, mask: Mask = CAUSAL
 ) -> Array:
-    if q.shape[2] % _HEAD_MULTIPLE:
+    if q.shape[2] % _HEAD_MULTIPLE or cache.keys.dtype == FP8:
         return reference.paged_attention(q, cache, layer, seqs, scale=scale, mask=mask)
     window = np.int32(min(mask.window or _NO_WINDOW, _NO_WINDOW))
     return _call(
@@ -134,15 +155,21 @@ def paged_attention(
     )
 
 
-def sample(logits: Array, filters: Filters, keys: Array, *, live: Array) -> tuple[Array, Array]:
+def sample(
+    logits: Array, filters: Filters, keys: Array, *, live: Array, split: Split = WHOLE
+) -> tuple[Array, Array]:
+    if split.count > 1:
+        return sampling.sample(logits, filters, keys, live=live, split=split)
     tokens, cutoffs = _call(
         "sample", [_ints(len(logits)), _floats(len(logits))], logits, *filters, keys, live
     )
     return tokens, cutoffs
 
 
-def top_logprobs(logits: Array, tokens: Array, *, top: int) -> TopLogprobs:
-    rows = len(logits)
+def top_logprobs(logits: Array, tokens: Array, *, top: int, split: Split = WHOLE) -> TopLogprobs:
+    if split.count > 1:
+        return sampling.top_logprobs(logits, tokens, top=top, split=split)
+    count = len(logits)
     return TopLogprobs(
-        *_call("logprobs", [_ints(rows, top + 1), _floats(rows, top + 1), _ints(rows)], logits, tokens)
+        *_call("logprobs", [_ints(count, top + 1), _floats(count, top + 1), _ints(count)], logits, tokens)
     )

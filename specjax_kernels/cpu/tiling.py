@@ -11,9 +11,11 @@ import mmap
 
 import numpy as np
 
+from specjax_kernels.reference import rows as reference
 from specjax_kernels.weights import BLOCK, Encoded, Format, Weight, convert_in_chunks, encode
 
 TILE_ROWS, STREAMS = 16, 4
+NATIVE_FORMATS = "float32", "float16", "bfloat16", "int8", "mxfp4"  # In the order of src/kernels.h.
 
 
 def _tile(rows: np.ndarray, format: Format) -> Encoded:
@@ -45,6 +47,8 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def load_weight(matrix: np.ndarray, format: Format) -> Weight:
+    if format not in NATIVE_FORMATS:
+        return reference.load_weight(matrix, format)
     padding = -len(matrix) % (TILE_ROWS * STREAMS)
     padded = np.pad(matrix, ((0, padding), (0, 0))) if padding else matrix
     data, scales = convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)

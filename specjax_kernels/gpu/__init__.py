@@ -1,8 +1,5 @@
-"""Pallas kernels, on the Triton backend: the one that serves both ROCm and CUDA."""
+"""Pallas kernels for ROCm and CUDA."""
 
-from specjax_kernels.backend import Backend
-from specjax_kernels.gpu import attention
+from specjax_kernels.gpu.backend import ImaginedBackend, PallasBackend
 
-
-class PallasBackend(Backend):
-    paged_attention = staticmethod(attention.paged_attention)
+__all__ = ["ImaginedBackend", "PallasBackend"]

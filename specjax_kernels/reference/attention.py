@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
+from specjax_kernels.paging import CAUSAL, FP8, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
 
 MASKED = -1e30
 _TILE_ROWS, _PAGES_PER_STEP = 32, 4
@@ -33,8 +33,9 @@ def write_cache(
     axes = jax.lax.ScatterDimensionNumbers((1, 2, 3, 4, 5), (), (0, 1, 2, 3, 4))
 
     def put(pages: Array, index: list[Array], rows: Array) -> Array:
-        most = float(jnp.finfo(pages.dtype).max)
-        rows = rows.clip(-most, most).astype(pages.dtype)[:, None, None]
+        dtype = jnp.float8_e4m3fn if pages.dtype == FP8 else pages.dtype
+        most = float(jnp.finfo(dtype).max)
+        rows = rows.clip(-most, most).astype(dtype).view(pages.dtype)[:, None, None]
         return jax.lax.scatter(
             pages, jnp.stack([zero + layer, page, zero, *index], 1), rows, axes, mode="drop"
         )
@@ -58,7 +59,10 @@ def paged_attention(
     mask: Mask = CAUSAL,
 ) -> Float[Array, "T heads dim"]:
     """Attend from each query to the cached positions of its sequence that `mask` lets it see."""
-    tiles = tile_queries(q, cache.keys.shape[2], seqs, _TILE_ROWS, mask)
+    (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[2]
+    tiles = tile_queries(tokens, heads // kv_heads, seqs, _TILE_ROWS, mask)
+    by_pair = q.reshape(tokens, kv_heads, -1, dim).swapaxes(1, 2).reshape(-1, kv_heads, dim)
+    tiled = by_pair[tiles.pairs].swapaxes(1, 2)
     span = _PAGES_PER_STEP * PAGE_SIZE
     first = tiles.begin[:, :1] // span  # Each tile starts at its own window.
 
@@ -66,18 +70,21 @@ def paged_attention(
         peak, total, out = state
         columns = (first + step) * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
         pages = seqs.table[tiles.slots[:, None], columns]
-        k, v = (array[layer, pages].astype(q.dtype) for array in cache)
+        k, v = (array[layer, pages] for array in cache)
+        k, v = ((x.view(jnp.float8_e4m3fn) if x.dtype == FP8 else x).astype(q.dtype) for x in (k, v))
         options = {"precision": "highest", "preferred_element_type": jnp.float32}
-        scores = jnp.einsum("nhrd,nphds->nhrps", tiles.q, k, **options).reshape(*peak.shape, span) * scale
+        scores = jnp.einsum("nhrd,nphds->nhrps", tiled, k, **options).reshape(*peak.shape, span) * scale
         positions = ((first + step) * span + jnp.arange(span))[:, None]
         seen = (positions >= tiles.begin[..., None]) & (positions < tiles.end[..., None])
         scores = jnp.where(seen[:, None], scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1))
         weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
         by_page = weights.astype(q.dtype).reshape(*peak.shape, -1, PAGE_SIZE)
+        v = jnp.where(seen.any(axis=1).reshape(len(v), -1, 1, PAGE_SIZE, 1), v, 0)  # The rest may be NaN.
         update = jnp.einsum("nhrps,nphsd->nhrd", by_page, v, **options)
         return new_peak, total * decay + weights.sum(axis=-1), out * decay[..., None] + update
 
     steps = (-(-tiles.end // span) - first).max()
-    _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax(tiles.q.shape))
-    return tiles.restore(out / jnp.maximum(total, 1)[..., None]).astype(q.dtype)
+    _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax(tiled.shape))
+    by_row = (out / jnp.maximum(total, 1)[..., None]).swapaxes(1, 2).reshape(-1, kv_heads, dim)
+    return by_row[tiles.origin].swapaxes(1, 2).reshape(q.shape).astype(q.dtype)

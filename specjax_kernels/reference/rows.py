@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -51,7 +53,21 @@ def _product(x: Array, matrix: Array) -> Array:
     )
 
 
-def linear(
+def product(x: Float[Array, "T D"], weight: Weight, live: Array) -> Float[Array, "T O"]:
+    """`x @ weight.T`, in float32."""
+    return _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]))
+
+
+def grouped_linear(x: Float[Array, "T D"], weight: Weight, counts: Int[Array, " G"]) -> Float[Array, "T O"]:
+    """`weight` is G matrices, one below the other. The first `counts[0]` rows meet the first, and so on."""
+    matrices = decode(weight.data, weight.scales, weight.format, weight.shape[1]).astype(x.dtype)
+    matrices = matrices.reshape(len(counts), -1, x.shape[1]).swapaxes(1, 2)
+    precision = "highest" if x.dtype == jnp.float32 else None
+    return jax.lax.ragged_dot(x, matrices, counts, precision, jnp.float32).astype(x.dtype)
+
+
+def around_product(
+    multiply: Callable[[Array, Weight, Array], Array],
     x: Float[Array, "T D"],
     weight: Weight,
     *,
@@ -71,10 +87,13 @@ def linear(
         x = jax.nn.silu(gate) * up
     if norm is not None:
         x = rms_norm(x, norm, live=live)
-    y = _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]))
+    y = multiply(x, weight, live)
     for term in (bias, residual):
         y = y if term is None else y + term
     return y.astype(dtype or x.dtype)
+
+
+linear: Callable[..., Array] = functools.partial(around_product, product)
 
 
 def split_heads(

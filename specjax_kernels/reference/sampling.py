@@ -1,4 +1,7 @@
-"""Sampling by keyed Gumbel noise, and log-probabilities."""
+"""Sampling by keyed Gumbel noise, and log-probabilities.
+
+With a `split`, each device has its run of the vocabulary, and they exchange a few numbers a row.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int, UInt32
+
+from specjax_kernels.mesh import WHOLE, Split
 
 
 class Filters(NamedTuple):
@@ -50,30 +55,60 @@ def uniform(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> Float[Array, "*B
     return jnp.minimum(((_hash(keys, counter) >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
-def _threshold(logits: Array, weights: ArrayLike, needed: Array) -> Array:
-    """The largest value at which the logits that reach it weigh `needed`, found bit by bit."""
+def _threshold(logits: Array, weights: ArrayLike, needed: Array, split: Split) -> Array:
+    """The largest value at which the logits that reach it weigh `needed`. A pass finds four of its bits."""
     sign = np.uint32(1 << 31)
 
     def as_float(order: Array) -> Array:
         return jax.lax.bitcast_convert_type(jnp.where(order >= sign, order ^ sign, ~order), jnp.float32)
 
-    def try_bit(bit: Array, found: Array) -> Array:
-        trial = found | sign >> bit.astype(jnp.uint32)
-        mass = jnp.where(logits >= as_float(trial)[:, None], weights, 0).sum(axis=1)
-        return jnp.where(mass >= needed, trial, found)
+    def try_digit(step: Array, found: Array) -> Array:
+        trials = found | np.arange(1, 16, dtype=np.uint32)[:, None] << (28 - 4 * step).astype(jnp.uint32)
+        mass = [jnp.where(logits >= edge[:, None], weights, 0).sum(axis=1) for edge in as_float(trials)]
+        return jnp.where(split.sum(jnp.stack(mass)) >= needed, trials, found).max(axis=0)
 
-    found = jax.lax.fori_loop(0, 32, try_bit, jnp.zeros(len(logits), jnp.uint32))
+    found = jax.lax.fori_loop(0, 8, try_digit, jnp.zeros(len(logits), jnp.uint32))
     return jnp.where(found > 0, as_float(found), -jnp.inf)
 
 
+def _gather(values: Array, ids: Array, split: Split) -> tuple[Array, Array]:
+    """Every device's candidates, in one exchange."""
+    both = split.gather(jnp.stack([values.view(jnp.int32), ids]))
+    return both[0].view(jnp.float32), both[1]
+
+
+def _best(values: Array, split: Split) -> tuple[Array, Array]:
+    """Each row's largest value, and the first token that has it."""
+    peak, best = values.max(axis=1), split.first(values.shape[1]) + values.argmax(axis=1)
+    if split.count == 1:
+        return peak, best
+    peaks, ids = _gather(peak[:, None], best[:, None], split)
+    return peaks.max(axis=1), ids[jnp.arange(len(ids)), peaks.argmax(axis=1)]
+
+
+def top_k(logits: Float[Array, "R V"], count: int, split: Split = WHOLE) -> tuple[Array, Array]:
+    """The values and ids of each row's best tokens."""
+    values, ids = jax.lax.top_k(logits, min(count, logits.shape[1]))
+    if split.count == 1:
+        return values, ids
+    values, ids = _gather(values, split.first(logits.shape[1]) + ids, split)
+    values, places = jax.lax.top_k(values, count)
+    return values, jnp.take_along_axis(ids, places, axis=1)
+
+
 def sample(
-    logits: Float[Array, "R V"], filters: Filters, keys: UInt32[Array, "R 2"], *, live: Array
+    logits: Float[Array, "R V"],
+    filters: Filters,
+    keys: UInt32[Array, "R 2"],
+    *,
+    live: Array,
+    split: Split = WHOLE,
 ) -> tuple[Int[Array, " R"], Float[Array, " R"]]:
     """Return `argmax(filtered logits / temperature + noise(key, token))`, and the lowest logit kept.
 
     The filters apply in the order min_p, top_k, top_p. Tokens tied at the edge are all kept.
     """
-    peak, best = logits.max(axis=1), logits.argmax(axis=1)
+    peak, best = _best(logits, split)
     random = (filters.temperature > 0) & (jnp.arange(len(logits)) < live)
 
     def weights(cutoff: Array) -> Array:
@@ -81,11 +116,11 @@ def sample(
         return jnp.where(logits >= cutoff[:, None], jnp.exp(scaled), 0)
 
     def by_count(cutoff: Array) -> Array:
-        return _threshold(logits, 1.0, filters.top_k)
+        return _threshold(logits, 1.0, filters.top_k, split)
 
     def by_mass(cutoff: Array) -> Array:
         kept = weights(cutoff)
-        return _threshold(logits, kept, filters.top_p * kept.sum(axis=1))
+        return _threshold(logits, kept, filters.top_p * split.sum(kept.sum(axis=1)), split)
 
     def draw() -> tuple[Array, Array]:
         cutoff = peak + filters.temperature * jnp.log(filters.min_p)
@@ -93,21 +128,32 @@ def sample(
             found = jax.lax.cond((on & random).any(), find, lambda cutoff: cutoff, cutoff)
             cutoff = jnp.where(on, found.clip(cutoff, peak), cutoff)
         # The first arrival of this race is the Gumbel argmax, with one logarithm fewer.
-        arrivals = -jnp.log1p(-uniform(keys[:, None], jnp.arange(logits.shape[1]))) / weights(cutoff)
-        return jnp.where(random, arrivals.argmin(axis=1), best), jnp.where(random, cutoff, peak)
+        arrivals = -jnp.log1p(-uniform(keys[:, None], split.ids(logits.shape[1]))) / weights(cutoff)
+        return jnp.where(random, _best(-arrivals, split)[1], best), jnp.where(random, cutoff, peak)
 
     return jax.lax.cond(random.any(), draw, lambda: (best, peak))
 
 
-def top_logprobs(logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: int) -> TopLogprobs:
+def top_logprobs(
+    logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: int, split: Split = WHOLE
+) -> TopLogprobs:
     """Score each row's token and its `top` likeliest ones. A negative token skips its row."""
+    rows, given = len(logits), tokens.clip(0)[:, None]
 
     def score() -> TopLogprobs:
-        ids = jnp.concatenate([tokens.clip(0)[:, None], jax.lax.top_k(logits, top)[1]], axis=1)
-        picked = jnp.take_along_axis(logits, ids, axis=1)
-        ranks = 1 + (logits > picked[:, :1]).sum(axis=1)
-        return TopLogprobs(ids, picked - jax.nn.logsumexp(logits, axis=1, keepdims=True), ranks)
+        values, ids = top_k(logits, top, split)
+        own = split.sum(jnp.where(split.ids(logits.shape[1]) == given, logits, 0).sum(axis=1, keepdims=True))
+        total = jax.nn.logsumexp(
+            split.gather(jax.nn.logsumexp(logits, axis=1, keepdims=True)), axis=1, keepdims=True
+        )
+        ranks = 1 + split.sum((logits > own).sum(axis=1))
+        return TopLogprobs(
+            jnp.concatenate([given, ids], axis=1), jnp.concatenate([own, values], axis=1) - total, ranks
+        )
 
-    return jax.lax.cond(
-        (tokens >= 0).any(), score, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(score))
-    )
+    def skip() -> TopLogprobs:
+        return TopLogprobs(
+            jnp.zeros((rows, top + 1), jnp.int32), jnp.zeros((rows, top + 1)), jnp.zeros(rows, jnp.int32)
+        )
+
+    return jax.lax.cond((tokens >= 0).any(), score, skip)

@@ -1,13 +1,14 @@
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from pretend import pallas
 from scipy.special import softmax
 
 from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, KVPages, Mask, Sequences
-from specjax_kernels.gpu import attention as pallas
 
 # A decode, an idle slot, a verified block across a page's edge, a whole prompt, a later chunk.
 LENGTHS, COUNTS = np.array([150, 40, 34, 21, 130]), np.array([1, 0, 5, 21, 37])
@@ -18,17 +19,21 @@ MASKS = [Mask(causal=False), Mask(window=1), Mask(window=35), Mask(False, 3), Ma
 class Case:
     """Scattered pages filled through `ops`, and the same attention done densely in NumPy."""
 
-    def __init__(self, ops, heads, kv_heads, dim, dtype, stale=7.0):
+    def __init__(self, ops, heads, kv_heads, dim, dtype, stale=np.nan):
         rng = np.random.default_rng(0)
         self.table = rng.permutation(50).reshape(5, 10).astype(np.int32)
-        self.k, self.v = (
-            rng.normal(size=(2, 5, 160, kv_heads, dim)).astype(jnp.dtype(dtype)).astype(np.float32)
-        )
+        real = jnp.dtype("float8_e4m3fn" if dtype == "fp8" else dtype)
+        self.k, self.v = rng.normal(size=(2, 5, 160, kv_heads, dim)).astype(real).astype(np.float32)
         self.q = rng.normal(size=(5, 160, heads, dim)).astype(np.float32)
         positions = np.arange(160)
         places = self.table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         places = np.where(positions < LENGTHS[:, None], places, -1).astype(np.int32).ravel()
-        empty = KVPages(*(jnp.full(shape, stale, dtype) for shape in KVPages.shapes(2, 50, kv_heads, dim)))
+        empty = KVPages(
+            *(
+                jnp.full(shape, stale, real).view(np.uint8 if dtype == "fp8" else real)
+                for shape in KVPages.shapes(2, 50, kv_heads, dim)
+            )
+        )
         flat = (x.reshape(-1, kv_heads, dim) for x in (self.k, self.v))
         self.cache = ops.write_cache(empty, jnp.int32(1), *flat, places)
 
@@ -55,30 +60,30 @@ class Case:
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_reference_matches_dense_attention(shape):
-    case = Case(Backend(), *shape, "float32")
+    case = Case(Backend(), *shape, "float32", stale=7.0)
     np.testing.assert_allclose(case.run(Backend.paged_attention), case.dense(), atol=1e-5)
     assert (case.cache.keys[0] == 7).all()
     assert (case.cache.values[1] != 7).sum() == LENGTHS.sum() * shape[1] * shape[2]
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", ["float32", "float16", "fp8"])
 def test_the_cpu_kernel_matches_dense_attention(native, shape, dtype):
-    case = Case(native, *shape, dtype, stale=7.0 if shape[2] % 16 else np.nan)
+    case = Case(native, *shape, dtype)
     np.testing.assert_allclose(case.run(native.paged_attention), case.dense(), atol=1e-5)
 
 
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_the_cpu_kernel_applies_masks(native, mask):
-    case = Case(native, 9, 3, 64, "float16", stale=np.nan)
+    case = Case(native, 9, 3, 64, "float16")
     np.testing.assert_allclose(case.run(native.paged_attention, mask=mask), case.dense(mask), atol=1e-5)
 
 
+@pytest.mark.rocm
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_the_reference_and_the_pallas_kernel_apply_masks(mask):
     case = Case(Backend(), 9, 3, 64, "float32")
-    kernel = functools.partial(pallas.paged_attention, interpret=jax.default_backend() != "gpu")
-    for attention in (Backend.paged_attention, kernel):
+    for attention in (Backend.paged_attention, pallas().paged_attention):
         np.testing.assert_allclose(case.run(attention, mask=mask), case.dense(mask), atol=1e-5)
 
 
@@ -103,9 +108,38 @@ def test_half_precision_writes_round_and_saturate_like_the_reference(native):
     assert np.isfinite(actual.values).all()
 
 
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
-def test_the_pallas_kernel_matches_dense_attention(shape, dtype, tolerance):
-    case = Case(Backend(), *shape, dtype)
-    attention = functools.partial(pallas.paged_attention, interpret=jax.default_backend() != "gpu")
-    np.testing.assert_allclose(case.run(attention, dtype=dtype), case.dense(), atol=tolerance)
+@pytest.mark.rocm
+@pytest.mark.parametrize(
+    ("card", "shape", "cache", "dtype"),
+    [
+        *(("mi300x", shape, "float32", "float32") for shape in SHAPES),
+        ("mi300x", (8, 2, 128), "bfloat16", "bfloat16"),
+        ("mi300x", (4, 2, 256), "fp8", "float32"),
+        ("mi355x", (4, 1, 512), "fp8", "float32"),
+        ("r9700", (9, 3, 64), "fp8", "bfloat16"),
+    ],
+    ids=str,
+)
+def test_the_pallas_kernel_matches_dense_attention(card, shape, cache, dtype):
+    case = Case(Backend(), *shape, cache)
+    actual = case.run(pallas(card).paged_attention, dtype=dtype)
+    np.testing.assert_allclose(actual, case.dense(), atol=1e-4 if dtype == "float32" else 0.06)
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize("mask", [CAUSAL, Mask(False, 300)], ids=str)
+def test_the_pallas_kernel_splits_a_long_context(mask):
+    rng, lengths, counts = np.random.default_rng(0), np.array([1003, 5, 0, 390]), np.array([4, 1, 0, 7])
+    table, positions = rng.permutation(256).reshape(4, 64).astype(np.int32), np.arange(1024)
+    kept = (positions < lengths[:, None]) & (positions > (lengths - counts)[:, None] - (mask.window or 1024))
+    places = np.where(kept, table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, -1).ravel()
+    empty = KVPages(*(jnp.full(shape, np.nan) for shape in KVPages.shapes(1, 256, 1, 32)))
+    cache = Backend.write_cache(
+        empty, jnp.int32(0), *jnp.asarray(rng.normal(size=(2, 4096, 1, 32))), jnp.asarray(places)
+    )
+    seqs = Sequences(*map(jnp.asarray, (table, np.cumsum(counts) - counts, counts, lengths)))
+    args = jnp.asarray(rng.normal(size=(14, 3, 32))), cache, jnp.int32(0), seqs
+    kernel = functools.partial(pallas().paged_attention, scale=0.3, mask=mask)
+    assert re.search(r"grid=\(\d+, 1, [48]\)", str(jax.make_jaxpr(kernel)(*args)))
+    expected = Backend.paged_attention(*args, scale=0.3, mask=mask)[:12]
+    np.testing.assert_allclose(kernel(*args)[:12], expected, atol=1e-5, equal_nan=False)

@@ -1,7 +1,6 @@
-"""The Pallas kernel compiles for AMD's GPUs and fits them. This says nothing of its speed."""
+"""The Pallas kernels compile for AMD's GPUs and fit them. This says nothing of their speed."""
 
 import functools
-import sys
 
 import amd
 import jax
@@ -9,28 +8,67 @@ import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
-from specjax_kernels import KVPages, Sequences
-from specjax_kernels.gpu.attention import paged_attention
+from specjax_kernels import KVPages, Mask, Sequences, imagine, outline
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")
+pytestmark = amd.MARKS
 
-CASES = {  # Tokens, heads, KV heads, head size, pages.
-    "qwen3-8b-decode": (1, 32, 8, 128, 1000),
-    "qwen3-8b-verify-over-64-GB": (64, 32, 8, 128, 30_000),
-    "smollm2-prefill": (512, 9, 3, 64, 1000),
-    "head-size-96": (8, 32, 32, 96, 100),
+ATTENTION = {  # Heads, KV heads, head size; then tokens, cache and mask.
+    "smollm2-prefill": (9, 3, 64, 512, "bfloat16", Mask()),
+    "qwen3-8b-decode": (32, 8, 128, 1, "bfloat16", Mask()),
+    "qwen3-8b-block": (32, 8, 128, 16, "fp8", Mask(causal=False)),
+    "qwen3.5-27b": (24, 4, 256, 8, "bfloat16", Mask()),
+    "qwen3.6-35b": (16, 2, 256, 1, "fp8", Mask()),
+    "qwen3.5-122b-prefill": (32, 2, 256, 4096, "bfloat16", Mask()),
+    "gemma-4-31b-sliding": (32, 16, 256, 8, "fp8", Mask(window=1024)),
+    "gemma-4-31b-full": (32, 4, 512, 8, "bfloat16", Mask()),
+    "gemma-4-26b-sliding": (16, 8, 256, 512, "fp8", Mask(window=1024)),
+    "gemma-4-26b-full-prefill": (16, 2, 512, 512, "fp8", Mask()),
+    "kimi-expanded": (64, 64, 192, 8, "bfloat16", Mask()),
+    "minimax-m3": (64, 4, 128, 256, "bfloat16", Mask()),
+}
+MATRICES = {  # Experts, outputs and inputs; then rows and format.
+    "smollm2-qkv": (None, 960, 576, 1, "int8"),
+    "qwen3-8b-head": (None, 151936, 4096, 8, "int8"),
+    "qwen3-8b-down": (None, 4096, 12288, 256, "fp8"),
+    "qwen3.5-27b-gate-up": (None, 34816, 5120, 32, "mxfp4"),
+    "gemma-4-31b-down": (None, 5376, 21504, 8, "int4"),
+    "qwen3.6-35b-experts": (256, 1024, 2048, 64, "bfloat16"),
+    "qwen3.5-122b-experts": (256, 3072, 1024, 32768, "mxfp4"),
+    "gemma-4-26b-experts": (128, 2816, 704, 64, "int8"),
+    "kimi-experts": (384, 4096, 7168, 64, "int4"),
+    "minimax-m3-experts": (128, 6144, 6144, 4096, "fp8"),
 }
 
 
-@pytest.mark.parametrize("arch", amd.WAVEFRONT)
-@pytest.mark.parametrize("case", CASES)
-def test_attention_compiles_and_fits(arch, case, tmp_path):
-    tokens, heads, kv_heads, dim, pages = CASES[case]
-    cache = KVPages(*(Shape(shape, jnp.bfloat16) for shape in KVPages.shapes(36, pages, kv_heads, dim)))
-    seqs = Sequences(Shape((24, 100), jnp.int32), *[Shape((24,), jnp.int32)] * 3)
+def check(card, function, args, folder):
+    ops, placement = imagine(card, 1)
+    lowered = amd.lower(jax.jit(functools.partial(function, ops)), *args, placement=placement)
+    assert amd.assert_kernels_fit(lowered, ops.card, folder) == 1
+
+
+@pytest.mark.parametrize("card", amd.NAMES)
+@pytest.mark.parametrize("case", ATTENTION)
+def test_attention_compiles_and_fits(card, case, tmp_path):
+    heads, kv_heads, dim, tokens, dtype, mask = ATTENTION[case]
+    dtype = imagine(card, 1)[0].cache_dtype(dtype)
+    cache = KVPages(*(Shape(shape, dtype) for shape in KVPages.shapes(36, 30_000, kv_heads, dim)))
+    seqs = Sequences(Shape((24, 2000), jnp.int32), *[Shape((24,), jnp.int32)] * 3)
     args = Shape((tokens, heads, dim), jnp.bfloat16), cache, Shape((), jnp.int32), seqs
-    lowered = amd.lower(jax.jit(functools.partial(paged_attention, scale=0.1)), *args, arch=arch)
-    [code] = amd.compile_kernels(lowered, arch, tmp_path)
-    assert code.uses_matrix_units
-    assert code.spills == 0
-    assert code.lds_bytes <= amd.LDS_LIMIT[arch]
+    check(card, lambda ops, *args: ops.paged_attention(*args, scale=0.1, mask=mask), args, tmp_path)
+
+
+@pytest.mark.parametrize("card", amd.NAMES)
+@pytest.mark.parametrize("case", MATRICES)
+def test_matmul_compiles_and_fits(card, case, tmp_path):
+    experts, outputs, inputs, rows, format = MATRICES[case]
+
+    def multiply(ops, x, weight, counts):
+        return ops.grouped_linear(x, weight, counts) if experts else ops.linear(x, weight, live=counts[0])
+
+    weight = outline(((experts or 1) * outputs, inputs), format)
+    check(
+        card,
+        multiply,
+        (Shape((rows, inputs), jnp.bfloat16), weight, Shape((experts or 1,), jnp.int32)),
+        tmp_path,
+    )

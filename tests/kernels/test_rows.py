@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from specjax_kernels import Backend, Norm, stored_bytes
+from specjax_kernels.cpu.tiling import NATIVE_FORMATS
 from specjax_kernels.weights import FORMATS, decode, encode
 
 REFERENCE = Backend()
@@ -19,7 +20,15 @@ def relative_error(actual, expected):
 
 @pytest.mark.parametrize(
     ("format", "error"),
-    [("float32", 0), ("float16", 3e-4), ("bfloat16", 2e-3), ("int8", 6e-3), ("mxfp4", 0.12)],
+    [
+        ("float32", 0),
+        ("float16", 3e-4),
+        ("bfloat16", 2e-3),
+        ("int8", 6e-3),
+        ("mxfp4", 0.12),
+        ("int4", 0.1),
+        ("fp8", 0.03),
+    ],
 )
 def test_a_format_keeps_its_precision_and_size(format, error):
     matrix = normal(40, 96) * np.logspace(-2, 2, 40, dtype=np.float32)[:, None]
@@ -76,7 +85,7 @@ def test_the_largest_products_do_not_overflow(native):
     np.testing.assert_allclose(actual, x @ np.ones((64, 64)), rtol=0.01)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", NATIVE_FORMATS)
 def test_a_row_has_the_same_bits_in_any_batch(native, format):
     weight, x, norm = native.load_weight(normal(130, 96), format), normal(101, 96), Norm(normal(96), 1e-6)
     whole = np.asarray(native.linear(x, weight, live=jnp.int32(101), norm=norm))

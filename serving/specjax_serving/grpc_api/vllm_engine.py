@@ -18,7 +18,7 @@ from smg_grpc_proto.generated import common_pb2
 import specjax
 from specjax.outputs import Delta, Logprobs
 from specjax_kernels import PAGE_SIZE
-from specjax_serving.errors import Invalid, NotFound, unsupported
+from specjax_serving.errors import NotFound, unsupported
 from specjax_serving.generation import Generation, likeliest
 from specjax_serving.grpc_api.calls import Context, rpc, write
 from specjax_serving.model import Order, Prompt
@@ -41,7 +41,7 @@ _PIECE = 64 << 10
 
 class VllmEngine:
     def __init__(self, service: Service) -> None:
-        self._service = service
+        self._service, self._version = service, specjax.__version__
         self._names: dict[Generation, str] = {}
 
     @rpc
@@ -78,8 +78,8 @@ class VllmEngine:
 
     @rpc
     async def FlushCache(self, request: Any, context: Context) -> Any:
-        engine = self._service.model.engine
-        self._service.worker.call(engine.reset_prefix_cache)  # It comes before any later request.
+        for engine, worker in zip(self._service.model.engines, self._service.replicas.workers, strict=True):
+            worker.call(engine.reset_prefix_cache)  # It comes before any later request.
         return common_pb2.FlushCacheResponse(success=True)
 
     @rpc
@@ -109,33 +109,37 @@ class VllmEngine:
 
     @rpc
     async def GetServerInfo(self, request: Any, context: Context) -> Any:
-        layout = self._service.model.parts.layout
-        load = self._service.worker.load
+        model = self._service.model
+        now = self._service.metrics.snapshot()
         return pb.GetServerInfoResponse(
             server_type="vllm-grpc",
-            active_requests=load.running + load.waiting,
+            active_requests=now.running + now.waiting,
             uptime_seconds=time.time() - self._service.started,
-            data_parallel_size=1,
+            data_parallel_size=len(model.engines),
             block_size=PAGE_SIZE,
-            max_num_seqs=layout.num_slots,
+            max_num_seqs=model.parts.layout.num_slots,
         )
 
     @rpc
     async def GetLoads(self, request: Any, context: Context) -> Any:
         slots = self._service.model.parts.layout.num_slots
-        load = self._service.worker.load
-        report = pb.SchedulerLoad(
-            num_running_reqs=load.running,
-            num_waiting_reqs=load.waiting,
-            num_total_reqs=load.running + load.waiting,
-            num_used_tokens=load.used_pages * PAGE_SIZE,
-            max_total_num_tokens=load.pages * PAGE_SIZE,
-            token_usage=load.used_pages / load.pages,
-            max_running_requests=slots,
-        )
+        loads = [
+            pb.SchedulerLoad(
+                dp_rank=rank,
+                num_running_reqs=load.running,
+                num_waiting_reqs=load.waiting,
+                num_total_reqs=load.running + load.waiting,
+                num_used_tokens=load.used_pages * PAGE_SIZE,
+                max_total_num_tokens=load.pages * PAGE_SIZE,
+                token_usage=load.used_pages / load.pages,
+                max_running_requests=slots,
+            )
+            for rank, load in enumerate(worker.load for worker in self._service.replicas.workers)
+            if not request.HasField("dp_rank") or request.dp_rank == rank
+        ]
         now = datetime.datetime.now(datetime.UTC).isoformat()
         return pb.GetLoadsResponse(
-            timestamp=now, version=specjax.__version__, dp_rank_count=1, loads=[report]
+            timestamp=now, version=self._version, dp_rank_count=len(loads), loads=loads
         )
 
     @rpc
@@ -175,8 +179,7 @@ def _order(request: Any) -> Order:
             raise unsupported(field.name)
     if constraint := request.sampling_params.WhichOneof("constraint"):
         raise unsupported(constraint)
-    if request.data_parallel_rank:
-        raise Invalid("data_parallel_rank must be 0: this server has one replica.", "data_parallel_rank")
+    rank = request.data_parallel_rank if request.HasField("data_parallel_rank") else None
     given = {
         field.name: value
         for field, value in request.sampling_params.ListFields()
@@ -187,7 +190,13 @@ def _order(request: Any) -> Order:
         prompt = Prompt("tokenized", ids=request.tokenized.input_ids, keep_last=keep_last)
     else:
         prompt = Prompt("text", text=request.text, keep_last=keep_last)
-    return Order([prompt], {"skip_special_tokens": False, **given}, stream=request.stream, use_defaults=False)
+    return Order(
+        [prompt],
+        {"skip_special_tokens": False, **given},
+        stream=request.stream,
+        use_defaults=False,
+        rank=rank,
+    )
 
 
 def _fields(generation: Generation, delta: Delta, with_prompt: bool) -> dict[str, Any]:

@@ -1,0 +1,90 @@
+"""Whole rounds of a model with random weights, in the real engine, at batch 1."""
+
+from __future__ import annotations
+
+import gc
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specjax.bench.check.models import DEPTH, write_configs
+from specjax.bench.measure import Run, run_jobs
+from specjax.checkpoint import weight_bytes
+from specjax.config import EngineConfig, SamplingParams
+from specjax.engine import Engine, outline
+from specjax.models import Target
+
+_ACCEPTED_LENGTH = 4.0
+
+
+class Rounds:
+    """`plain` comes first. Each engine takes prompts in rounds of its own width, so it compiles just one."""
+
+    def __init__(self, folder: Path, sizes: dict[str, int], devices: int) -> None:
+        self._folder, self._drafters = write_configs(folder, sizes)
+        self._devices, self._small = devices, sizes["hidden_size"] < 1024
+        self._prompts = np.random.default_rng(0).integers(sizes["vocab_size"], size=(32, 512)).tolist()
+        self._target: Target | None = None
+
+    def plain(self) -> dict[str, Any]:
+        engine = self._engine(None)
+        self._step = self._time(engine).seconds_per_round or float("nan")
+        self._texts = self._short_texts(engine)
+        return {
+            "milliseconds": 1e3 * self._step,
+            "gigabytes_per_second": self._step_bytes / self._step / 1e9,
+            # It should not change from run to run, or with HIP graphs.
+            "text_checksum": f"{zlib.crc32(np.array(self._texts, np.int32).tobytes()):08x}",
+        }
+
+    def drafted(self, drafter: str) -> dict[str, Any]:
+        synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": _ACCEPTED_LENGTH}
+        run = self._time(self._engine(self._drafters[drafter] | synthetic))
+        seconds = run.seconds_per_round or float("nan")
+        return {
+            "milliseconds": 1e3 * seconds,
+            "plain_steps": seconds / self._step,
+            "synthetic_accepted_length": run.traces[0].stats.mean_accepted_length,
+        }
+
+    def flips(self) -> dict[str, Any]:
+        """Two texts are compared up to their first difference. Random weights make near-ties commoner."""
+        same = np.equal(self._texts, self._short_texts(self._engine(self._drafters["ngram"])))
+        flipped = ~same.all(axis=1)
+        return {
+            "flips": int(flipped.sum()),
+            "tokens": int(np.where(flipped, same.argmin(axis=1) + 1, same.shape[1]).sum()),
+        }
+
+    def _engine(self, speculative: dict[str, Any] | None) -> Engine:
+        gc.collect()  # The device may not have room for the last engine's drafter as well.
+        config = EngineConfig.of(
+            model=self._folder,
+            speculative_config=speculative,
+            load_format="dummy",
+            tensor_parallel_size=self._devices,
+            max_model_len=1024,
+            max_num_batched_tokens=DEPTH + 1 if speculative else 1,
+            num_gpu_blocks_override=64,
+            enable_prefix_caching=False,
+        )
+        plan = outline(config)
+        [parts] = plan.load(target=self._target)
+        self._target, self._step_bytes = (
+            parts.models.target,
+            weight_bytes(plan.target.read_each_pass, plan.precision),
+        )
+        engine = Engine(parts)
+        engine.warm_up()
+        return engine
+
+    def _time(self, engine: Engine) -> Run:
+        prompt, tokens = (self._prompts[0][:32], 32) if self._small else (self._prompts[0], 256)
+        return run_jobs(engine, [(prompt, SamplingParams(temperature=0, max_tokens=tokens))])
+
+    def _short_texts(self, engine: Engine) -> list[list[int]]:
+        params = SamplingParams(temperature=0, max_tokens=32)
+        jobs = [(prompt[:8], params) for prompt in self._prompts[: 4 if self._small else None]]
+        return [trace.token_ids for trace in run_jobs(engine, jobs).traces]

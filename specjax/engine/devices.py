@@ -1,0 +1,58 @@
+"""Starting JAX, and giving each replica its devices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import jax
+
+from specjax.config import EngineConfig
+from specjax.errors import DeviceError
+from specjax_kernels import Backend, Placement, PlatformError, select_backend
+
+
+def start_backend(reference: bool, memory_share: float | None = None) -> Backend:
+    try:
+        ops = select_backend(reference, memory_share)
+    except PlatformError as error:
+        raise DeviceError(str(error)) from error
+    _keep_compilations()
+    return ops
+
+
+def _keep_compilations() -> None:
+    """Turn on JAX's persistent cache, unless the user has set it up. It keeps autotuning results too."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        jax.config.update("jax_compilation_cache_dir", str(root / "specjax" / "jax"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def place_replicas(config: EngineConfig, ops: Backend, sizes: list[int]) -> list[Placement]:
+    """`sizes` are the tensor-parallel sizes that divide the model."""
+    devices, size, replicas = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
+    if size * replicas > len(devices):
+        pairs = ", ".join(f"{n} x {len(devices) // n}" for n in sizes if n <= len(devices))
+        pretend = " JAX_NUM_CPU_DEVICES splits the CPU into several, for trying this out." * ops.on_host
+        raise DeviceError(
+            f"tensor_parallel_size={size} with data_parallel_size={replicas} needs {size * replicas} "
+            f"devices, but this machine has {len(devices)}. The largest tensor x data sizes that work: "
+            f"{pairs}.{pretend}"
+        )
+    return [Placement.on(devices[i * size : (i + 1) * size]) for i in range(replicas)]
+
+
+@contextmanager
+def explaining_exhaustion(doing: str, lower: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise DeviceError(
+            f"The device ran out of memory while {doing}. {lower}, and check that no other process uses it."
+        ) from error

@@ -1,0 +1,82 @@
+"""Making engines run for callers that block until they have a result."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from specjax.engine.engine import Engine
+from specjax.engine.replicas import Replicas
+from specjax.engine.request import Request
+
+
+class Inline:
+    """One engine, which whoever is waiting steps."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._lock = engine, threading.RLock()
+        self.abort = engine.abort
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._lock:
+            for request in requests:
+                self._engine.submit(request)
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        while not done():
+            with self._lock:
+                if not done():
+                    self._engine.step()
+
+    def on_each(self, action: Callable[[Engine], None]) -> None:
+        with self._lock:
+            action(self._engine)
+
+
+class Threaded:
+    """Several engines, none of which waits for another. A fault is raised in those who are waiting."""
+
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        # The threads must not refer to `self`, or it would never be collected and they would never end.
+        self._news = news = threading.Condition()
+        self._faults: list[BaseException] = []
+        faults = self._faults
+
+        def announce(*errors: BaseException) -> None:
+            for error in errors:  # Nobody may be waiting just now.
+                logging.getLogger("specjax").error("A replica failed and aborted its requests: %r", error)
+            with news:
+                faults.extend(errors)
+                news.notify_all()
+
+        self._replicas = Replicas(engines, announce, announce)
+        self.abort = self._replicas.abort
+        weakref.finalize(self, self._replicas.stop)
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._replicas.submit(request)
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        with self._news:
+            known = len(self._faults)
+            self._news.wait_for(lambda: len(self._faults) > known or done())
+            if len(self._faults) > known:
+                raise self._faults[-1]
+
+    def on_each(self, action: Callable[[Engine], None]) -> None:
+        def run(engine: Engine, result: Future[None]) -> None:
+            try:
+                action(engine)
+                result.set_result(None)
+            except Exception as error:
+                result.set_exception(error)
+
+        for worker in self._replicas.workers:  # In turn, so that later ones find the compile cache filled.
+            result: Future[None] = Future()
+            worker.call(functools.partial(run, worker.engine, result))
+            result.result()

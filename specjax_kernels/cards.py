@@ -1,0 +1,47 @@
+"""The GPUs that specjax knows: their vendors' peak figures, and the tile sizes for each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tiles(NamedTuple):
+    """The largest that compile without spilling registers. None has been timed."""
+
+    queries: int  # Elements in a tile of attention's queries.
+    keys: int  # Bytes in a tile of its keys or values, once widened.
+    weights: int  # Elements in a tile of a matrix.
+    warps: int = 4
+
+
+class Card(NamedTuple):
+    name: str
+    platform: str
+    arch: str
+    memory: int  # Bytes.
+    bandwidth: float  # Bytes a second.
+    units: int  # Compute units, or SMs.
+    wavefront: int
+    lds: int  # Bytes of shared memory for a workgroup.
+    widens_fp8: bool  # Whether Triton converts e4m3fn in its hardware.
+    tiles: Tiles
+
+
+_KIB, _GIB = 2**10, 2**30
+_CDNA3, _CDNA4, _RDNA4 = Tiles(8192, 8192, 8192), Tiles(16384, 8192, 16384), Tiles(8192, 8192, 4096, 8)
+CARDS = {
+    "mi300x": Card("MI300X", "rocm", "gfx942", 192 * _GIB, 5.3e12, 304, 64, 64 * _KIB, False, _CDNA3),
+    "mi355x": Card("MI355X", "rocm", "gfx950", 288 * _GIB, 8.0e12, 256, 64, 160 * _KIB, True, _CDNA4),
+    "r9700": Card("R9700", "rocm", "gfx1201", 32 * _GIB, 0.64e12, 64, 32, 64 * _KIB, False, _RDNA4),
+    "h100": Card("H100", "cuda", "9.0", 80 * _GIB, 3.35e12, 132, 32, 227 * _KIB, True, _CDNA3),
+}
+
+
+def find_card(kind: str, arch: str, units: int | None) -> Card:
+    """For a device. One that is not listed borrows the tiles of its architecture, and has no peak figures."""
+    for card in CARDS.values():
+        if card.name in kind and "PCIe" not in kind and "NVL" not in kind:
+            return card
+    like = next((card for card in CARDS.values() if arch.startswith(card.arch)), None)
+    like = like or CARDS["r9700"]  # The smallest tiles.
+    return like._replace(name=kind, arch=arch, units=units or like.units, memory=0, bandwidth=0)

@@ -1,0 +1,101 @@
+"""The Pallas matmuls against NumPy, in interpret mode or on the GPU that there is."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pretend import pallas
+
+from specjax_kernels import Backend, Norm, outline
+from specjax_kernels.gpu.launch import Target, addressable
+from specjax_kernels.weights import decode
+
+pytestmark = pytest.mark.rocm
+QUANTISED = ["int8", "fp8", "int4", "mxfp4"]
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def weight_and_values(outputs, inputs, format):
+    weight = Backend.load_weight(
+        normal(outputs, inputs) * np.logspace(-2, 0, inputs, dtype=np.float32), format
+    )
+    return weight, np.asarray(decode(weight.data, weight.scales, format, inputs), np.float32)
+
+
+@pytest.mark.parametrize("format", QUANTISED)
+@pytest.mark.parametrize(
+    ("card", "rows", "outputs", "inputs", "dtype", "tolerance"),
+    [
+        ("mi300x", 3, 70, 41, "float32", 1e-5),
+        ("mi355x", 70, 128, 768, "float32", 1e-5),
+        ("r9700", 8, 130, 320, "bfloat16", 1e-2),
+    ],
+)
+def test_few_rows(format, card, rows, outputs, inputs, dtype, tolerance):
+    (weight, values), live = weight_and_values(outputs, inputs, format), rows - 1
+    x = jnp.asarray(normal(rows, inputs), dtype).at[live:].set(np.nan)
+    actual = pallas(card).linear(x, weight, live=jnp.int32(live))
+    expected = np.asarray(x[:live], np.float32) @ values.T
+    assert (actual.shape, actual.dtype) == ((rows, outputs), dtype)
+    assert np.linalg.norm(actual[:live] - expected) < tolerance * np.linalg.norm(expected)
+
+
+def test_the_norm_gate_bias_and_residual_go_round_the_kernel():
+    weight, _ = weight_and_values(40, 64, "int8")
+    options = {"gated": True, "norm": Norm(normal(64), 0.1), "bias": normal(40), "residual": normal(5, 40)}
+    actual, expected = (
+        ops.linear(normal(5, 128), weight, live=jnp.int32(5), **options) for ops in (pallas(), Backend())
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", ["bfloat16", *QUANTISED])
+def test_experts_read_only_the_chosen_matrices(format):
+    counts, outputs, inputs = np.array([0, 1, 19, 0, 0, 16, 2, 0], np.int32), 70, 96
+    (weight, values), x = (
+        weight_and_values(len(counts) * outputs, inputs, format),
+        normal(counts.sum() + 3, inputs),
+    )
+    matrices = values.reshape(-1, outputs, inputs)[np.arange(len(counts)).repeat(counts)]
+    expected = np.einsum("td,tod->to", x[:-3], matrices)
+    np.testing.assert_allclose(
+        Backend.grouped_linear(jnp.asarray(x), weight, counts)[:-3], expected, atol=1e-4
+    )
+
+    name = "data" if weight.scales is None else "scales"
+    array, unused = getattr(weight, name), (counts == 0).repeat(outputs)[:, None]
+    poisoned = dataclasses.replace(
+        weight, **{name: jnp.where(unused, 255 if array.dtype == np.uint8 else np.nan, array)}
+    )
+    np.testing.assert_allclose(pallas().grouped_linear(x, poisoned, counts)[:-3], expected, atol=1e-4)
+
+
+def test_the_cpu_backend_multiplies_by_groups_too(native):
+    matrix, x, counts = normal(3 * 20, 64), jnp.asarray(normal(5, 64)), jnp.array([2, 0, 3])
+    actual, expected = (
+        ops.grouped_linear(x, ops.load_weight(matrix, "int8"), counts) for ops in (native, Backend())
+    )
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+def test_every_fp8_code_widens_without_the_hardware():
+    codes = np.setdiff1d(np.arange(256), [127, 255]).astype(np.uint8)
+    widened = Target(pallas("mi300x").card).widen_fp8(jnp.asarray(codes))
+    np.testing.assert_array_equal(widened, codes.view(jnp.float8_e4m3fn).astype(np.float32))
+
+
+def test_arrays_that_32_bit_offsets_would_overflow_are_kept_from_the_kernels():
+    ops, x = pallas(), jax.ShapeDtypeStruct((8, 2**14), jnp.bfloat16)
+    for outputs, has_kernel in ((2**16, True), (3 * 2**16, False), (5 * 2**16, True)):
+        traced = jax.make_jaxpr(lambda x, w: ops.linear(x, w, live=jnp.int32(8)))(
+            x, outline((outputs, 2**14), "int8")
+        )
+        assert ("pallas_call" in str(traced)) == has_kernel
+    pages = [ops.usable_pages(asked, 2**20, 1) for asked in (2000, 3000, 5000)]
+    assert pages == [2000, 2046, 5000] and ops.usable_pages(3000, 2**20, 2) == 3000
+    assert all(addressable(jax.ShapeDtypeStruct((count + 1, 2**20), np.uint8)) for count in pages)
