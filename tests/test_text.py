@@ -69,3 +69,11 @@ def test_draft_spans_mark_the_accepted_drafts(llms):
     scripted.follow(llm, [9, *plain.token_ids], 2)
     deltas = list(llm.stream(tiny.ids([9]), params))
     assert [delta.draft_spans for delta in deltas] == [[], *[[(0, 2)]] * 3]
+
+
+def test_bytes_that_never_make_a_character_cost_bounded_work(tokenizer, monkeypatch):
+    stray, sizes, decode = tokenizer.encode("猫")[1], [], tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, *args: sizes.append(len(ids)) or decode(ids, *args))
+    tokens = [stray] * 1000 + tokenizer.encode("ok")
+    assert "".join(stream(tokenizer, tokens, random.Random(0))) == decode(tokens)
+    assert max(sizes) <= 130
