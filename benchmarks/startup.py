@@ -50,7 +50,7 @@ def run_specjax(settings: dict[str, Any]) -> dict[str, float]:
         "all executables": sum(event.endswith("backend_compile_duration") for event in compiled),
         "weights": sum(leaf.nbytes for leaf in jax.tree.leaves(llm._parts.models)),
         # The cache takes memory only as it is written, so the pages never used are left out.
-        "cache": (layout.num_pages - len(pool._blank)) * sum(spec.page_bytes for spec in layout.caches),
+        "cache": (layout.num_pages - len(pool._blank)) * sum(pool.page_bytes for pool in layout.pools),
     }
 
 

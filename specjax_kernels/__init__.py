@@ -5,29 +5,37 @@ from specjax_kernels.cards import CARDS
 from specjax_kernels.mesh import AXIS, WHOLE, Placement, Split, spec_of
 from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences
 from specjax_kernels.platforms import PlatformError, imagine, select_backend
+from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.reference.rows import Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, top_k, uniform
-from specjax_kernels.weights import Format, Weight, outline, stored_bytes
+from specjax_kernels.weights import BLOCK, Format, Matrix, Packed, Weight, encode, outline, stored_bytes
 
 __all__ = [
     "AXIS",
+    "BLOCK",
     "CARDS",
     "CAUSAL",
     "PAGE_SIZE",
     "WHOLE",
     "Backend",
+    "DeltaParams",
+    "DeltaState",
     "Filters",
     "Format",
     "KVPages",
     "Mask",
+    "Matrix",
     "Norm",
+    "Packed",
     "Placement",
     "PlatformError",
     "Sequences",
     "Split",
+    "Steps",
     "TopLogprobs",
     "Weight",
     "derive_keys",
+    "encode",
     "imagine",
     "outline",
     "select_backend",

@@ -12,7 +12,7 @@ import psutil
 
 from specjax_kernels.environment import pool_fraction
 from specjax_kernels.paging import FP8
-from specjax_kernels.reference import attention, rows, sampling
+from specjax_kernels.reference import attention, delta, rows, sampling
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,8 @@ class Backend:
     new_cache = staticmethod(attention.new_cache)
     write_cache = staticmethod(attention.write_cache)
     paged_attention = staticmethod(attention.paged_attention)
+    block_scores = staticmethod(attention.block_scores)
+    delta_net = staticmethod(delta.delta_net)
     sample = staticmethod(sampling.sample)
     top_logprobs = staticmethod(sampling.top_logprobs)
 
@@ -50,7 +52,9 @@ class Backend:
         # XLA's CPU backend copies a bfloat16 array to update it; float16 is also the more precise.
         return jnp.dtype("float16" if self.on_host and dtype == "bfloat16" else dtype)
 
-    def has_kernel(self, op: Literal["attention", "linear", "grouped_linear"], format: str) -> bool:
+    def has_kernel(
+        self, op: Literal["attention", "linear", "grouped_linear", "delta_net"], format: str
+    ) -> bool:
         """Whether `op` on a cache or weights of this format runs as something other than its reference."""
         return False
 

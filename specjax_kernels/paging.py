@@ -13,14 +13,28 @@ FP8 = jnp.dtype("uint8")  # A cache of e4m3fn codes. As bytes, XLA never widens 
 
 
 class KVPages(NamedTuple):
-    """Every layer's cache. Keys are transposed, so that neither product sums across a vector."""
+    """Every layer's cache. Keys are transposed, so that neither product sums across a vector.
+
+    In a latent cache a position's value is also the rest of its key, so queries are as wide as both.
+    """
 
     keys: Float[Array, "layers pages kv_heads dim page_size"]
-    values: Float[Array, "layers pages kv_heads page_size dim"]
+    values: Float[Array, "layers pages kv_heads page_size value_dim"]
 
     @staticmethod
-    def shapes(layers: int, pages: int, kv_heads: int, dim: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        return (layers, pages, kv_heads, dim, PAGE_SIZE), (layers, pages, kv_heads, PAGE_SIZE, dim)
+    def shapes(
+        layers: int, pages: int, kv_heads: int, dim: int, value_dim: int | None = None
+    ) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        return (layers, pages, kv_heads, dim, PAGE_SIZE), (
+            layers,
+            pages,
+            kv_heads,
+            PAGE_SIZE,
+            value_dim or dim,
+        )
+
+    def is_latent(self, q: Array) -> bool:
+        return q.shape[-1] > self.keys.shape[3]
 
 
 class Sequences(NamedTuple):
@@ -40,6 +54,7 @@ class Mask(NamedTuple):
 
     causal: bool = True
     window: int | None = None  # Only positions that are nearer than this, on either side.
+    lone: bool = False  # A promise that no sequence has two queries, which allows smaller tiles.
 
     def bounds(self, position: Array, length: Array | int) -> tuple[Array, Array]:
         """The first position that a query sees, and the one after the last."""
@@ -68,7 +83,8 @@ def tile_runs(starts: Array, counts: Array, items: int, width: int, rows: int) -
     first_tile = jnp.cumsum(needed) - needed
 
     def owner(index: Array, ends: Array) -> Array:
-        return jnp.minimum(jnp.searchsorted(ends, index, side="right", method="compare_all"), len(counts) - 1)
+        method = "compare_all" if len(counts) <= 1024 else "scan_unrolled"
+        return jnp.minimum(jnp.searchsorted(ends, index, side="right", method=method), len(counts) - 1)
 
     owners, runs = owner(tile, first_tile + needed), owner(item, starts + counts)
     return Runs(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, cast, get_args
 
 import jax
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-Format = Literal["float32", "float16", "bfloat16", "int8", "mxfp4", "int4", "fp8"]
+Format = Literal["float32", "float16", "bfloat16", "int8", "mxfp4", "int4", "fp8", "fp8_scaled"]
 FORMATS: tuple[Format, ...] = get_args(Format)
 NIBBLES = "mxfp4", "int4"  # Two weights a byte, the low nibble first.
 BLOCK = 32  # Inputs that share a scale.
@@ -27,6 +27,7 @@ _BYTES_PER_BLOCK = {
     "mxfp4": 17,
     "int4": 18,
     "fp8": 33,
+    "fp8_scaled": 36,
 }
 _CHUNK = 1 << 18  # Weights converted at a time: the temporaries stay in the L2 cache.
 
@@ -44,16 +45,45 @@ class Weight:
     shape: tuple[int, int] = field(metadata={"static": True})
 
 
+@dataclass(frozen=True)
+class Packed:
+    """A quantised matrix on the host, in `encode`'s layout. It is sliced like an array."""
+
+    data: np.ndarray
+    scales: np.ndarray
+    format: Format
+    inputs: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.data), self.inputs
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> Packed:
+        return replace(self, data=self.data[rows], scales=self.scales[rows])
+
+    def values(self) -> np.ndarray:
+        return np.asarray(_decode(self.data, self.scales, self.format, self.inputs))
+
+
+Matrix = np.ndarray | Packed
+
+
 def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
     return shape[0] * -(-shape[1] // BLOCK) * _BYTES_PER_BLOCK[format]
 
 
-def encode(rows: np.ndarray, format: Format) -> Encoded:
+def encode(rows: Matrix, format: Format) -> Encoded:
     """Convert rows to `data` and `scales` (of width 0 for floats), padded to whole blocks.
 
     int8 is `data * scales` and int4 is `(nibble - 8) * scales`, with float16 scales. mxfp4 and fp8 are
-    OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`.
+    OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`. fp8_scaled is e4m3fn codes times
+    float32 scales, which is what FP8 releases come down to.
     """
+    if isinstance(rows, Packed):
+        return (rows.data, rows.scales) if rows.format == format else encode(rows.values(), format)
     if padding := -rows.shape[1] % BLOCK:
         rows = np.pad(rows, ((0, 0), (0, padding)))
     if format not in _QUANTISERS:
@@ -95,7 +125,18 @@ def _to_fp8(blocks: np.ndarray) -> Encoded:
     return blocks.astype(jnp.float8_e4m3fn).view(np.uint8), (exponents + 127).astype(np.uint8)
 
 
-_QUANTISERS = {"int8": _to_int8, "mxfp4": _to_mxfp4, "int4": _to_int4, "fp8": _to_fp8}
+def _to_fp8_scaled(blocks: np.ndarray) -> Encoded:
+    scales = np.maximum(np.abs(blocks).max(axis=0) / 448, np.float32(1e-30))
+    return (blocks / scales).clip(-448, 448).astype(jnp.float8_e4m3fn).view(np.uint8), scales
+
+
+_QUANTISERS = {
+    "int8": _to_int8,
+    "mxfp4": _to_mxfp4,
+    "int4": _to_int4,
+    "fp8": _to_fp8,
+    "fp8_scaled": _to_fp8_scaled,
+}
 
 
 def outline(shape: tuple[int, int], format: Format) -> Weight:
@@ -117,7 +158,7 @@ def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Ar
         data = jnp.where(data >= 8, -size, size)
     elif format == "int4":
         data = data.astype(jnp.int8) - 8
-    elif format == "fp8":
+    elif format.startswith("fp8"):
         data = data.view(jnp.float8_e4m3fn)
     if scales.dtype == jnp.uint8:
         scales = jax.lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
@@ -125,9 +166,12 @@ def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Ar
     return blocks.reshape(len(blocks), -1)[:, :inputs]
 
 
+_decode = jax.jit(decode, static_argnums=(2, 3))
+
+
 def convert_in_chunks(
-    matrix: np.ndarray,
-    convert: Callable[[np.ndarray], Encoded],
+    matrix: Matrix,
+    convert: Callable[[Matrix], Encoded],
     allocate: Callable[..., np.ndarray],
     step: int = 1,
 ) -> tuple[Array, Array | None]:

@@ -12,14 +12,13 @@ from jax import Array
 from specjax.decoding.round import Models
 from specjax.drafters import Context, Draft, Memory, Observed
 from specjax.engine import Parts
-from specjax.layers.cache import CachePass, PagedCache, pages_for
+from specjax.layers.cache import Cache, CachePass
 from specjax.layers.ragged import Ragged
 
 
 def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Logits `[anchor, N, V]` and confidences `[anchor, N]`, if each draft were the text's next token."""
-    layout, pages = parts.layout, pages_for(len(text))
-    tokens = jnp.asarray(text)
+    layout, tokens = parts.layout, jnp.asarray(text)
 
     def force(draft: Draft, step: Array | int, logits: Array, rows: Ragged) -> Draft:
         assert draft.probs is not None
@@ -29,15 +28,12 @@ def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> t
     def run(models: Models, anchor: Array) -> tuple[Array, Array]:
         target, drafter = models
         assert drafter is not None
-        ours, theirs = (
-            PagedCache.empty(layout.ops, spec, 1, pages)._replace(table=jnp.arange(1, pages + 1)[None])
-            for spec in layout.caches
-        )
+        ours, *theirs = (Cache.for_one(layout.ops, spec, len(text), layout.depth) for spec in layout.caches)
         rows = Ragged.pack(anchor[None], len(text))
         step = CachePass(layout.ops, ours, rows)
         seen = Observed(rows, step.positions, target(tokens, step, drafter.taps), rows.counts)
         context = Context(target, step.commit(rows.counts), tokens[None], anchor[None] + 1)
-        memory = drafter.observe(Memory(theirs, drafter.new_carry(1)), context, seen)
+        memory = drafter.observe(Memory(theirs[0] if theirs else None, drafter.new_carry(1)), context, seen)
         shape = 1, layout.depth
         following = tokens[anchor + 1 + jnp.arange(layout.depth)][None]
         blank = Draft(

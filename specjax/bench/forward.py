@@ -6,12 +6,11 @@ import functools
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from specjax.engine import Parts
-from specjax.layers.cache import CachePass, PagedCache, pages_for
+from specjax.layers.cache import Cache, CachePass
 from specjax.layers.ragged import Ragged
 from specjax.models import Target
 from specjax_kernels import Backend
@@ -19,8 +18,7 @@ from specjax_kernels import Backend
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(ops: Backend, taps: tuple[int, ...], target: Target, tokens: Array, length: Array) -> list[Array]:
-    pages = pages_for(len(tokens))
-    cache = PagedCache.empty(ops, target.cache_spec, 1, pages)._replace(table=jnp.arange(1, pages + 1)[None])
+    cache = Cache.for_one(ops, target.cache_spec, len(tokens))
     step = CachePass(ops, cache, Ragged.pack(length[None], len(tokens)))
     hidden = target(tokens, step, taps)
     return [target.logits(hidden.final, step.live), *hidden.taps]

@@ -2,30 +2,31 @@
 
 from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.files import writing
+from specjax.checkpoint.placeholders import (
+    Cut,
+    Precision,
+    Role,
+    Stored,
+    count_parameters,
+    tensor_shapes,
+    weight_bytes,
+)
 from specjax.checkpoint.source import Checkpoint
 from specjax.checkpoint.tensors import TensorInfo, Tensors
 from specjax.checkpoint.tokenizer import Tokenizer
-from specjax.checkpoint.weights import (
-    Cut,
-    Precision,
-    Stored,
-    check_tensors,
-    imagine_weights,
-    load_weights,
-    tensor_shapes,
-    weight_bytes,
-    with_arrays,
-)
+from specjax.checkpoint.weights import check_tensors, imagine_weights, load_weights, with_arrays
 
 __all__ = [
     "Checkpoint",
     "Cut",
     "Precision",
+    "Role",
     "Stored",
     "TensorInfo",
     "Tensors",
     "Tokenizer",
     "check_tensors",
+    "count_parameters",
     "dummy_tensors",
     "imagine_weights",
     "load_weights",

@@ -21,8 +21,10 @@ def _noise() -> np.ndarray:
 def _read(name: str, shape: tuple[int, ...], index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
     """A matrix runs round one list of numbers, which is as fast as copying."""
     start = zlib.crc32(name.encode())
-    if len(shape) == 1:
-        return (0.02 * np.resize(np.roll(_noise(), -start), shape) + ("norm" in name))[index]
+    if len(shape) != 2:
+        return (0.02 * np.resize(np.roll(_noise(), -start), shape) + ("norm" in name or "scal" in name))[
+            index
+        ]
     rows = range(shape[0])[index[0]]
     values = (np.roll(_noise(), -(start + rows.start * shape[1])) / shape[1] ** 0.5).astype(
         ml_dtypes.bfloat16

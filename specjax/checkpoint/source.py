@@ -14,12 +14,14 @@ from huggingface_hub import errors as hub
 from huggingface_hub.utils import disable_progress_bars
 
 from specjax.checkpoint.dummy import dummy_tensors
+from specjax.checkpoint.layouts import in_plain_layout, is_text, plain_name
 from specjax.checkpoint.pickled import list_pickled
+from specjax.checkpoint.placeholders import tensor_shapes
+from specjax.checkpoint.quantised import Packing, declared_packing, join_scales
 from specjax.checkpoint.tensors import Tensors, list_tensors
-from specjax.checkpoint.weights import tensor_shapes
 from specjax.errors import CheckpointError
 
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt"]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 
 
@@ -98,6 +100,21 @@ class Checkpoint:
         return read_json(self.folder / "config.json")
 
     @cached_property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part, where it lies within a multimodal wrapper."""
+        inner = self.config.get("text_config")
+        if not isinstance(inner, dict):
+            return self.config
+        shared = "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings"
+        return inner | {
+            key: inner.get(key) or self.config[key] for key in shared if self.config.get(key) is not None
+        }
+
+    @cached_property
+    def packing(self) -> Packing:
+        return declared_packing(self.name, self.text_config.get("quantization_config"))
+
+    @cached_property
     def generation_config(self) -> dict[str, Any]:
         path = self.folder / "generation_config.json"
         return read_json(path) if path.exists() else {}
@@ -105,18 +122,28 @@ class Checkpoint:
     @property
     def dtype(self) -> str:
         """The dtype that "auto" stands for: float16 stays, and everything else runs as bfloat16."""
-        stored = self.config.get("dtype") or self.config.get("torch_dtype")
+        stored = self.text_config.get("dtype") or self.text_config.get("torch_dtype")
         return "float16" if stored == "float16" else "bfloat16"
 
     @property
     def eos_token_ids(self) -> set[int]:
-        found = [config.get("eos_token_id") for config in (self.config, self.generation_config)]
+        found = [
+            config.get("eos_token_id") for config in (self.config, self.text_config, self.generation_config)
+        ]
         ids = [token for entry in found for token in (entry if isinstance(entry, list) else [entry])]
         return {token for token in ids if isinstance(token, int)}
 
     @cached_property
     def tensors(self) -> Tensors:
-        return {} if self.dummy else list_tensors(self._weight_files())
+        """Those of the language model, in the plain layout."""
+        return self.tensors_under("")
+
+    def tensors_under(self, prefix: str) -> Tensors:
+        """It downloads only the shards that have them."""
+        stored = {} if self.dummy else in_plain_layout(list_tensors(self._weight_files(prefix)))
+        return join_scales(
+            self.name, {name: info for name, info in stored.items() if name.startswith(prefix)}
+        )
 
     def tensors_for(self, module: object) -> Tensors:
         return dummy_tensors(tensor_shapes(module)) if self.dummy else self.tensors
@@ -135,8 +162,8 @@ class Checkpoint:
         pickled = None if has_safetensors else self.optional_file("pytorch_model.bin")
         return list_pickled(pickled) if pickled else self.tensors
 
-    def _weight_files(self) -> list[Path]:
-        names = self._shard_names()
+    def _weight_files(self, prefix: str) -> list[Path]:
+        names = self._shard_names(prefix)
         folder = self.folder
         if self.remote and not all((folder / name).exists() for name in names):
             folder = _download(self.name, self.revision, [glob.escape(name) for name in names])
@@ -152,13 +179,19 @@ class Checkpoint:
             )
         return [folder / name for name in names]
 
-    def _shard_names(self) -> list[str]:
+    def _shard_names(self, prefix: str) -> list[str]:
         if not (self.folder / _INDEX).exists():
             return [_SINGLE]
         shards = read_json(self.folder / _INDEX).get("weight_map")
         if not isinstance(shards, dict):
             raise CheckpointError(f"{self.folder / _INDEX} has no weight_map. Download it again.")
-        names = sorted(set(map(str, shards.values())))
+        names = sorted(
+            {
+                str(file)
+                for name, file in shards.items()
+                if is_text(name) and plain_name(name).startswith(prefix)
+            }
+        )
         for path in map(PurePosixPath, names):
             if path.is_absolute() or ".." in path.parts:
                 raise CheckpointError(

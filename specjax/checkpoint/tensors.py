@@ -3,27 +3,46 @@
 from __future__ import annotations
 
 import functools
+import json
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16.
+import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from specjax.errors import CheckpointError
+from specjax_kernels import Format, Packed
+
+Index = tuple[slice, ...]
+
+DTYPES: dict[str, np.dtype[Any]] = {  # By their names in safetensors.
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    "BOOL": np.dtype(bool),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
 
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]
     dtype: str  # As safetensors names it.
     read: Callable[[], np.ndarray]
-    read_slices: Callable[[tuple[slice, ...]], np.ndarray] | None = None  # Where a part can be read alone.
+    read_slices: Callable[[Index], np.ndarray] | None = None  # Where a part can be read alone.
+    format: Format | None = None  # Of a quantised matrix, whose values the two above give.
+    read_packed: Callable[[Index], Packed] | None = None  # Its columns must start at a whole block.
 
-    def piece(self, index: tuple[slice, ...]) -> np.ndarray:
-        index = tuple(slice(*edge.indices(size)[:2]) for edge, size in zip(index, self.shape, strict=True))
-        shape = tuple(edge.stop - edge.start for edge in index)
-        if shape == self.shape or 0 in shape or self.read_slices is None:
+    def clip(self, index: Index) -> Index:
+        return tuple(slice(*edge.indices(size)[:2]) for edge, size in zip(index, self.shape, strict=True))
+
+    def piece(self, index: Index) -> np.ndarray:
+        index = self.clip(index)
+        if tuple(edge.stop - edge.start for edge in index) == self.shape or self.read_slices is None:
             return self.read()[index]
         return self.read_slices(index)
 
@@ -31,9 +50,12 @@ class TensorInfo(NamedTuple):
 Tensors = dict[str, TensorInfo]
 
 
-def _open(path: Path) -> Any:
+def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
+    """Where the data starts, and what it holds. The library checks all that against the file."""
     try:
-        return safe_open(path, "np")
+        with safe_open(path, "np"), path.open("rb") as file:
+            size = int.from_bytes(file.read(8), "little")
+            return 8 + size, json.loads(file.read(size))
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error}.") from error
     except SafetensorError as error:
@@ -50,15 +72,31 @@ def _open(path: Path) -> Any:
 def list_tensors(paths: list[Path]) -> Tensors:
     tensors = {}
     for path in paths:
-        with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118  It is no dict.
-                view = file.get_slice(name)
-                read = functools.partial(_read, path, name)
-                tensors[name] = TensorInfo(tuple(view.get_shape()), view.get_dtype(), read, read)
+        start, header = _read_header(path)
+        for name in sorted(header.keys() - {"__metadata__"}):
+            shape, dtype = tuple(header[name]["shape"]), header[name]["dtype"]
+            if dtype not in DTYPES:
+                raise CheckpointError(
+                    f"{name} in {path} is {dtype}, which specjax cannot read. Use another release."
+                )
+            read = functools.partial(
+                _read, path, start + header[name]["data_offsets"][0], DTYPES[dtype], shape
+            )
+            tensors[name] = TensorInfo(shape, dtype, read, read)
     return tensors
 
 
-def _read(path: Path, name: str, index: tuple[slice, ...] | None = None) -> np.ndarray:
-    # Opened afresh each time, or the mapped file would add the whole checkpoint to the resident memory.
-    with _open(path) as file:
-        return file.get_tensor(name) if index is None else file.get_slice(name)[index]
+def _read(
+    path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], index: Index = ()
+) -> np.ndarray:
+    """Only the rows that are asked for. safetensors' own NumPy reader has no FP8."""
+    if index:
+        rows = range(shape[0])[index[0]]
+        offset += rows.start * math.prod(shape[1:]) * dtype.itemsize
+        shape, index = (len(rows), *shape[1:]), (slice(None), *index[1:])
+    try:
+        data = np.fromfile(path, np.uint8, math.prod(shape) * dtype.itemsize, offset=offset)
+        array = data.view(dtype).reshape(shape)
+        return array[index] if index else array
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"Cannot read {path}: {error}. Check that nothing is changing it.") from error

@@ -10,7 +10,8 @@ from typing import Any
 
 import jinja2
 
-from specjax.checkpoint.source import Checkpoint
+from specjax.checkpoint.source import Checkpoint, read_json
+from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
 from specjax.errors import CheckpointError, InputError
 
 Message = Mapping[str, Any]
@@ -36,16 +37,17 @@ class Tokenizer:
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
         """None if the checkpoint has no tokenizer."""
-        if not any(
-            (checkpoint.folder / name).exists()
-            for name in ("tokenizer.json", "tokenizer.model", "vocab.json")
-        ):
+        folder = checkpoint.folder
+        usual = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+        if not usual and not (folder / VOCABULARY).exists():
             return None
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It warns that torch is absent.
         from transformers import AutoTokenizer
 
         try:
-            return cls(AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False))
+            if not usual:
+                return cls(load_kimi_tokenizer(folder, read_json(folder / "tokenizer_config.json")))
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise CheckpointError(
                 f"Cannot read the tokenizer of {checkpoint.name}: {error}. Download its files again."
@@ -101,5 +103,7 @@ def _as_text(message: Message) -> dict[str, Any]:
     ):
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise InputError(f"A message's content must be text, not {content!r:.80}.")
+        raise InputError(
+            f"specjax takes only text in messages, without images or audio, not {content!r:.80}."
+        )
     return {**message, "content": content}

@@ -3,84 +3,21 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.checkpoint.placeholders import Precision, Stored, tensor_shapes, weight_bytes
 from specjax.checkpoint.tensors import Tensors
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
-from specjax_kernels import Backend, Format, Placement, Weight, outline, stored_bytes
+from specjax_kernels import Backend, Format, Matrix, Placement, Weight, outline
 
 Module = TypeVar("Module")
-
-
-class Cut(NamedTuple):
-    """How tensors are shared out. With fewer pieces than devices, neighbours hold the same one."""
-
-    axis: int
-    pieces: tuple[int, ...]  # For each part.
-
-
-@dataclass(frozen=True)
-class Stored:
-    """Stands for a weight that is not loaded yet: the named tensors, joined along their first axis."""
-
-    parts: dict[str, tuple[int, ...]]
-    role: Literal["vector", "matrix", "vocabulary"]
-    cut: Cut | None = None
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """On one device."""
-        shapes = [[edge.stop - edge.start for edge in index] for index in self.slices(0, 1).values()]
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
-
-    def slices(self, device: int, devices: int) -> dict[str, tuple[slice, ...]]:
-        """A device's piece of each part. A vocabulary's last piece may run past the end."""
-        result = {}
-        for number, (name, shape) in enumerate(self.parts.items()):
-            index = [slice(0, size) for size in shape]
-            if self.cut:
-                axis, pieces = self.cut.axis, self.cut.pieces[number]
-                size, piece = -(-shape[axis] // pieces), device * pieces // devices
-                index[axis] = slice(piece * size, (piece + 1) * size)
-            result[name] = tuple(index)
-        return result
-
-
-class Precision(NamedTuple):
-    dtype: str
-    quantization: str | None
-
-    def format(self, stored: Stored) -> Format:
-        if self.quantization and stored.role == "vocabulary":
-            return "int8"  # Four bits in the head cost far more quality than they save time.
-        return cast(Format, self.quantization or self.dtype)
-
-    def bytes(self, stored: Stored) -> int:
-        if stored.role == "vector":
-            return 4 * math.prod(stored.shape)
-        return stored_bytes(stored.shape, self.format(stored))
-
-
-def _placeholders(module: object) -> list[Stored]:
-    return [leaf for leaf in jax.tree.leaves(module) if isinstance(leaf, Stored)]
-
-
-def tensor_shapes(module: object) -> dict[str, tuple[int, ...]]:
-    """The tensors that `module` needs."""
-    return {name: shape for stored in _placeholders(module) for name, shape in stored.parts.items()}
-
-
-def weight_bytes(module: object, precision: Precision) -> int:
-    """The memory that `module` will take on each device."""
-    return sum(map(precision.bytes, _placeholders(module)))
 
 
 def _some(names: list[str]) -> str:
@@ -102,7 +39,28 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
                 f"{tensor} of {name} has shape {info.shape}; its config gives {shape}. {advice}"
             )
         if info.dtype not in ("BF16", "F16", "F32"):
-            raise CheckpointError(f"{tensor} of {name} is {info.dtype}. Use the model's unquantised release.")
+            raise CheckpointError(f"{tensor} of {name} is {info.dtype}, and has no scales. {advice}")
+
+
+def read_share(
+    stored: Stored, found: Tensors, format: Format | None, device: int = 0, devices: int = 1
+) -> Matrix:
+    """Packed if its tensors are in `format` already, and else as numbers."""
+
+    def join(parts: list[np.ndarray]) -> np.ndarray:
+        array = np.concatenate(parts) if len(parts) > 1 else parts[0]
+        missing = stored.share_shape[0] - len(array)
+        return np.pad(array, ((0, missing), (0, 0))) if missing else array
+
+    pieces = [(found[name], index) for name, index in stored.slices(device, devices)]
+    if format and stored.can_stay_packed and all(info.format == format for info, _ in pieces):
+        packed = [info.read_packed(info.clip(index)) for info, index in pieces if info.read_packed]
+        return replace(
+            packed[0], data=join([x.data for x in packed]), scales=join([x.scales for x in packed])
+        )
+    array = join([info.piece(index) for info, index in pieces])
+    array = array.astype(np.float32) if stored.role == "vector" else array
+    return np.ascontiguousarray(stored.arrange(array)) if stored.arrange else array
 
 
 def load_weights(
@@ -116,17 +74,13 @@ def load_weights(
 ) -> Module:
     """Return `module` with its weights on the devices."""
     check_tensors(module, name, found, spare)
+    if any(info.format for info in found.values()):  # Random weights follow the config instead.
+        precision = precision._replace(packing=lambda tensor: found[tensor].format)
 
     def share(stored: Stored, device: int) -> Any:
-        parts = [
-            found[part].piece(index) for part, index in stored.slices(device, placement.split.count).items()
-        ]
-        array = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        if missing := stored.shape[0] - len(array):
-            array = np.pad(array, ((0, missing), (0, 0)))
-        if stored.role == "vector":
-            return jax.device_put(array.astype(np.float32))
-        return ops.load_weight(array, precision.format(stored))
+        format = None if stored.role == "vector" else precision.format(stored)
+        values = read_share(stored, found, format, device, placement.split.count)
+        return ops.load_weight(values, format, stored.groups) if format else jax.device_put(values)
 
     with progress_bar(f"Loading {name}", weight_bytes(module, precision)) as advance:
 
@@ -161,6 +115,7 @@ def with_arrays(module: Module, arrays: dict[str, Any]) -> Module:
         if not isinstance(leaf, Stored):
             return leaf
         whole: Any = jnp.concatenate([arrays[name] for name in leaf.parts])
+        whole = leaf.arrange(whole) if leaf.arrange else whole
         return whole if leaf.role == "vector" else Weight(whole, None, whole.dtype.name, whole.shape)
 
     return jax.tree.map(fill, module)

@@ -49,7 +49,19 @@ def inspect(
 
     drafts = f", with {result.num_speculative_tokens} drafts a round" if plan.blueprint else ""
     print(f"{plan.config.model} on {config.tensor_parallel_size} x {name}{drafts}\n")
-    print(f"Memory on each device, of {describe_size(result.usable_bytes)} usable")
+    sizes = result.target
+    active = f", {sizes.active_parameters / 1e9:.3g}B active" * (sizes.active_parameters < sizes.parameters)
+    weights = describe_size(sizes.weight_bytes)
+    print(f"The target has {sizes.parameters / 1e9:.4g}B parameters{active}, in {weights}")
+    print(f"  {sizes.cache_bytes_per_token / 1024:g} KiB of cache a token")
+    if fixed := sizes.fixed_bytes_per_sequence:
+        extra = (
+            f", and {describe_size(more)} for drafts"
+            if (more := sizes.speculation_bytes_per_sequence)
+            else ""
+        )
+        print(f"  {describe_size(fixed)} a sequence{extra}")
+    print(f"\nMemory on each device, of {describe_size(result.usable_bytes)} usable")
     for part, size in result.bytes.items():
         print(f"  {part:20}{describe_size(size):>10}{'  (estimate)' * part.startswith('working')}")
     print(

@@ -29,7 +29,9 @@ _FLAGS = {
     "max_num_seqs": Flag(int, "Answers generated at once. Default: 48."),
     "temperature": Flag(float, "Of the answers. Default: 0.7."),
     "spec_tokens": Flag(int, "The drafts to train for."),
-    "draft_vocab_size": Flag(int, "The commonest tokens, which alone can be drafted. Default: 32000."),
+    "draft_vocab_size": Flag(
+        int, "The commonest tokens, which alone can be drafted. Default: 32000; for mtp, all."
+    ),
     "drafter_config": Flag(str, 'JSON that changes the shape, such as {"num_hidden_layers": 2}.'),
     "init": Flag(str, "A drafter whose weights to start from, where they fit."),
     "steps": Flag(int, "Default: 2000."),
@@ -51,7 +53,7 @@ _FLAGS = {
 def train(
     context: typer.Context,
     model: Model,
-    method: Annotated[str, typer.Option(help="eagle3, dflash or dspark.")],
+    method: Annotated[str, typer.Option(help="eagle3, dflash, dspark or mtp.")],
     prompts: Annotated[
         list[str], typer.Option(help="A file of prompts. Several take turns; one named twice gets two.")
     ],

@@ -16,7 +16,8 @@ log = logging.getLogger("specjax")
 
 def _quantization(value: Any) -> Any:
     name = value.lower() if isinstance(value, str) else value
-    return None if name == "none" else name
+    # With the last two, vLLM's launch lines only repeat what the checkpoint says.
+    return None if name in ("none", "compressed-tensors", "quark") else "fp8" if name == "mxfp8" else name
 
 
 Positive = Annotated[int, Field(ge=1, lt=2**31)]

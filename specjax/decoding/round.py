@@ -36,12 +36,12 @@ class Plan(NamedTuple):
 
     grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
     depth: Int[Array, " S"]  # Drafts that it may have in the next.
-    new_pages: Int[Array, "caches S pages_per_round 2"]  # Table index and page; page 0 changes nothing.
+    new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
 
     @classmethod
     def blank(cls, layout: Layout) -> Plan:
         slots, zeros = layout.num_slots, cast(Any, np.zeros)  # A plan is NumPy until it is sent.
-        new_pages = zeros((len(layout.caches), slots, layout.pages_per_round, 2), np.int32)
+        new_pages = zeros((len(layout.pools), layout.pages_per_round, 3), np.int32)
         return cls(zeros(slots, np.int32), zeros(slots, np.int32), new_pages)
 
 
@@ -60,7 +60,7 @@ class Report(NamedTuple):
 
 def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
     """Run up to `width` tokens through the target. Each slot past its prompt gains 1 to N + 1 tokens."""
-    state = _map_pages(state, plan)
+    state = state.with_tables(_map_pages, plan.new_pages)
     requests = state.requests
     pending = requests.length - state.cache.length
     rows = Ragged.pack(jnp.minimum(plan.grant * requests.running, pending + state.draft.counts), width)
@@ -69,7 +69,9 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
     draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
 
     with jax.named_scope("target"):
-        step = CachePass(layout.ops, state.cache, rows)
+        step = CachePass(
+            layout.ops, state.cache, rows, settles=state.cache.length + rows.counts - draft.counts
+        )
         taps = () if models.drafter is None else models.drafter.taps
         hidden = models.target(_token_at(requests, draft, rows.slots, step.positions), step, taps)
         needed = jnp.where(requests.scores_prompt, rows.counts, samples * (draft.counts + 1))
@@ -118,13 +120,9 @@ def _context(models: Models, state: State) -> Context:
     return Context(models.target, state.cache, state.requests.tokens, state.requests.length)
 
 
-def _map_pages(state: State, plan: Plan) -> State:
-    caches = []
-    for cache, new in zip(state.caches, plan.new_pages, strict=True):
-        index, page = new[..., 0], new[..., 1]
-        slot = jnp.where(page > 0, jnp.arange(len(page))[:, None], len(page))
-        caches.append(cache._replace(table=cache.table.at[slot, index].set(page, mode="drop")))
-    return state.with_caches(caches)
+def _map_pages(table: Array, new: Array) -> Array:
+    slot, index, page = new.T
+    return table.at[jnp.where(page > 0, slot, len(table)), index].set(page, mode="drop")
 
 
 def _token_at(requests: Requests, draft: Draft, slots: Array, positions: Array) -> Array:

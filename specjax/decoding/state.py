@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -11,11 +14,25 @@ from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
 from specjax.drafters import Draft, Drafter, Memory
-from specjax.layers.cache import CacheSpec, PagedCache, pages_for
+from specjax.layers.cache import Cache
+from specjax.layers.cache_spec import CacheSpec, Group, pages_for
 from specjax_kernels import WHOLE, Backend, Filters, Placement, Split
 
 # The bits of `Requests.marks`. Above them is how often the token has been generated.
 STOPS, IN_PROMPT, GENERATED = 1, 2, 4
+
+
+_TYPICAL_LENGTH = 4096  # Of a request. Windows and whole contexts run out of pages together at this length.
+
+
+class PoolSpec(NamedTuple):
+    """The pages of one group of one cache."""
+
+    cache: int
+    group: Group
+    pages: int
+    page_bytes: int  # On one device.
+    max_len: int
 
 
 @dataclass(frozen=True)
@@ -25,11 +42,12 @@ class Layout:
     ops: Backend
     placement: Placement
     caches: tuple[CacheSpec, ...]  # The target's, then the drafter's if it has one.
-    num_pages: int  # In each cache.
+    num_pages: int  # In each group that keeps whole contexts.
     num_slots: int
     max_tokens: int  # In one pass.
     vocab_size: int
     depth: int = 0  # N.
+    num_snapshots: int = 0  # Of the recurrent state, for the prefix cache.
     draft_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
     rejection_method: Literal["standard", "block", "synthetic"] = "standard"
     synthetic_rates: tuple[float, ...] | None = None
@@ -38,10 +56,40 @@ class Layout:
     def max_len(self) -> int:
         return self.caches[0].max_len
 
+    @functools.cached_property
+    def pools(self) -> list[PoolSpec]:
+        return [
+            PoolSpec(index, group, self._pages_in(spec, group), spec.page_bytes(group), spec.max_len)
+            for index, spec in enumerate(self.caches)
+            for group in spec.groups
+        ]
+
+    def _pages_in(self, spec: CacheSpec, group: Group) -> int:
+        pages, least = self.num_pages, pages_for(self.max_len)
+        if group.window:
+            decoding = pages_for(group.window + 2 * (self.depth + 1)) + 1
+            least, share = (
+                decoding + pages_for(self.max_tokens),
+                decoding / pages_for(min(self.max_len, _TYPICAL_LENGTH)),
+            )
+            pages = min(pages, max(least, min(int(pages * share), least + 2 * self.num_slots * decoding)))
+        usable = pages
+        for shape in 2 * group.shapes(
+            1
+        ):  # Twice, since making one array addressable may undo that for the other.
+            usable = self.ops.usable_pages(usable, math.prod(shape), spec.dtype.itemsize)
+        return usable if usable >= min(pages, least) else pages
+
     @property
-    def page_bytes(self) -> int:
-        """Of a page in every cache, on one device."""
-        return sum(spec.page_bytes for spec in self.caches)
+    def pool_bytes(self) -> int:
+        return sum((pool.pages + 1) * pool.page_bytes for pool in self.pools)
+
+    @property
+    def state_bytes(self) -> int:
+        """Of the recurrent layers."""
+        return (self.num_slots + self.num_snapshots) * sum(
+            spec.state_bytes(self.depth) for spec in self.caches
+        )
 
     @property
     def lookahead(self) -> int:
@@ -66,7 +114,11 @@ class Layout:
 
     @property
     def pages_per_round(self) -> int:
-        return pages_for(self.depth + 1)
+        """The most that one pool maps. A window gets a prompt's pages by the chunk, and one may wait."""
+        slides = any(pool.group.window for pool in self.pools)
+        return self.num_slots * pages_for(self.depth + 1) + slides * 2 * (
+            pages_for(self.max_tokens) + self.num_slots
+        )
 
 
 class Penalties(NamedTuple):
@@ -95,17 +147,27 @@ class Requests(NamedTuple):
 
 class State(NamedTuple):
     requests: Requests
-    cache: PagedCache
+    cache: Cache
     memory: Memory
     draft: Draft  # For the next pass to verify.
     wanted: Int[Array, " S"]  # How many tokens the drafter is to propose next.
 
     @property
-    def caches(self) -> list[PagedCache]:
+    def caches(self) -> list[Cache]:
         return [self.cache] if self.memory.cache is None else [self.cache, self.memory.cache]
 
-    def with_caches(self, caches: list[PagedCache]) -> State:
+    def with_caches(self, caches: list[Cache]) -> State:
         return self._replace(cache=caches[0], memory=self.memory._replace(cache=[*caches, None][1]))
+
+    def with_tables(self, change: Callable[[Array, Any], Array], orders: Iterable[Any]) -> State:
+        """`orders` has an entry for each pool."""
+        remaining = iter(orders)
+        return self.with_caches(
+            [
+                cache._replace(tables=tuple(change(table, next(remaining)) for table in cache.tables))
+                for cache in self.caches
+            ]
+        )
 
 
 def new_state(layout: Layout, drafter: Drafter | None) -> State:
@@ -132,7 +194,17 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
     )
     keeps_probs = drafter is not None and drafter.uses_pick and layout.draft_method == "probabilistic"
     probs = zeros(jnp.float32, layout.depth, vocab) if keeps_probs else None
-    caches = [PagedCache.empty(layout.ops, spec, slots, layout.num_pages) for spec in layout.caches]
+    caches = [
+        Cache.empty(
+            layout.ops,
+            spec,
+            slots,
+            [pool.pages for pool in layout.pools if pool.cache == index],
+            layout.depth,
+            layout.num_snapshots,
+        )
+        for index, spec in enumerate(layout.caches)
+    ]
     memory = Memory(None, None if drafter is None else drafter.new_carry(slots))
     # Without a drafter there is still one column, since XLA cannot index an empty axis.
     columns = max(layout.depth, 1)
@@ -142,9 +214,10 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
 
 def admit(state: State, slot: Array, request: Requests, tables: list[Array], cached: Array) -> State:
     """Put one request into `slot`. Its first `cached` positions are in the caches already."""
+    state = state.with_tables(lambda table, row: table.at[slot].set(row), tables)
     caches = [
-        cache._replace(table=cache.table.at[slot].set(table), length=cache.length.at[slot].set(cached))
-        for cache, table in zip(state.caches, tables, strict=True)
+        cache._replace(length=cache.length.at[slot].set(cached), settled=cache.settled.at[slot].set(cached))
+        for cache in state.caches
     ]
     return state._replace(
         requests=jax.tree.map(lambda rows, row: rows.at[slot].set(row), state.requests, request),
@@ -153,3 +226,14 @@ def admit(state: State, slot: Array, request: Requests, tables: list[Array], cac
         ),
         draft=state.draft._replace(counts=state.draft.counts.at[slot].set(0)),
     ).with_caches(caches)
+
+
+def copy_recurrent(state: State, source: Array, destination: Array) -> State:
+    """From a slot to a snapshot's row, or back."""
+
+    def copy(rows: Array) -> Array:
+        return jax.lax.dynamic_update_index_in_dim(rows, rows[:, source], destination, axis=1)
+
+    return state.with_caches(
+        [cache._replace(recurrent=jax.tree.map(copy, cache.recurrent)) for cache in state.caches]
+    )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
-from specjax.drafters import draft_model, loading, ngram
+from specjax.drafters import assistant, draft_model, loading, mtp, ngram
 from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
 from specjax.drafters.published import declared_target, detect_method
 from specjax.errors import InputError, suggest
@@ -24,19 +24,28 @@ __all__ = [
     "target_of",
 ]
 
+
+def _either_mtp(setup: Setup) -> Blueprint:
+    """vLLM has one name for a target's own layer and for Gemma's assistant."""
+    kind = setup.open(setup.config.model).config.get("model_type") if setup.config.model else None
+    return (assistant if kind == assistant.MODEL_TYPE else mtp).prepare(setup)
+
+
 METHODS: dict[str, Callable[[Setup], Blueprint]] = {
+    "mtp": _either_mtp,
     **dict.fromkeys(loading.CLASSES, loading.prepare),
     "draft_model": draft_model.prepare,
     "ngram": ngram.prepare,
     "ngram_gpu": ngram.prepare,
 }
-_ONLY_IN_VLLM = {"eagle", "medusa", "mtp", "suffix"}
+_ONLY_IN_VLLM = {"eagle", "medusa", "suffix"}
+_ALIASES = dict.fromkeys(["deepseek_mtp", "gemma4_mtp", "qwen3_5_mtp", "qwen3_next_mtp"], "mtp")
 
 
 def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], Blueprint]:
-    method = config.method
+    method = _ALIASES.get(config.method or "", config.method)
     if method is None and config.model is None:
-        raise InputError('speculative_config needs a drafter: give a "model", or "method": "ngram".')
+        raise InputError('speculative_config needs a drafter: give a "model", or "method": "mtp" or "ngram".')
     if method is None and config.model in ("ngram", "[ngram]"):
         method = "ngram"
     if method in (None, "draft_model") and config.model is not None:

@@ -22,7 +22,8 @@ from specjax.checkpoint import Checkpoint, Precision
 from specjax.config import EngineConfig, SpeculativeConfig
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
-from specjax.layers.cache import CacheSpec, PagedCache
+from specjax.layers.cache import Cache
+from specjax.layers.cache_spec import CacheSpec
 from specjax.layers.ragged import Ragged
 from specjax.models import Hidden, Target
 from specjax_kernels import Backend, Placement, Split
@@ -38,7 +39,7 @@ class Draft(NamedTuple):
 class Memory(NamedTuple):
     """What a drafter keeps from round to round."""
 
-    cache: PagedCache | None  # Its length is the drafter's own, and may lag behind the target's.
+    cache: Cache | None  # Its length is the drafter's own, and may lag behind the target's.
     carry: Any  # Arrays with a row for each slot, which is zeroed when a request takes the slot.
 
 
@@ -46,7 +47,7 @@ class Context(NamedTuple):
     """The committed state. The last token of each slot is its anchor: sampled, but not yet consumed."""
 
     target: Target
-    cache: PagedCache
+    cache: Cache
     tokens: Int[Array, "S max_len"]
     length: Int[Array, " S"]
 
@@ -82,9 +83,9 @@ class Setup(NamedTuple):
     def open(self, name: str) -> Checkpoint:
         return Checkpoint.open(name, self.config.revision, self.files.dummy)
 
-    def precision(self, stored_dtype: str) -> Precision:
+    def precision(self, stored_dtype: str, checkpoint: Checkpoint) -> Precision:
         dtype = stored_dtype if self.engine.dtype == "auto" else self.engine.dtype
-        return Precision(dtype, self._inherited("quantization"))
+        return Precision(dtype, self._inherited("quantization"), checkpoint.packing)
 
     def scope(self, precision: Precision, sizes: list[int]) -> Scope:
         """`sizes` divide the drafter. One that is not split runs whole on each device, without exchanges."""

@@ -12,9 +12,9 @@ from jax import Array
 from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
 from specjax.drafters.published import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess, Tapped
+from specjax.layers.attention import Pass
 from specjax.layers.basic import RMSNorm, Scope
 from specjax.layers.cache import CachePass
-from specjax.layers.decoder import Pass
 from specjax.layers.dense import BlockPass, TextPass, Texts
 from specjax.layers.ragged import Ragged
 from specjax.models import Tables
@@ -24,7 +24,8 @@ class DFlash(Tapped):
     """Its cache holds context only. A block's own rows lie past the length, and get overwritten."""
 
     def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras) -> None:
-        super().__init__(config, scope, extras, first_inputs=config.body.hidden_size)
+        super().__init__(config, scope, extras)
+        self.add_layers(scope, first_inputs=config.body.hidden_size)
         self.hidden_norm = RMSNorm(scope / "hidden_norm", config.body.hidden_size, config.body.rms_norm_eps)
         self.mask_embedding = (
             None if extras.mask_embedding is None else nnx.Variable[Any](extras.mask_embedding)
@@ -100,9 +101,9 @@ class DFlash(Tapped):
         return Guess(logits), state
 
     def _remember(self, features: Array, step: Pass) -> None:
-        context = self.ops.rms_norm(self.fc(features, step.live), self.hidden_norm.params, live=step.live)
+        context = self.hidden_norm(self.fc(features, step.live), step.live)
         for layer in self.layers:
-            layer.remember(context, step, self.frequencies.get_value())
+            layer.mixer.remember(context, step)
 
     def _forward(self, tables: Tables, anchors: Array, offsets: Array, step: Pass) -> Array:
         x = self.embed(tables, jnp.where(offsets == 0, anchors, self.config.mask_token_id or 0), step.live)
@@ -110,5 +111,5 @@ class DFlash(Tapped):
             x = jnp.where(offsets[:, None] == 0, x, self.mask_embedding.get_value().astype(x.dtype))
         x *= self.config.input_embedding_scale
         for layer in self.layers:
-            x = layer(layer.normalise(x, step.live), x, step, self.frequencies.get_value())
-        return self.ops.rms_norm(x, self.norm.params, live=step.live)
+            x = layer(x, step)
+        return self.norm(x, step.live)

@@ -11,7 +11,8 @@ from specjax.checkpoint import load_weights
 from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
-from specjax.layers.cache import CachePass, CacheSpec, PagedCache
+from specjax.layers.cache import Cache, CachePass
+from specjax.layers.cache_spec import CacheSpec
 from specjax.layers.ragged import Ragged
 from specjax.models import Target, build_model
 from specjax_kernels import Backend
@@ -55,10 +56,10 @@ class DraftModel(nnx.Module):
         rows = Ragged.pack(draft.counts > 0, width)
         draft = pick(draft, 0, self.model.logits(memory.carry[rows.slots], rows.live), rows)
 
-        def extend(index: Array, state: tuple[Draft, PagedCache]) -> tuple[Draft, PagedCache]:
+        def extend(index: Array, state: tuple[Draft, Cache]) -> tuple[Draft, Cache]:
             draft, cache = state
             rows = Ragged.pack(draft.counts > index, width)
-            step = CachePass(self.ops, cache, rows)
+            step = CachePass(self.ops, cache, rows, settles=cache.settled)
             final = self.model(draft.tokens[rows.slots, index - 1], step).final
             return pick(draft, index, self.model.logits(final, rows.live), rows), step.commit(rows.counts)
 
@@ -70,7 +71,7 @@ def prepare(setup: Setup) -> Blueprint:
     if setup.config.model is None:
         raise InputError('The draft_model method needs a "model": a smaller one with the same vocabulary.')
     checkpoint = setup.open(setup.config.model)
-    precision = setup.precision(checkpoint.dtype)
+    precision = setup.precision(checkpoint.dtype, checkpoint)
     sizes = build_model(checkpoint, Scope(setup.ops, precision.dtype)).config.parallel_sizes
     model = build_model(checkpoint, setup.scope(precision, sizes))
     ours, theirs = model.config.vocab_size, setup.target.config.vocab_size

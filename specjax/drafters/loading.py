@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import re
 from collections.abc import Callable
@@ -103,6 +104,27 @@ def prepare(setup: Setup) -> Blueprint:
     _check_settings(setup, name, config)
 
     tensors, config = drafter_tensors(checkpoint), settle_norm_output(checkpoint, config)
+    if "dflash_config" in checkpoint.config:  # Z-Lab's drafters use Gemma's tables as Gemma does.
+        implied = {
+            "input_embedding_scale": target.embedding_scale,
+            "final_logit_softcapping": target.logit_cap or 0,
+        }
+        config = config.model_copy(
+            update={key: implied[key] for key in implied.keys() - config.model_fields_set}
+        )
+    return blueprint(setup, checkpoint, config, tensors, functools.partial(CLASSES[config.method], config))
+
+
+def blueprint(
+    setup: Setup,
+    checkpoint: Checkpoint,
+    config: DrafterConfig,
+    tensors: Tensors,
+    make: Callable[[Scope, Extras], Tapped],
+    spare: str = "",
+) -> Blueprint:
+    """Settle which tables the drafter borrows, and check its tensors."""
+    given, target, name, spare = setup.config, setup.target, checkpoint.name, f"{_SPARE}|{spare}"
     if checkpoint.dummy:  # From the config alone: it borrows whatever it can.
         ids = (
             np.arange(config.head_rows, dtype=np.int32) if config.head_rows < config.body.vocab_size else None
@@ -119,7 +141,7 @@ def prepare(setup: Setup) -> Blueprint:
         mask_embedding=_mask_embedding(checkpoint, config),
         top_k=given.dspark_draft_topk,
     )
-    precision = setup.precision(setup.files.dtype)
+    precision = setup.precision(setup.files.dtype, checkpoint)
     scope = setup.scope(precision, config.body.parallel_sizes)
     narrower = config.body.hidden_size != target.config.hidden_size  # Then it has nothing to borrow.
 
@@ -128,7 +150,7 @@ def prepare(setup: Setup) -> Blueprint:
             own_embedding=narrower or EMBEDDING in tensors,
             own_head=narrower or ids is not None or HEAD in tensors,
         )
-        return CLASSES[config.method](config, scope, owns)
+        return make(scope, owns)
 
     def load() -> Drafter:
         for tensor, table in zip((EMBEDDING, HEAD), target.tables, strict=True):
@@ -137,9 +159,9 @@ def prepare(setup: Setup) -> Blueprint:
                 del tensors[tensor]  # A frozen copy need not take memory twice.
         module = build()
         found = checkpoint.tensors_for(module) if checkpoint.dummy else tensors
-        return load_weights(module, name, found, setup.ops, precision, _SPARE, setup.placement)
+        return load_weights(module, name, found, setup.ops, precision, spare, setup.placement)
 
     drafter = build()
     if not checkpoint.dummy:
-        check_tensors(drafter, name, tensors, _SPARE)
+        check_tensors(drafter, name, tensors, spare)
     return Blueprint(drafter, load, precision, lambda depth: drafter.reads(target.tables, depth))

@@ -9,7 +9,7 @@ from jax import Array
 
 from specjax.drafters.base import Blueprint, Context, Draft, Memory, Observed, Pick, Setup
 from specjax.errors import InputError
-from specjax.layers.cache import CacheSpec
+from specjax.layers.cache_spec import CacheSpec
 from specjax.layers.ragged import Ragged
 
 _WINDOW = 2048  # Positions searched at a time, so that the cost follows the live context.

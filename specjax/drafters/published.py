@@ -10,6 +10,7 @@ from specjax.checkpoint import Checkpoint
 from specjax.config.base import explain
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.config import DecoderConfig
+from specjax.layers.latent import LatentConfig
 from specjax.models.qwen3 import Qwen3Config
 from specjax_kernels import Mask
 
@@ -17,6 +18,7 @@ FORMAT_KEY, FORMAT_VERSION = "specjax_format_version", 1  # Of the drafters that
 
 _METHODS = ("eagle3", "dflash", "dspark")
 _LAYER_STYLES = {"llama": DecoderConfig, "qwen3": Qwen3Config}
+_LATENT_STYLES = dict.fromkeys(["deepseek_v2", "deepseek_v3", "kimi_k2"], LatentConfig)  # For EAGLE-3 alone.
 _OTHER_ARCHITECTURES = ("dflash2", "peagle", "dspine", "xpress", "domino")
 # Any true value calls for math that is not implemented.
 _OTHER_KEYS = (
@@ -77,7 +79,7 @@ class DrafterConfig(BaseModel):
     @property
     def trained_depth(self) -> int | None:
         """The drafts in a whole block. A chain has no such limit."""
-        return None if self.method == "eagle3" else self.block_size - (not self.sample_from_anchor)
+        return None if self.method in ("eagle3", "mtp") else self.block_size - (not self.sample_from_anchor)
 
 
 def _object(value: Any) -> dict[str, Any]:
@@ -97,14 +99,18 @@ def _unsupported(name: str, what: str) -> CheckpointError:
 
 
 def declared_target(raw: dict[str, Any]) -> str | None:
-    """The target that a speculators config names."""
-    return _object(_object(raw.get("speculators_config")).get("verifier")).get("name_or_path")
+    """The target that a speculators config names, or one of specjax's own."""
+    return raw.get("target_name") or _object(_object(raw.get("speculators_config")).get("verifier")).get(
+        "name_or_path"
+    )
 
 
 def detect_method(checkpoint: Checkpoint) -> str | None:
     """None for an ordinary language model."""
     raw, architecture = checkpoint.config, _architecture(checkpoint.config)
     declared = raw.get("speculators_model_type")
+    if architecture == "MTPDraftModel" or raw.get("model_type") == "gemma4_assistant":
+        return "mtp"
     if declared and declared not in _METHODS:
         raise _unsupported(checkpoint.name, f"speculators_model_type {declared!r}")
     if any(other in architecture.lower() for other in _OTHER_ARCHITECTURES):
@@ -131,6 +137,8 @@ def read_config(checkpoint: Checkpoint) -> DrafterConfig:
         raise InputError(
             f'{checkpoint.name} is an ordinary language model. Leave "method" out, or make it "draft_model".'
         )
+    if method not in _METHODS:
+        raise InputError(f'{checkpoint.name} is a drafter for {method}. Leave "method" out.')
     return parse_config(checkpoint.name, checkpoint.config, method)
 
 
@@ -149,7 +157,10 @@ def parse_config(name: str, raw: dict[str, Any], method: str) -> DrafterConfig:
         layers = {
             key: value for key, value in body.items() if key not in ("layer_types", "use_sliding_window")
         }
-        decoder = _LAYER_STYLES[body.get("model_type", "llama")].model_validate(layers)
+        nulls = {key: None for key in LatentConfig.keeps_null if key not in body}
+        decoder = (_LAYER_STYLES | _LATENT_STYLES)[body.get("model_type", "llama")].model_validate(
+            nulls | layers
+        )
         defaults, facts = _by_publisher(raw, settings, method)
         derived = {
             "method": method,
@@ -217,13 +228,19 @@ def _masks(name: str, settings: dict[str, Any], method: str, layers: int) -> lis
     return masks
 
 
+def check_version(name: str, raw: dict[str, Any]) -> None:
+    if raw.get(FORMAT_KEY, 1) not in range(FORMAT_VERSION + 1):
+        raise CheckpointError(f"{name} has {FORMAT_KEY} {raw[FORMAT_KEY]}. Upgrade specjax to read it.")
+
+
 def _check_variant(name: str, settings: dict[str, Any], body: dict[str, Any], method: str) -> None:
-    if settings.get(FORMAT_KEY, 1) > FORMAT_VERSION:
-        raise CheckpointError(f"{name} has {FORMAT_KEY} {settings[FORMAT_KEY]}. Upgrade specjax to read it.")
-    for key in filter(settings.get, _OTHER_KEYS):
-        raise _unsupported(name, f"{key}={settings[key]!r}")
-    if body.get("model_type", "llama") not in _LAYER_STYLES:
-        raise _unsupported(name, f"layers of model_type {body['model_type']!r}")
+    check_version(name, settings)
+    # Such a config is a copy of its target's. Its layers are dense, whatever it says of experts.
+    if method != "eagle3" or body.get("model_type") not in _LATENT_STYLES:
+        for key in filter(settings.get, _OTHER_KEYS):
+            raise _unsupported(name, f"{key}={settings[key]!r}")
+        if body.get("model_type", "llama") not in _LAYER_STYLES:
+            raise _unsupported(name, f"layers of model_type {body['model_type']!r}")
     if settings.get("projector_type", "dspark") != "dspark":
         raise _unsupported(name, f"projector_type {settings['projector_type']!r}")
     if settings.get("use_aux_hidden_state") is False:
@@ -265,7 +282,7 @@ def fit_to_target(name: str, config: DrafterConfig, target: DecoderConfig) -> Dr
                 f"The drafter {name} is for a target with {key} {ours}, but this one has {theirs}. {advice}"
             )
     taps = config.taps or _default_taps(config, depth)
-    if not all(0 <= tap <= depth for tap in taps):
+    if not all(0 <= tap <= depth for tap in taps) and config.method != "mtp":
         raise InputError(
             f"The drafter {name} reads the states that enter layers {list(taps)}, but the target has {depth} "
             f"layers. {advice}"

@@ -69,6 +69,7 @@ _HEADS = {
 }
 _NORMS = {"norm_before_residual": True, "norm_output": True, "norm_before_fc": False, "fc_norm": False}
 RECIPES = {
+    "mtp": Recipe("MTPDraftModel", 3, 1, 0.8, cross_entropy, {}),
     "eagle3": Recipe(
         "Eagle3Speculator", 3, 1, 0.8, cross_entropy, _NORMS, "eagle_aux_hidden_state_layer_ids"
     ),

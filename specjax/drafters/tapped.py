@@ -1,4 +1,4 @@
-"""What EAGLE-3, DFlash and DSpark share: taps, a cache that follows the target's, and a vocabulary."""
+"""What the drafters that read the target's states share: taps, a cache that follows its, and a vocabulary."""
 
 from __future__ import annotations
 
@@ -12,10 +12,14 @@ from jaxtyping import Float
 
 from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
 from specjax.drafters.published import DrafterConfig
+from specjax.layers.attention import Attention, pages_of
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
-from specjax.layers.cache import CachePass, CacheSpec
-from specjax.layers.context import ContextLayer
+from specjax.layers.cache import CachePass
+from specjax.layers.cache_spec import CacheClaims, CacheSpec
+from specjax.layers.decoder import DecoderLayer
 from specjax.layers.dense import Texts
+from specjax.layers.latent import LatentAttention, LatentConfig
+from specjax.layers.mlp import GatedMLP
 from specjax.layers.ragged import Ragged
 from specjax.models import Tables
 
@@ -42,38 +46,45 @@ class Guess(NamedTuple):
 class Tapped(nnx.Module):
     uses_pick = True
     lookahead = 0
+    cache_spec: CacheSpec | None
 
-    def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras, first_inputs: int) -> None:
+    def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras) -> None:
         body, width = config.body, config.body.hidden_size
         self.config, self.ops, self.max_len = config, scope.ops, extras.max_len
         self.dtype, self.vocab_split = scope.ops.activation_dtype(scope.dtype), scope.vocab_split
         self.taps: tuple[int, ...] = config.taps or ()
         self.normed_tap = extras.target_layers if config.last_tap_is_normed else None
         self.default_depth = min(config.speculative_tokens or config.trained_depth or 3, 63)
-        self.cache_spec: CacheSpec | None = CacheSpec(
-            body.num_hidden_layers,
-            body.kv_heads_on(scope.split.count),
-            body.head_size,
-            scope.cache_dtype,
-            extras.max_len,
-            self.lookahead,
-        )
-        self.fc = Linear(scope, len(self.taps) * config.tap_width, {"fc": width})
-        self.layers = nnx.List(
-            [
-                ContextLayer(
-                    scope / "layers" / i, body, config.qk_norm, i, mask, width if i else first_inputs
-                )
-                for i, mask in enumerate(config.masks)
-            ]
-        )
-        self.norm = RMSNorm(scope / "norm", width, body.rms_norm_eps)
-        self.frequencies = nnx.Variable[Any](body.rope.frequencies(body.head_size))
         self.embed_tokens = (
             Vocabulary(scope / "embed_tokens", body.vocab_size, width) if extras.own_embedding else None
         )
         self.lm_head = Vocabulary(scope / "lm_head", config.head_rows, width) if extras.own_head else None
         self.token_ids = None if extras.token_ids is None else nnx.Variable[Any](extras.token_ids)
+
+    def add_layers(self, scope: Scope, first_inputs: int) -> None:
+        """Dense layers of its own config. Their keys and values can be made without their queries."""
+        config, body, claims = self.config, self.config.body, CacheClaims()
+        self.fc = Linear(scope, len(self.taps) * config.tap_width, {"fc": body.hidden_size})
+        self.layers: nnx.List[Any] = nnx.List()
+        for index, mask in enumerate(config.masks):
+            layer, inputs = scope / "layers" / index, body.hidden_size if index else first_inputs
+            attention: Attention | LatentAttention
+            if isinstance(body, LatentConfig):
+                attention = LatentAttention(layer / "self_attn", body, claims, mask, inputs)
+            else:
+                place, parts = claims.claim(pages_of(scope, body)), ("q", "kv")
+                attention = Attention(
+                    layer / "self_attn",
+                    body,
+                    place,
+                    mask,
+                    qk_norm=config.qk_norm,
+                    inputs=inputs,
+                    projections=parts,
+                )
+            self.layers.append(DecoderLayer(layer, body, attention, GatedMLP(layer / "mlp", body)))
+        self.norm = RMSNorm(scope / "norm", body.hidden_size, body.rms_norm_eps)
+        self.cache_spec = claims.spec(scope.cache_dtype, self.max_len, self.lookahead)
 
     def new_carry(self, num_slots: int) -> Any:
         return None
@@ -101,7 +112,11 @@ class Tapped(nnx.Module):
         logits = (self.lm_head or tables.head).logits(final, live)
         logits *= self.config.logit_scale * self.config.output_multiplier
         cap = self.config.final_logit_softcapping
-        return cap * jnp.tanh(logits / cap) if cap > 0 else logits
+        return (
+            self.vocab_split.hide_padding(cap * jnp.tanh(logits / cap), self.config.head_rows)
+            if cap > 0
+            else logits
+        )
 
     def widen(self, logits: Float[Array, "R draft_vocab"]) -> Float[Array, "R V"]:
         if self.token_ids is None:

@@ -118,6 +118,8 @@ class Engine:
             for tokens, slots in rounds:
                 self.runner.run(Plan.blank(self.layout), tokens, slots)
                 advance(1)
+            if self.layout.num_snapshots:
+                self.runner.copy_recurrent(0, 0)
             self.runner.wait()
         request = self.prepare([0], SamplingParams(max_tokens=1, seed=0))
         self.submit(request)
@@ -126,8 +128,7 @@ class Engine:
         self.totals = Totals.zero(self.layout.depth)
 
     def reset_prefix_cache(self) -> None:
-        for pool in self.scheduler.pools:
-            pool.forget_prefixes()
+        self.scheduler.forget_prefixes()
 
     def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
         """`values`, if each is in the vocabulary."""
@@ -163,6 +164,8 @@ class Engine:
         turns = schedule.turns
         drafting = sum(turn.gain > 0 and turn.seat.depth > 0 for turn in turns)
         report = self.runner.run(schedule.plan, sum(turn.rows for turn in turns), drafting)
+        for slot, row in schedule.snapshots:
+            self.runner.copy_recurrent(slot, row)
         return _Flight(turns, report)
 
     def _read(self, flight: _Flight) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from specjax.checkpoint import weight_bytes
+from specjax.checkpoint import count_parameters, weight_bytes
 from specjax.engine import memory
 from specjax.engine.loading import Outline
-from specjax.layers.cache import pages_for
+from specjax.layers.basic import Scope
+from specjax.layers.cache_spec import pages_for
+from specjax.models import build_model
 from specjax_kernels import PAGE_SIZE
 
 
@@ -21,9 +23,22 @@ class Roofline:
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """Of the whole target, however it is split."""
+
+    parameters: int
+    active_parameters: int  # With the embedding and the head.
+    weight_bytes: int
+    cache_bytes_per_token: int
+    fixed_bytes_per_sequence: int  # Full windows, and recurrent state.
+    speculation_bytes_per_sequence: int  # What drafts add to that.
+
+
+@dataclass(frozen=True)
 class Forecast:
     """Bytes are those of one device, and counts those of one replica."""
 
+    target: Sizes
     usable_bytes: int
     bytes: dict[str, int]
     num_speculative_tokens: int
@@ -36,29 +51,52 @@ class Forecast:
     roofline: Roofline | None
 
 
+def _sizes(plan: Outline) -> Sizes:
+    target = build_model(plan.files, Scope(plan.shape.ops, plan.precision.dtype, plan.config.kv_cache_dtype))
+    spec = target.cache_spec
+    return Sizes(
+        *count_parameters(target),
+        weight_bytes(target, plan.precision),
+        sum(spec.page_bytes(group) for group in spec.groups if not group.window) // PAGE_SIZE,
+        sum(spec.page_bytes(group) * pages_for(group.window or 0) for group in spec.groups)
+        + spec.state_bytes(0),
+        spec.state_bytes(plan.shape.depth) - spec.state_bytes(0),
+    )
+
+
 def forecast(plan: Outline, context: int) -> Forecast:
     budget = plan.budget()
     layout, drafter = memory.fit(plan.config, plan.shape, budget), plan.blueprint
     context, roofline = min(context, layout.max_len), None
     if bandwidth := layout.ops.bandwidth:
-        own, *others = (pages_for(context) * spec.page_bytes for spec in layout.caches)
-        step, drafting = weight_bytes(plan.target.read_each_pass, plan.precision) + own, 0
-        if drafter:
-            drafting = weight_bytes(drafter.reads(layout.depth), drafter.precision) + sum(others)
-        roofline = Roofline(
-            bandwidth, 1e3 * step / bandwidth, 1e3 * (step + drafting) / bandwidth if drafter else None
+        own, *others = (spec.sequence_bytes(context) + 2 * spec.state_bytes(0) for spec in layout.caches)
+        step, whole = (
+            weight_bytes(plan.target.read_each_pass, plan.precision, n) + own for n in (1, layout.depth + 1)
         )
-    owners = zip(("target", "drafter"), layout.caches, strict=False)
+        if drafter:
+            whole += weight_bytes(drafter.reads(layout.depth), drafter.precision, 1) + sum(others)
+        roofline = Roofline(bandwidth, 1e3 * step / bandwidth, 1e3 * whole / bandwidth if drafter else None)
+    costs = budget.costs(layout)
+    for pool in layout.pools:
+        name = f"{'drafter' if pool.cache else 'target'} {'windows' if pool.group.window else 'KV cache'}"
+        costs[name] = costs.get(name, 0) + (pool.pages + 1) * pool.page_bytes
+
+    def sequences(length: int) -> int:
+        paged = min(
+            pool.pages // pages_for(min(length, pool.group.window or length)) for pool in layout.pools
+        )
+        return min(paged, layout.num_slots) if layout.state_bytes else paged
+
     return Forecast(
+        _sizes(plan),
         budget.usable,
-        budget.costs
-        | {f"{name} KV cache": (layout.num_pages + 1) * spec.page_bytes for name, spec in owners},
+        costs,
         layout.depth,
         layout.max_len,
         layout.num_slots,
-        layout.num_pages * PAGE_SIZE,
+        min(pool.pages for pool in layout.pools if not pool.group.window) * PAGE_SIZE,
         context,
-        layout.num_pages // pages_for(context),
-        layout.num_pages // pages_for(layout.max_len),
+        sequences(context),
+        sequences(layout.max_len),
         roofline,
     )

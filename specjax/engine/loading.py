@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 from specjax.checkpoint import Checkpoint, Precision, Tokenizer, imagine_weights, load_weights, weight_bytes
 from specjax.config import EngineConfig, SamplingParams, SpeculativeConfig
@@ -18,7 +17,7 @@ from specjax.engine.devices import explaining_exhaustion, place_replicas, start_
 from specjax.engine.programs import Programs
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
-from specjax.layers.cache import pages_for
+from specjax.layers.cache_spec import pages_for
 from specjax.models import Target, build_model
 from specjax_kernels import Backend, Placement, Split, imagine
 
@@ -50,6 +49,7 @@ class Parts:
 
     def without_drafter(self) -> Parts:
         plain: dict[str, Any] = {"depth": 0, "draft_method": "coupled", "synthetic_rates": None}
+        plain["num_snapshots"] = self.layout.num_snapshots * (self.layout.caches[0].recurrence is not None)
         layout = replace(self.layout, caches=self.layout.caches[:1], **plain)
         return replace(self, layout=layout, models=Models(self.models.target, None))
 
@@ -142,7 +142,9 @@ def outline(
         prepare_drafter = prepare_drafter or find_method(speculative, dummy)
     ops, imagined = imagine(card, config.tensor_parallel_size) if card else (_start(config), None)
 
-    precision = Precision(files.dtype if config.dtype == "auto" else config.dtype, config.quantization)
+    precision = Precision(
+        files.dtype if config.dtype == "auto" else config.dtype, config.quantization, files.packing
+    )
     split = Split(config.tensor_parallel_size)
     scope = Scope(ops, precision.dtype, config.kv_cache_dtype, split, split)
     target = build_model(files, scope)
@@ -168,10 +170,12 @@ def _start(config: EngineConfig) -> Backend:
     ops = start_backend(config.kernels == "reference", config.gpu_memory_utilization)
     if ops.notice:
         log.warning("%s", ops.notice)
-    for name, op in (("quantization", "linear"), ("kv_cache_dtype", "attention")):
-        value, has_kernel = getattr(config, name), functools.partial(ops.has_kernel, cast(Any, op))
-        if value not in (None, "auto") and has_kernel("bfloat16") and not has_kernel(value):
-            log.warning("%s=%r has no kernel on this device, so the much slower reference runs.", name, value)
+    if (
+        config.kv_cache_dtype == "fp8"
+        and ops.has_kernel("attention", "bfloat16")
+        and not ops.has_kernel("attention", "fp8")
+    ):
+        log.warning("kv_cache_dtype='fp8' has no kernel on this device, so the much slower reference runs.")
     return ops
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from specjax.config import EngineConfig
 from specjax.decoding.state import Layout
 from specjax.drafters import Drafter
 from specjax.errors import DeviceError, InputError
-from specjax.layers.cache import pages_for
+from specjax.layers.cache_spec import pages_for
 from specjax.models import Target
 from specjax_kernels import PAGE_SIZE, Backend, Placement
 
@@ -20,24 +21,40 @@ _SLACK = 0.02  # Of the usable memory, for fragments and the compiler's autotuni
 class Budget(NamedTuple):
     usable: int
     weights: dict[str, int]
-    working: int  # The slots' state and the largest round's temporaries.
+    working: int  # The requests' state and the largest round's temporaries.
     engines: int = 1
 
-    @property
-    def costs(self) -> dict[str, int]:
-        return {**self.weights, "working memory": self.engines * self.working}
+    def costs(self, layout: Layout) -> dict[str, int]:
+        """All but the pages."""
+        recurrent = {"recurrent state": self.engines * layout.state_bytes} if layout.state_bytes else {}
+        return {**self.weights, "working memory": self.engines * self.working, **recurrent}
+
+    def left(self, layout: Layout) -> int:
+        """For the pages of each engine."""
+        return (int(self.usable * (1 - _SLACK)) - sum(self.costs(layout).values())) // self.engines
 
     def affordable_pages(self, layout: Layout) -> int:
-        left = int(self.usable * (1 - _SLACK)) - sum(self.costs.values())
-        pages = left // self.engines // layout.page_bytes - 1
+        pages = _pages_within(layout, self.left(layout) - sum(pool.page_bytes for pool in layout.pools))
         # The count is compiled in, so a little more or less free memory should not change it.
         return pages - pages % (1 << max(pages.bit_length() - 6, 0))
 
 
+def _bytes_for(layout: Layout, pages: int) -> int:
+    return sum(pool.pages * pool.page_bytes for pool in replace(layout, num_pages=pages).pools)
+
+
+def _pages_within(layout: Layout, size: int) -> int:
+    return bisect.bisect_right(range(1, 2**31), size, key=lambda pages: _bytes_for(layout, pages))
+
+
 def _asked_pages(config: EngineConfig, layout: Layout) -> int | None:
     if config.num_gpu_blocks_override is None and config.kv_cache_memory_bytes is not None:
-        return config.kv_cache_memory_bytes // layout.page_bytes
+        return _pages_within(layout, config.kv_cache_memory_bytes)
     return config.num_gpu_blocks_override
+
+
+def _with_slots(layout: Layout, slots: int) -> Layout:
+    return replace(layout, num_slots=slots, num_snapshots=layout.num_snapshots and max(slots // 2, 2))
 
 
 def is_tight(config: EngineConfig, layout: Layout, budget: Budget) -> bool:
@@ -50,18 +67,23 @@ def is_tight(config: EngineConfig, layout: Layout, budget: Budget) -> bool:
 
 def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
     """Give `layout` its pages. A context that was not asked for shrinks to them."""
-    page_bytes, one_request = layout.page_bytes, pages_for(layout.max_len)
+    # Slots that were not asked for take no more for their recurrent state than they leave for pages.
+    while (
+        not config.max_num_seqs and layout.num_slots > 1 and layout.state_bytes > max(budget.left(layout), 0)
+    ):
+        layout = _with_slots(layout, layout.num_slots // 2)
+    one_request = pages_for(layout.max_len)
     affordable, asked = budget.affordable_pages(layout), _asked_pages(config, layout)
     # Twice what the slots can hold leaves room for prefixes that outlive their requests.
     useful = 2 * layout.num_slots * one_request
     if layout.ops.on_host:
-        useful = min(useful, max(_HOST_CACHE_BYTES // page_bytes, one_request))
+        useful = min(useful, max(_pages_within(layout, _HOST_CACHE_BYTES), one_request))
     pages = min(useful, affordable) if asked is None else asked
 
     least = one_request if config.max_model_len else min(one_request, pages_for(1024) if asked is None else 1)
     if (needed := max(pages, least)) > affordable:
-        costs = budget.costs | {
-            f"KV cache for {needed * PAGE_SIZE} tokens": budget.engines * needed * page_bytes
+        costs = budget.costs(layout) | {
+            f"KV cache for {needed * PAGE_SIZE} tokens": budget.engines * _bytes_for(layout, needed)
         }
         each = " on each device" * (config.tensor_parallel_size * config.data_parallel_size > 1)
         raise DeviceError(
@@ -74,15 +96,9 @@ def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
     if pages < least:
         raise InputError(
             f"The KV cache that was asked for holds {pages * PAGE_SIZE} tokens, but one request may need "
-            f"{layout.max_len}. Give it {describe_size(one_request * page_bytes)} ({one_request} blocks), "
-            "or lower max_model_len."
+            f"{layout.max_len}. Give it {describe_size(_bytes_for(layout, one_request))} "
+            f"({one_request} blocks), or lower max_model_len."
         )
-    fitting = pages
-    for spec in 2 * layout.caches:  # Twice, since making one cache addressable may undo that for the other.
-        fitting = layout.ops.usable_pages(
-            fitting, spec.page_bytes // 2 // spec.dtype.itemsize, spec.dtype.itemsize
-        )
-    pages = fitting if fitting >= min(pages, one_request) else pages
     caches = tuple(
         spec._replace(max_len=min(spec.max_len, layout.max_len, pages * PAGE_SIZE)) for spec in layout.caches
     )
@@ -112,6 +128,8 @@ def shape(
         )
     slots = min(slots, tokens // (depth + 1))
     layout = Layout(ops, placement, tuple(caches), 0, slots, tokens, target.config.vocab_size, depth)
+    if config.enable_prefix_caching and any(cache.recurrence for cache in caches):
+        layout = _with_slots(replace(layout, num_snapshots=1), slots)
     if speculative is None:
         return layout
     return replace(
@@ -127,6 +145,8 @@ def estimate_working_bytes(layout: Layout, target: Target) -> int:
     if layout.draft_method == "probabilistic":
         logit_rows += layout.num_slots * layout.depth + 3 * layout.max_logit_rows
     inner = 3 * target.config.intermediate_size // layout.placement.split.count
+    if getattr(config := target.config, "num_experts", 0):  # Each choice of an expert is a row.
+        inner += config.num_experts_per_tok * (2 * config.hidden_size + 3 * config.moe_intermediate_size)
     activations = layout.max_tokens * (inner + 8 * target.config.hidden_size)
     return 4 * (logit_rows * layout.vocab_size + layout.num_slots * layout.max_len + activations)
 

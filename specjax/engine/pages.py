@@ -1,4 +1,4 @@
-"""The pages of one cache: who holds them, and which prefixes they store."""
+"""The pages of one group of layers: who holds them, and which prefixes they store."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from array import array
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
-from specjax.layers.cache import pages_for
+from specjax.layers.cache_spec import pages_for
 from specjax_kernels import PAGE_SIZE
 
 
@@ -21,17 +21,19 @@ def extend_digests(digests: list[bytes], tokens: list[int], lookahead: int = 0) 
 
 @dataclass
 class Table:
-    """The pages of one sequence in one cache."""
+    """The pages of one sequence in one pool."""
 
     pages: list[int] = field(default_factory=list)
     mapped: int = 0  # How many of them the device knows of.
     published: int = 0  # How many of them have been offered to other sequences.
+    dropped: int = 0  # How many of them lie behind the window, and are no longer its own.
 
 
 class PagePool:
     """Pages 1 to `size`. A page that nobody holds keeps its prefix until a blank one cannot be had."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, window: int | None = None) -> None:
+        self.size, self.window = size, window
         self._blank = list(range(size, 0, -1))
         self._idle: OrderedDict[int, None] = OrderedDict()  # Oldest first.
         self._holders: Counter[int] = Counter()
@@ -45,17 +47,26 @@ class PagePool:
     def count_hits(self, digests: list[bytes]) -> int:
         return next((i for i, digest in enumerate(digests) if digest not in self._page_of), len(digests))
 
-    def can_start(self, hits: list[bytes], tokens: int) -> bool:
-        held_by_others = sum(self._page_of[digest] not in self._idle for digest in hits)
-        return pages_for(tokens) - held_by_others <= self.free
+    def has_window(self, digests: list[bytes], count: int) -> bool:
+        """Whether it stores the window at the end of a prefix of `count` pages, if it has one."""
+        needed = range(self._first_needed(count * PAGE_SIZE), count)
+        return not self.window or all(digests[index] in self._page_of for index in reversed(needed))
 
-    def start(self, hits: list[bytes]) -> Table:
-        """A table that begins with the stored pages of a prefix."""
-        pages = [self._page_of[digest] for digest in hits]
+    def can_start(self, hits: list[bytes], tokens: int) -> bool:
+        first = self._first_needed(len(hits) * PAGE_SIZE)
+        held_by_others = sum(self._page_of[digest] not in self._idle for digest in hits[first:])
+        return pages_for(tokens) - first - held_by_others <= self.free
+
+    def start(self, hits: list[bytes], tokens: int) -> Table:
+        """A table with room for `tokens` that begins with a stored prefix. The device is to get all of it."""
+        first = self._first_needed(len(hits) * PAGE_SIZE)
+        pages = [self._page_of[digest] for digest in hits[first:]]
         for page in pages:
             self._idle.pop(page, None)
         self._holders.update(pages)
-        return Table(pages, published=len(pages))
+        table = Table([0] * first + pages, pages_for(tokens), len(hits), first)
+        self.grow(table, tokens)
+        return table
 
     def grow(self, table: Table, tokens: int) -> bool:
         """Give `table` room for `tokens` positions, or change nothing and return False."""
@@ -70,15 +81,25 @@ class PagePool:
         return True
 
     def publish(self, table: Table, digests: list[bytes], committed: int) -> None:
-        """Offer the pages that the first `committed` positions fill. Those are never written again."""
+        """Offer the pages that the first `committed` positions fill, and give up those behind the window."""
         while table.published < min(committed // PAGE_SIZE, len(table.pages), len(digests)):
             digest, page = digests[table.published], table.pages[table.published]
             if self._page_of.setdefault(digest, page) == page:
                 self._digest_of[page] = digest
             table.published += 1
+        if self.window and (first := self._first_needed(committed)) > table.dropped:
+            self._let_go(table.pages[table.dropped : first])
+            table.dropped = first
 
     def release(self, table: Table) -> None:
-        for page in reversed(table.pages):  # So that a prefix is evicted from its end.
+        self._let_go(table.pages[table.dropped :][::-1])  # So that a prefix is evicted from its end.
+
+    def _first_needed(self, committed: int) -> int:
+        """The window is that of the last committed position, from which a drafter may read."""
+        return max(committed - self.window, 0) // PAGE_SIZE if self.window else 0
+
+    def _let_go(self, pages: list[int]) -> None:
+        for page in pages:
             self._holders[page] -= 1
             if self._holders[page] == 0 and page in self._digest_of:
                 self._idle[page] = None

@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.decoding import round as rounds
 from specjax.decoding.round import Models, Plan
-from specjax.decoding.state import Layout, State, admit, new_state
+from specjax.decoding.state import Layout, State, admit, copy_recurrent, new_state
 from specjax.drafters import Memory
-from specjax.layers.cache import PagedCache
-from specjax_kernels import AXIS, spec_of
+from specjax.layers.cache import Cache
+from specjax_kernels import AXIS, DeltaState, spec_of
 
 log = logging.getLogger("specjax")
 
@@ -28,8 +28,13 @@ def _buckets(first: int, last: int, growth: int) -> list[int]:
 
 def _state_specs(layout: Layout) -> State:
     """Each device has its own heads of every cache. All the rest is the same on each."""
-    cache = cast(Any, PagedCache)(pages=P(None, None, AXIS), table=P(), length=P())
-    memory = Memory(cache if len(layout.caches) > 1 else None, P())
+    by_head = P(None, None, AXIS)
+    recurrent = cast(Any, DeltaState)(by_head, P(None, None, None, AXIS))
+    caches = [
+        cast(Any, Cache)(by_head, P(), P(), recurrent if spec.recurrence else None, P())
+        for spec in layout.caches
+    ]
+    cache, memory = caches[0], Memory([*caches, None][1], P())
     return cast(Any, State)(requests=P(), cache=cache, memory=memory, draft=P(), wanted=P())
 
 
@@ -45,6 +50,9 @@ class Programs:
         self.token_buckets = _buckets(layout.depth + 1, layout.max_tokens, growth)
         self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.depth else []
         self.admit = self._jit(admit, (self._specs, *[P()] * 4), self._specs, donate_argnums=0)
+        self.copy_recurrent = self._jit(
+            copy_recurrent, (self._specs, P(), P()), self._specs, donate_argnums=0
+        )
         self.new_state = self._jit(functools.partial(new_state, layout, models.drafter), (), self._specs)
 
     def run(self, name: str, width: int, *args: Any) -> Any:
@@ -72,7 +80,7 @@ class Programs:
         return (self.weights, state, Plan.blank(self._layout))[: 3 if name == "verify" else 2]
 
     def working_bytes(self) -> int:
-        """What each device needs besides weights and pages, as the compiler lays out the largest calls."""
+        """What each device needs besides weights and caches, as the compiler lays out the largest calls."""
         calls = {"verify": self.token_buckets[-1:], "propose": self.request_buckets[-1:]}
         most = 0
         for name, width in ((name, width) for name, widths in calls.items() for width in widths):
@@ -84,7 +92,9 @@ class Programs:
             most = max(
                 most, used.temp_size_in_bytes + 2 * (used.output_size_in_bytes - used.alias_size_in_bytes)
             )
-        state = arguments[1].with_caches([cache._replace(pages=None) for cache in arguments[1].caches])
+        state = arguments[1].with_caches(
+            [cache._replace(pages=None, recurrent=None) for cache in arguments[1].caches]
+        )
         return most + sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
 
     def _first_use(self, name: str, width: int, use: Callable[..., Result]) -> Result:

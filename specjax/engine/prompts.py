@@ -32,6 +32,8 @@ def encode_prompt(
     as_chat: bool = False,
 ) -> Encoded:
     """Messages go through the chat template. So does text with `as_chat`, if there is a template."""
+    if isinstance(prompt, Mapping) and prompt.get("multi_modal_data"):
+        raise InputError("specjax takes only text, without images or audio. Remove multi_modal_data.")
     if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
         return Encoded(None, prompt["prompt_token_ids"])
     if isinstance(prompt, Mapping) and "prompt" in prompt:

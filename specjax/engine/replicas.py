@@ -10,7 +10,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.pages import extend_digests
 from specjax.engine.request import Request
 from specjax.engine.worker import Worker
-from specjax.layers.cache import pages_for
+from specjax.layers.cache_spec import pages_for
 
 _LEAD = 4  # Requests by which a replica may be busier than the idlest, and still count as having room.
 
@@ -56,7 +56,7 @@ class Replicas:
         extend_digests(digests, request.prompt, layout.lookahead)
 
         def merit(rank: int) -> tuple[bool, int, int]:
-            hits = min(pool.count_hits(digests) for pool in self.workers[rank].engine.scheduler.pools)
+            hits = self.workers[rank].engine.scheduler.count_hits(digests)
             has_slot = busy[rank] < min(layout.num_slots, min(busy) * 5 // 4 + _LEAD)
             has_room = (
                 has_slot and pages_for(len(request.prompt) + 1) <= loads[rank].pages - loads[rank].used_pages

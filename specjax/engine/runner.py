@@ -21,7 +21,7 @@ from specjax.decoding.state import (
 from specjax.engine.devices import explaining_exhaustion
 from specjax.engine.programs import Programs
 from specjax.engine.scheduler import Seat
-from specjax.layers.cache import pages_for
+from specjax.layers.cache_spec import pages_for
 from specjax_kernels import Filters
 
 
@@ -41,7 +41,7 @@ class Runner:
         jax.block_until_ready(self.state)
 
     def admit(self, seat: Seat) -> None:
-        tables = [np.zeros(pages_for(spec.max_len), np.int32) for spec in self._layout.caches]
+        tables = [np.zeros(pages_for(spec.max_len), np.int32) for spec in self._layout.pools]
         for row, table in zip(tables, seat.tables, strict=True):
             if table:
                 row[: len(table.pages)] = table.pages
@@ -49,6 +49,11 @@ class Runner:
         self.state = self.programs.admit(
             self.state, np.int32(seat.slot), request, tables, np.int32(seat.cached)
         )
+        if seat.snapshot is not None:
+            self.copy_recurrent(seat.snapshot, seat.slot)
+
+    def copy_recurrent(self, source: int, destination: int) -> None:
+        self.state = self.programs.copy_recurrent(self.state, np.int32(source), np.int32(destination))
 
     def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""

@@ -13,6 +13,7 @@ from specjax.decoding.round import Plan
 from specjax.decoding.state import Layout
 from specjax.engine.pages import PagePool, Table, extend_digests
 from specjax.engine.request import Sample
+from specjax.engine.snapshots import Snapshots
 from specjax_kernels import PAGE_SIZE
 
 
@@ -22,16 +23,24 @@ class Seat:
 
     sample: Sample
     slot: int
-    tables: list[Table | None]  # None for a cache whose context the sample had outgrown on arrival.
+    tables: list[Table | None]  # For each pool; None if the sample had outgrown its context on arrival.
     digests: list[bytes]
     cached: int  # Tokens that the prefix cache supplied.
     unfed: int  # Known tokens that no planned round has taken yet. 0 once it is decoding.
     scores_prompt: bool
+    snapshot: int | None = None  # The row of recurrent state from which it starts.
+    stops: list[int] = field(
+        default_factory=list
+    )  # Lengths at which to pause its prompt and take a snapshot.
     ahead: int = 0  # The most tokens that the rounds in flight can add.
 
     @property
     def depth(self) -> int:
         return self.sample.request.depth
+
+    @property
+    def fed(self) -> int:
+        return len(self.sample.tokens) - self.unfed
 
 
 class Turn(NamedTuple):
@@ -43,15 +52,17 @@ class Turn(NamedTuple):
 @dataclass
 class Schedule:
     plan: Plan
-    admitted: list[Seat] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
+    admitted: list[Seat]
+    turns: list[Turn]
+    snapshots: list[tuple[int, int]]  # Slots to copy after the round, and the rows to copy them to.
 
 
 class Scheduler:
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
         self._layout, self._prefix_caching = layout, prefix_caching
-        self.pools = [PagePool(layout.num_pages) for _ in layout.caches]
-        self._lookahead = layout.lookahead
+        self.pools = [PagePool(pool.pages, pool.group.window) for pool in layout.pools]
+        self._snapshots = Snapshots(range(layout.num_slots, layout.num_slots + layout.num_snapshots))
+        self._has_windows = any(pool.window for pool in self.pools)
         self.waiting: deque[Sample] = deque()
         self.running: dict[Sample, Seat] = {}  # Oldest first.
         self._free_slots = list(range(layout.num_slots))[::-1]
@@ -71,27 +82,35 @@ class Scheduler:
         prefilling = deque(seat for seat in self.running.values() if seat.unfed)
         while budget:
             if not prefilling:
-                if self.num_preemptions > preemptions or not (seat := self._admit()):
+                if self.num_preemptions > preemptions or not (seat := self._admit(budget)):
                     break
                 admitted.append(seat)
                 prefilling.append(seat)
             seat = prefilling.popleft()
-            rows = min(seat.unfed, budget)
+            rows = min(seat.unfed, budget, *(stop - seat.fed for stop in seat.stops))
             if seat.scores_prompt:
                 rows = min(rows, 1 + spare_logits)
                 spare_logits -= rows - 1
+            if self._has_windows and not self._grow(seat, 1 + rows - seat.unfed):
+                if turns or not may_preempt:
+                    break
+                self._preempt()
+                prefilling = deque(seat for seat in self.running.values() if seat.unfed)
+                continue
             seat.unfed -= rows
             budget -= rows
             turns.append(Turn(seat, rows, int(seat.unfed == 0)))
-        return Schedule(self._write_plan(turns), admitted, turns) if turns else None
+        return (
+            Schedule(self._write_plan(turns), admitted, turns, self._take_snapshots(turns)) if turns else None
+        )
 
     def publish(self, seat: Seat, committed: list[int]) -> None:
-        """Offer a seat's pages to later prompts, as far as each cache has committed them."""
+        """Offer a seat's committed pages to later prompts, and move its windows on."""
         if self._prefix_caching:
-            extend_digests(seat.digests, seat.sample.tokens, self._lookahead)
-            for pool, table, length in zip(self.pools, seat.tables, committed, strict=True):
-                if table:
-                    pool.publish(table, seat.digests, min(length, len(seat.sample.tokens)))
+            extend_digests(seat.digests, seat.sample.tokens, self._layout.lookahead)
+        for spec, pool, table in zip(self._layout.pools, self.pools, seat.tables, strict=True):
+            if table:
+                pool.publish(table, seat.digests, min(committed[spec.cache], len(seat.sample.tokens)))
 
     def remove(self, sample: Sample) -> None:
         """Free a sample's slot and pages. The device runs in order, so later rounds may have them at once."""
@@ -104,14 +123,38 @@ class Scheduler:
             if table:
                 pool.release(table)
 
+    def count_hits(self, digests: list[bytes], pools: list[PagePool] | None = None) -> int:
+        """The pages of the longest prefix from which every cache can resume."""
+        pools = pools or self.pools
+        for count in range(self._count_stored(digests, pools), 0, -1):
+            has_state = not self._layout.num_snapshots or digests[count - 1] in self._snapshots
+            if has_state and all(pool.has_window(digests, count) for pool in pools):
+                return count
+        return 0
+
+    def forget_prefixes(self) -> None:
+        self._snapshots.clear()
+        for pool in self.pools:
+            pool.forget_prefixes()
+
+    @staticmethod
+    def _count_stored(digests: list[bytes], pools: list[PagePool]) -> int:
+        return min((pool.count_hits(digests) for pool in pools if not pool.window), default=len(digests))
+
     def _reach(self, sample: Sample, gain: int) -> list[int]:
-        """The positions that each cache needs if the text grows by `gain` and is then drafted for."""
+        """The positions that each pool must hold if the text grows by `gain` and is then drafted for."""
         tokens = min(len(sample.tokens) + gain + sample.request.depth, sample.request.max_length)
-        return [min(tokens, spec.max_len) for spec in self._layout.caches]
+        return [min(tokens, spec.max_len) for spec in self._layout.pools]
 
     def _grow(self, seat: Seat, gain: int) -> bool:
         needs = zip(self.pools, seat.tables, self._reach(seat.sample, gain), strict=True)
         return all(pool.grow(table, tokens) for pool, table, tokens in needs if table)
+
+    def _preempt(self) -> None:
+        youngest = next(reversed(self.running))
+        self.remove(youngest)
+        self.waiting.appendleft(youngest)
+        self.num_preemptions += 1
 
     def _reserve_for_decoding(self, may_preempt: bool) -> list[Seat] | None:
         ready = []
@@ -122,36 +165,40 @@ class Scheduler:
             while sample in self.running and not self._grow(seat, seat.ahead + seat.depth + 1):
                 if not may_preempt:
                     return None
-                youngest = next(reversed(self.running))
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-                self.num_preemptions += 1
+                self._preempt()
             if sample in self.running:
                 ready.append(seat)
         return ready
 
-    def _admit(self) -> Seat | None:
+    def _admit(self, budget: int) -> Seat | None:
+        """It gets the pages for its whole prompt, but in a window only those for its first `budget` rows."""
         if not self.waiting or not self._free_slots:
             return None
-        sample = self.waiting[0]
+        sample, layout = self.waiting[0], self._layout
         request, length = sample.request, len(sample.tokens)
         first = request.samples[0]
         digests: list[bytes] = []
         if self._prefix_caching:
-            extend_digests(digests, sample.tokens, self._lookahead)
+            extend_digests(digests, sample.tokens, layout.lookahead)
         if digests and first in self.running and len(first.tokens) == len(request.prompt):
             return None  # Its sibling is about to put their prompt into the prefix cache.
 
-        used = [length < spec.max_len for spec in self._layout.caches]
+        used = [pool for pool, spec in zip(self.pools, layout.pools, strict=True) if length < spec.max_len]
         # The last token is always computed: its logits give the first output.
         hits = [] if sample.owes_prompt_logprobs else digests[: (length - 1) // PAGE_SIZE]
-        hits = hits[: min(pool.count_hits(hits) for pool, on in zip(self.pools, used, strict=True) if on)]
-        needs = list(zip(self.pools, self._reach(sample, 1), used, strict=True))
-        if not all(pool.can_start(hits, tokens) for pool, tokens, on in needs if on):
+        stored, hits = self._count_stored(hits, used), hits[: self.count_hits(hits, used)]
+        cached = len(hits) * PAGE_SIZE
+        reaches = zip(
+            self.pools,
+            self._reach(sample, 1),
+            self._reach(sample, 1 + min(cached + budget - length, 0)),
+            strict=True,
+        )
+        needs = {pool: chunk if pool.window else whole for pool, whole, chunk in reaches if pool in used}
+        if not all(pool.can_start(hits, tokens) for pool, tokens in needs.items()):
             return None
 
-        cached = len(hits) * PAGE_SIZE
-        tables = [pool.start(hits) if on else None for pool, _, on in needs]
+        tables = [pool.start(hits, needs[pool]) if pool in needs else None for pool in self.pools]
         seat = Seat(
             sample,
             self._free_slots.pop(),
@@ -161,9 +208,13 @@ class Scheduler:
             length - cached,
             sample.owes_prompt_logprobs,
         )
-        self._grow(seat, 1)
-        for table in filter(None, tables):
-            table.mapped = len(table.pages)  # Admission sends the whole table.
+        if layout.num_snapshots:
+            seat.snapshot = self._snapshots.find(hits[-1]) if hits else None
+            # Near its end, and where it parts from earlier prompts. A drafter would take a lone last token too.
+            last = min((length - 2) // PAGE_SIZE, len(digests))
+            seat.stops = sorted(
+                {count * PAGE_SIZE for count in (min(stored, last), last) if count > len(hits)}
+            )
         if sample is first and length == len(request.prompt):
             request.num_cached_tokens = cached
         if seat.scores_prompt:
@@ -171,14 +222,20 @@ class Scheduler:
         self.running[self.waiting.popleft()] = seat
         return seat
 
+    def _take_snapshots(self, turns: list[Turn]) -> list[tuple[int, int]]:
+        stopped = [seat for seat, _, _ in turns if seat.stops and seat.stops[0] == seat.fed]
+        return [
+            (seat.slot, self._snapshots.add(seat.digests[seat.stops.pop(0) // PAGE_SIZE - 1]))
+            for seat in stopped
+        ]
+
     def _write_plan(self, turns: list[Turn]) -> Plan:
-        grant, depth, new_pages = Plan.blank(self._layout)
+        plan, filled = Plan.blank(self._layout), [0] * len(self.pools)
         for seat, rows, gain in turns:
             seat.ahead += gain
-            grant[seat.slot], depth[seat.slot] = rows, seat.depth
-            for cache, table in enumerate(seat.tables):
-                if table and table.mapped < len(table.pages):
-                    entries = list(enumerate(table.pages[table.mapped :], table.mapped))
-                    new_pages[cache, seat.slot, : len(entries)] = entries
-                    table.mapped = len(table.pages)
-        return Plan(grant, depth, new_pages)
+            plan.grant[seat.slot], plan.depth[seat.slot] = rows, seat.depth
+            for pool, table in enumerate(seat.tables):
+                while table and table.mapped < len(table.pages):
+                    plan.new_pages[pool, filled[pool]] = seat.slot, table.mapped, table.pages[table.mapped]
+                    table.mapped, filled[pool] = table.mapped + 1, filled[pool] + 1
+        return plan

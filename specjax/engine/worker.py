@@ -40,9 +40,8 @@ class Worker:
     def load(self) -> Load:
         scheduler, pages = self.engine.scheduler, self.engine.layout.num_pages
         waiting = len(scheduler.waiting) + self._submitted - self._received
-        return Load(
-            len(scheduler.running), waiting, pages - min(pool.free for pool in scheduler.pools), pages
-        )
+        used = max(pages - pages * pool.free // pool.size for pool in scheduler.pools)  # As the fullest pool.
+        return Load(len(scheduler.running), waiting, used, pages)
 
     @property
     def seconds_in_step(self) -> float:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specjax.checkpoint import Cut, Stored
+from specjax.checkpoint import Cut, Role, Stored
 from specjax_kernels import WHOLE, Backend, Norm, Split
 
 
@@ -28,6 +28,7 @@ class Scope:
     split: Split = WHOLE  # Of heads and MLPs.
     vocab_split: Split = WHOLE  # Always the engine's, so that all logits are split alike.
     prefix: str = ""
+    centred_norms: bool = False  # Whether a norm's weight is stored less 1.
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -37,31 +38,45 @@ class Scope:
         return self.ops.cache_dtype(self.dtype if self.kv_cache_dtype == "auto" else self.kv_cache_dtype)
 
     def param(
-        self,
-        role: Literal["vector", "matrix", "vocabulary"],
-        shapes: Mapping[str, tuple[int, ...]],
-        cut: Cut | None = None,
+        self, role: Role, shapes: Mapping[str, tuple[int, ...]], cut: Cut | None = None, **details: Any
     ) -> nnx.Param[Any]:
+        """`details` are further fields of `Stored`."""
         parts = {self.prefix + name: shape for name, shape in shapes.items()}
-        return nnx.Param(Stored(parts, role, cut if cut and max(cut.pieces) > 1 else None))
+        return nnx.Param(Stored(parts, role, cut if cut and max(cut.pieces) > 1 else None, **details))
+
+
+def normalise(ops: Backend, x: Array, norm: Norm, live: Array) -> Array:
+    """Along the last axis, of rows or of their heads."""
+    rows = x.reshape(-1, x.shape[-1])
+    return ops.rms_norm(rows, norm, live=live if x.ndim == 2 else live * x.shape[1]).reshape(x.shape)
+
+
+def _plus_one(weight: Any) -> Any:
+    return weight + 1
 
 
 class RMSNorm(nnx.Module):
-    """Only the parameters: the op that consumes the normalised rows applies them."""
+    """Where a product follows, that op applies its `params`."""
 
     def __init__(self, scope: Scope, width: int, eps: float) -> None:
-        self.weight = scope.param("vector", {"weight": (width,)})
-        self.eps = eps
+        self.weight = scope.param(
+            "vector", {"weight": (width,)}, arrange=_plus_one if scope.centred_norms else None
+        )
+        self.ops, self.eps = scope.ops, eps
 
     @property
     def params(self) -> Norm:
         return Norm(self.weight.get_value(), self.eps)
 
+    def __call__(self, x: Array, live: Array) -> Array:
+        return normalise(self.ops, x, self.params, live)
+
 
 class Linear(nnx.Module):
     """One or more projections of the same input (name -> width), run as one matrix.
 
-    `pieces` splits each projection's outputs. With `sums`, the inputs are split, and the devices add up.
+    `pieces` splits each projection's outputs, or the `sections` of a single one. With `sums`, the inputs
+    are split, and the devices add up.
     """
 
     def __init__(
@@ -72,12 +87,14 @@ class Linear(nnx.Module):
         bias: bool = False,
         *,
         pieces: tuple[int, ...] | None = None,
+        sections: tuple[int, ...] = (),
         sums: bool = False,
+        role: Role = "matrix",
     ) -> None:
         self.ops, self.split = scope.ops, scope.split if sums else WHOLE
-        by_output = Cut(0, pieces) if pieces else None
+        by_output = Cut(0, pieces, sections) if pieces else None
         matrices = {f"{name}.weight": (n, inputs) for name, n in outputs.items()}
-        self.weight = scope.param("matrix", matrices, Cut(1, (self.split.count,)) if sums else by_output)
+        self.weight = scope.param(role, matrices, Cut(1, (self.split.count,)) if sums else by_output)
         biases = {f"{name}.bias": (n,) for name, n in outputs.items()}
         self.bias = scope.param("vector", biases, by_output) if bias else None
 
@@ -94,8 +111,12 @@ class Linear(nnx.Module):
         weight = self.weight.get_value()
         if self.split.count == 1:
             return self.ops.linear(x, weight, live=live, gated=gated, norm=norm, bias=bias, residual=residual)
-        total = self.split.sum(self.ops.linear(x, weight, live=live, gated=gated))
+        total = self.split.sum(self.share(x, live, gated=gated))
         return sum((term for term in (bias, residual) if term is not None), total).astype(x.dtype)
+
+    def share(self, x: Array, live: Array, **options: Any) -> Array:
+        """This device's product alone, without the bias."""
+        return self.ops.linear(x, self.weight.get_value(), live=live, **options)
 
 
 class Vocabulary(nnx.Module):

@@ -1,70 +1,111 @@
-"""The paged KV cache on the device: a pass adds rows, and the round commits the accepted ones."""
+"""A model's cache on the device: a pass adds rows, and the round commits the accepted ones."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
+from specjax.layers.cache_spec import CacheSpec, Place, pages_for
 from specjax.layers.ragged import Ragged
-from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, KVPages, Mask, Sequences
+from specjax_kernels import (
+    CAUSAL,
+    PAGE_SIZE,
+    Backend,
+    DeltaParams,
+    DeltaState,
+    KVPages,
+    Mask,
+    Sequences,
+    Steps,
+)
 
 
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE)
-
-
-class CacheSpec(NamedTuple):
-    """A group of layers that share a page table, as one device holds them."""
-
-    layers: int
-    kv_heads: int
-    head_dim: int
-    dtype: jnp.dtype
-    max_len: int
-    lookahead: int = 0  # How many of the tokens after a position its row depends on.
-
-    @property
-    def page_bytes(self) -> int:
-        return 2 * self.layers * self.kv_heads * self.head_dim * PAGE_SIZE * self.dtype.itemsize
-
-
-class PagedCache(NamedTuple):
-    pages: KVPages
-    table: Int[Array, "S table_width"]
+class Cache(NamedTuple):
+    pages: tuple[KVPages, ...]  # These two have an entry for each group.
+    tables: tuple[Int[Array, "S table_width"], ...]
     length: Int[Array, " S"]  # Positions that are committed.
+    recurrent: DeltaState | None
+    settled: Int[Array, " S"]  # Those of them that the recurrent layers' matrices have taken in.
 
     @classmethod
-    def empty(cls, ops: Backend, spec: CacheSpec, num_slots: int, num_pages: int) -> PagedCache:
+    def empty(
+        cls,
+        ops: Backend,
+        spec: CacheSpec,
+        slots: int,
+        pages: Sequence[int],
+        depth: int = 0,
+        snapshots: int = 0,
+    ) -> Cache:
         """Page 0 is extra: table entries that were never set point to it."""
-        pages = ops.new_cache(spec.layers, num_pages + 1, spec.kv_heads, spec.head_dim, spec.dtype)
-        return cls(
-            pages, jnp.zeros((num_slots, pages_for(spec.max_len)), jnp.int32), jnp.zeros(num_slots, jnp.int32)
+        arrays = tuple(
+            ops.new_cache(group.shapes(count + 1), spec.dtype)
+            for group, count in zip(spec.groups, pages, strict=True)
         )
+        table, zeros = jnp.zeros((slots, pages_for(spec.max_len)), jnp.int32), jnp.zeros(slots, jnp.int32)
+        shapes = spec.recurrence.shapes(slots + snapshots, depth) if spec.recurrence else None
+        recurrent = DeltaState(*(jnp.zeros(x.shape, x.dtype) for x in shapes)) if shapes else None
+        return cls(arrays, (table,) * len(arrays), zeros, recurrent, zeros)
+
+    @classmethod
+    def for_one(cls, ops: Backend, spec: CacheSpec, length: int, depth: int = 0) -> Cache:
+        """A single slot, which has the pages for `length` positions."""
+        pages = pages_for(length)
+        cache = cls.empty(ops, spec, 1, [pages] * len(spec.groups), depth)
+        return cache._replace(tables=(jnp.arange(1, pages + 1)[None],) * len(spec.groups))
 
 
 class CachePass:
-    """One forward pass, whose rows follow what `cache` has committed. Lives only while tracing."""
+    """One forward pass, whose rows follow what `cache` has committed. Lives only while tracing.
 
-    def __init__(self, ops: Backend, cache: PagedCache, rows: Ragged) -> None:
-        self._ops, self._cache, self.rows = ops, cache, rows
-        self.live = rows.live
+    `settles` is how many positions of each slot are sure to stand; by default, all.
+    """
+
+    def __init__(self, ops: Backend, cache: Cache, rows: Ragged, settles: Array | None = None) -> None:
+        self._ops, self._cache, self.rows, self.live = ops, cache, rows, rows.live
         self.positions = jnp.where(rows.mask, cache.length[rows.slots] + rows.offsets, 0)
-        page = cache.table[rows.slots, self.positions // PAGE_SIZE]
-        self._places = jnp.where(rows.mask, page * PAGE_SIZE + self.positions % PAGE_SIZE, -1)
-        self._sequences = Sequences(cache.table, rows.starts, rows.counts, cache.length + rows.counts)
+        pages = [table[rows.slots, self.positions // PAGE_SIZE] for table in cache.tables]
+        self._places = [
+            jnp.where(rows.mask, page * PAGE_SIZE + self.positions % PAGE_SIZE, -1) for page in pages
+        ]
+        lengths = cache.length + rows.counts
+        settles = jnp.where(rows.counts > 0, lengths if settles is None else settles, cache.settled)
+        self._steps = Steps(rows.starts, rows.counts, lengths, cache.settled, settles)
 
-    def store(self, layer: int, k: Array, v: Array) -> None:
-        pages = self._ops.write_cache(self._cache.pages, jnp.int32(layer), k, v, self._places)
-        self._cache = self._cache._replace(pages=pages)
+    def view(self, place: Place) -> tuple[KVPages, Array, Sequences]:
+        """What an attention op takes besides its queries."""
+        sequences = Sequences(self._cache.tables[place.group], *self._steps[:3])
+        return self._cache.pages[place.group], jnp.int32(place.layer), sequences
 
-    def attend(self, layer: int, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        self.store(layer, k, v)
-        pages, index = self._cache.pages, jnp.int32(layer)
-        return self._ops.paged_attention(q, pages, index, self._sequences, scale=scale, mask=mask)
+    def store(self, place: Place, k: Array, v: Array) -> None:
+        pages = list(self._cache.pages)
+        pages[place.group] = self._ops.write_cache(*self.view(place)[:2], k, v, self._places[place.group])
+        self._cache = self._cache._replace(pages=tuple(pages))
 
-    def commit(self, kept: Int[Array, " S"]) -> PagedCache:
+    def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        """Attend to rows that are there already."""
+        return self._ops.paged_attention(q, *self.view(place), scale=scale, mask=mask)
+
+    def attend(self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        self.store(place, k, v)
+        return self.read(place, q, scale, mask)
+
+    def recur(self, layer: int, x: Array, params: DeltaParams) -> Array:
+        assert self._cache.recurrent is not None
+        out, state = self._ops.delta_net(x, params, self._cache.recurrent, jnp.int32(layer), self._steps)
+        # The next pass starts at `settles`, and its convolution looks back from there.
+        rows, (_, count, ring, _) = self.rows, state.history.shape
+        needed = rows.mask & (self.positions > self._steps.settles[rows.slots] - len(params.taps))
+        at = layer, jnp.where(needed, rows.slots, count), self.positions % ring
+        self._cache = self._cache._replace(
+            recurrent=state._replace(history=state.history.at[at].set(x, mode="drop"))
+        )
+        return out
+
+    def commit(self, kept: Int[Array, " S"]) -> Cache:
         """Keep each slot's first `kept` rows. The rest lie past its length, and get overwritten."""
-        return self._cache._replace(length=self._cache.length + kept)
+        return self._cache._replace(length=self._cache.length + kept, settled=self._steps.settles)

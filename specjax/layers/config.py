@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+import math
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError, model_validator
 
@@ -11,19 +12,21 @@ from specjax.config.base import explain
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.rope import RopeConfig
 
-# Options that change the math, with the values that are implemented. Absent or null is fine too.
-_IMPLEMENTED: dict[str, list[Any]] = {
-    "hidden_act": ["silu", "swish"],
-    "use_sliding_window": [False],
-    "partial_rotary_factor": [1],
-    "rope_interleaved": [False],
-}
-
 
 class DecoderConfig(BaseModel):
     """The defaults are Llama's; a family's subclass gives its own."""
 
     model_config = ConfigDict(frozen=True)
+
+    # Options that change the math, with the values that are implemented besides null. [] is any.
+    implemented: ClassVar[dict[str, list[Any]]] = {
+        "hidden_act": ["silu", "swish"],
+        "use_sliding_window": [False],
+        "partial_rotary_factor": [1],
+        "rope_interleaved": [False],
+    }
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention",)
+    keeps_null: ClassVar[frozenset[str]] = frozenset()  # Keys whose null is not their default.
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -37,12 +40,13 @@ class DecoderConfig(BaseModel):
     tie_word_embeddings: bool = False
     attention_bias: bool = False
     mlp_bias: bool = False
+    layer_types: tuple[str, ...] = ()
     rope: RopeConfig
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
         try:
-            return cls.model_validate(checkpoint.config)
+            return cls.model_validate(checkpoint.text_config)
         except ValidationError as error:
             raise CheckpointError(
                 f"Cannot run the config.json of {checkpoint.name}: {explain(error)}"
@@ -61,11 +65,20 @@ class DecoderConfig(BaseModel):
         return max(self.max_position_embeddings, self.rope.stretched_length)
 
     @property
+    def divided(self) -> dict[str, int]:
+        """What devices share out evenly."""
+        return {"heads": self.num_attention_heads, "rows in an MLP": self.intermediate_size}
+
+    @property
+    def kv_head_counts(self) -> set[int]:
+        return {self.kv_heads}
+
+    @property
     def parallel_sizes(self) -> list[int]:
         """The numbers of devices that can share it. More devices than KV heads hold copies of those."""
-        heads, kv_heads = self.num_attention_heads, self.kv_heads
-        even = (n for n in range(1, heads + 1) if heads % n == 0 and self.intermediate_size % n == 0)
-        return [n for n in even if kv_heads % n == 0 or n % kv_heads == 0]
+        common = math.gcd(*self.divided.values())
+        even = (n for n in range(1, common + 1) if common % n == 0)
+        return [n for n in even if all(count % n == 0 or n % count == 0 for count in self.kv_head_counts)]
 
     def kv_heads_on(self, devices: int) -> int:
         """On each of them."""
@@ -73,43 +86,63 @@ class DecoderConfig(BaseModel):
 
     def check_split(self, name: str, size: int) -> None:
         if size not in self.parallel_sizes:
+            counts = ", ".join(f"{count} {what}" for what, count in self.divided.items())
             raise InputError(
-                f"tensor_parallel_size={size} does not divide {name}, which has {self.num_attention_heads} "
-                f"heads, {self.kv_heads} KV heads and an MLP of width {self.intermediate_size}. Sizes that "
-                f"do: {', '.join(map(str, self.parallel_sizes))}."
+                f"tensor_parallel_size={size} does not divide {name}, which has {counts} and "
+                f"{self.kv_heads} KV heads. Sizes that do: {', '.join(map(str, self.parallel_sizes))}."
             )
+
+    @classmethod
+    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """A family's keys, in either of their spellings, as this class's fields."""
+        return given
+
+    def problems(self) -> dict[str, bool]:
+        """What may be wrong between the fields, and whether it is."""
+        heads, size, kinds = (
+            self.num_attention_heads,
+            self.head_size,
+            " and ".join(map(repr, self.layer_kinds)),
+        )
+        uneven = any(heads % count for count in self.kv_head_counts) or size % 2 > 0 or not size
+        return {
+            f"{heads} heads of size {size} over {self.kv_heads} KV heads do not work: the size must be even, "
+            "and the KV heads must divide the heads": uneven,
+            f"layer_types other than {kinds} are not implemented": not set(self.layer_types)
+            <= set(self.layer_kinds),
+            "layer_types needs an entry for each layer": len(self.layer_kinds) > 1
+            and len(self.layer_types) not in (0, self.num_hidden_layers),
+        }
 
     @model_validator(mode="before")
     @classmethod
     def _gather(cls, raw: dict[str, Any]) -> dict[str, Any]:
-        given = {key: value for key, value in raw.items() if value is not None}
+        try:
+            given = cls.respell(
+                {key: value for key, value in raw.items() if value is not None or key in cls.keeps_null}
+            )
+        except (TypeError, LookupError, AttributeError) as error:
+            raise ValueError(f"it is malformed ({error!r}).") from None
         scaling = given.get("rope_scaling") or given.get("rope_parameters") or {}
         if not isinstance(scaling, dict):
             raise ValueError(f"its RoPE settings should be an object, not {scaling!r}.")
         newer = given.get("rope_parameters")
         rope = {
             "rope_theta": given.get("rope_theta", 10_000),
+            "partial_rotary_factor": given.get("partial_rotary_factor", 1),
             "original_max_position_embeddings": given.get("max_position_embeddings", 2048),
             **(newer if isinstance(newer, dict) else {}),
             "rope_type": scaling.get("type", "default"),
             **{key: value for key, value in scaling.items() if value is not None},
         }
-        if "quantization_config" in given:
-            raise ValueError(
-                "it has a quantization_config. Use the unquantised release, with quantization='int8'."
-            )
-        for key, values in _IMPLEMENTED.items():
-            if (value := {**given, **rope}.get(key, values[0])) not in values:
+        for key, values in cls.implemented.items():
+            if values and (value := {**given, **rope}.get(key, values[0])) not in values:
                 raise ValueError(f"{key}={value!r} is not implemented, only {values[0]!r}.")
-        if any(kind != "full_attention" for kind in given.get("layer_types", [])):
-            raise ValueError("layer_types other than 'full_attention' are not implemented.")
         return {**given, "rope": rope}
 
     @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.num_attention_heads % self.kv_heads or self.head_size % 2 or not self.head_size:
-            raise ValueError(
-                f"{self.num_attention_heads} heads of size {self.head_size} over {self.kv_heads} KV heads "
-                "do not work: the size must be even, and the KV heads must divide the heads."
-            )
+    def _check(self) -> Self:
+        problems = self.problems()
+        for problem in filter(problems.__getitem__, problems):
+            raise ValueError(f"{problem}.")
         return self

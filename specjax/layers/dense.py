@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from specjax.layers.cache_spec import Place
 from specjax_kernels import CAUSAL, Mask
 
 _HIDDEN = -1e30
@@ -33,14 +34,14 @@ class TextPass:
 
     def __init__(self, positions: Int[Array, " L"]) -> None:
         self.positions, self.live = positions, jnp.int32(len(positions))
-        self.stored: dict[int, tuple[Array, Array]] = {}
+        self.stored: dict[Place, tuple[Array, Array]] = {}
 
-    def store(self, layer: int, k: Array, v: Array) -> None:
-        self.stored[layer] = k, v
+    def store(self, place: Place, k: Array, v: Array) -> None:
+        self.stored[place] = k, v
 
-    def attend(self, layer: int, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        self.store(layer, k, v)
-        return BlockPass(self, jnp.arange(len(q))).advance(1).attend(layer, q, k, v, scale, mask)
+    def attend(self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        self.store(place, k, v)
+        return BlockPass(self, jnp.arange(len(q))).advance(1).attend(place, q, k, v, scale, mask)
 
 
 class BlockPass:
@@ -48,7 +49,7 @@ class BlockPass:
 
     def __init__(self, text: TextPass, starts: Int[Array, " A"]) -> None:
         self._text, self._starts, self._size = text, starts, 0
-        self._stored: dict[int, tuple[Array, Array]] = {}
+        self._stored: dict[Place, tuple[Array, Array]] = {}
 
     def advance(self, count: int) -> BlockPass:
         """Make the pass stand for the next `count` rows of each block, block after block."""
@@ -58,17 +59,19 @@ class BlockPass:
         self.live = jnp.int32(len(self.positions))
         return self
 
-    def store(self, layer: int, k: Array, v: Array) -> None:
+    def store(self, place: Place, k: Array, v: Array) -> None:
         k, v = (x.reshape(len(self._starts), -1, *x.shape[1:]) for x in (k, v))
-        if earlier := self._stored.get(layer):
+        if earlier := self._stored.get(place):
             k, v = jnp.concatenate([earlier[0], k], axis=1), jnp.concatenate([earlier[1], v], axis=1)
-        self._stored[layer] = k, v
+        self._stored[place] = k, v
 
-    def attend(self, layer: int, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        self.store(layer, k, v)
-        (text_k, text_v), starts = self._text.stored[layer], self._starts[:, None, None]
+    def attend(self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        self.store(place, k, v)
+        (text_k, text_v), starts = self._text.stored[place], self._starts[:, None, None]
         # Axes: KV head, block, row, query head of the group, then keys and the head's width.
-        own_k, own_v = (x.transpose(2, 0, 1, 3) for x in self._stored[layer])
+        own_k, own_v = (x.transpose(2, 0, 1, 3) for x in self._stored[place])
+        if q.shape[2] > k.shape[2]:  # A latent is the rest of its key.
+            text_k, own_k = jnp.concatenate([text_k, text_v], axis=2), jnp.concatenate([own_k, own_v], axis=3)
         grouped = (q * scale).reshape(len(starts), len(self._offsets), k.shape[1], -1, q.shape[2])
         grouped = grouped.transpose(2, 0, 1, 3, 4)
 
@@ -88,4 +91,4 @@ class BlockPass:
         mixed = jnp.einsum("hangl,lhd->hangd", far.astype(q.dtype), text_v)
         mixed += jnp.einsum("hangm,hamd->hangd", near.astype(q.dtype), own_v)
         mixed /= (far.sum(axis=-1) + near.sum(axis=-1))[..., None]
-        return mixed.transpose(1, 2, 0, 3, 4).reshape(q.shape).astype(q.dtype)
+        return mixed.transpose(1, 2, 0, 3, 4).reshape(*q.shape[:2], -1).astype(q.dtype)

@@ -6,15 +6,16 @@ import math
 from typing import Literal
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 
 class RopeConfig(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    rope_type: Literal["default", "linear", "llama3", "yarn"]
+    rope_type: Literal["default", "linear", "llama3", "yarn", "proportional"]
     rope_theta: PositiveFloat
     original_max_position_embeddings: PositiveInt
+    partial_rotary_factor: float = Field(1.0, gt=0, le=1)
     factor: PositiveFloat = 1.0
     low_freq_factor: float = 1.0  # Llama 3's two.
     high_freq_factor: float = 4.0
@@ -26,6 +27,9 @@ class RopeConfig(BaseModel):
     mscale_all_dim: float | None = None
 
     def frequencies(self, dim: int) -> np.ndarray:
+        """One for each pair. "proportional" keeps the whole head's pairs, and stops the later ones."""
+        turning = int(dim * self.partial_rotary_factor)
+        dim = dim if self.rope_type == "proportional" else turning
         pair = np.arange(dim // 2)
         base = self.rope_theta ** (-2 * pair / dim)
         turns = self.original_max_position_embeddings * base / (2 * math.pi)  # Within the trained context.
@@ -43,7 +47,7 @@ class RopeConfig(BaseModel):
         else:
             kept = np.full(len(pair), float(self.rope_type == "default"))
         kept = kept.clip(0, 1)
-        return (base * (kept + (1 - kept) / self.factor)).astype(np.float32)
+        return (base * (kept + (1 - kept) / self.factor) * (pair < turning // 2)).astype(np.float32)
 
     @property
     def score_factor(self) -> float:

@@ -2,31 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from specjax.checkpoint import Checkpoint
 from specjax.errors import CheckpointError
 from specjax.layers.basic import Scope
-from specjax.models.base import Hidden, Tables, Target
+from specjax.models.base import FINAL, Hidden, Tables, Target
+from specjax.models.deepseek import Deepseek
+from specjax.models.gemma4 import Gemma4
 from specjax.models.llama import Llama
-from specjax.models.qwen3 import Qwen3
+from specjax.models.minimax import Minimax
+from specjax.models.qwen3 import Qwen3, Qwen3Moe
+from specjax.models.qwen3_5 import Qwen35
 
-__all__ = ["FAMILIES", "Hidden", "Tables", "Target", "build_model"]
+__all__ = ["FAMILIES", "FINAL", "Hidden", "Tables", "Target", "build_model"]
 
-# By model_type: the architecture, and how to build it.
-FAMILIES: dict[str, tuple[str, Callable[[Checkpoint, Scope], Target]]] = {
-    "llama": ("LlamaForCausalLM", Llama),
-    "qwen3": ("Qwen3ForCausalLM", Qwen3),
+FAMILIES: dict[str, type[Target]] = {  # By model_type. A wrapper's text model alone adds "_text" to that.
+    "llama": Llama,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
+    "gemma4": Gemma4,
+    "deepseek_v3": Deepseek,
+    "kimi_k2": Deepseek,
+    "kimi_k25": Deepseek,
+    "minimax_m3_vl": Minimax,
 }
 
 
 def build_model(checkpoint: Checkpoint, scope: Scope) -> Target:
     """The model that the checkpoint's config describes, with placeholders for its weights."""
     kind, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
-    for model_type, (architecture, build) in FAMILIES.items():
-        if (named in ([architecture], architecture)) if named else kind == model_type:
-            return build(checkpoint, scope)
+    generates = not named or any(task in str(named) for task in ("ForCausalLM", "ForConditionalGeneration"))
+    if generates and (family := FAMILIES.get(str(kind).removesuffix("_text"))):
+        return family(checkpoint, scope)
     raise CheckpointError(
         f"{checkpoint.name} has the architecture {named or 'None'} (model_type {kind!r}), which specjax "
-        f"cannot run. Use a model of one of these: {', '.join(name for name, _ in FAMILIES.values())}."
+        f"cannot run. Use a model that generates text, with one of these types: {', '.join(FAMILIES)}."
     )

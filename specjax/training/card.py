@@ -41,16 +41,17 @@ def model_card(
         "tags": ["speculative-decoding", settings.method],
     }
     slim = "\n`--slim` left out the tensors that it borrows from its target; `specjax convert` adds them.\n"
+    layout = f"in the {settings.format} layout, " * (settings.method != "mtp")
     return f"""---
 {yaml.safe_dump(header)}---
 
 # A drafter for speculative decoding
 
-Method {settings.method}, in the {settings.format} layout, with {parameters / 1e6:.1f}M trained parameters.
+Method {settings.method}, {layout}with {parameters / 1e6:.1f}M trained parameters.
 Its target checks every draft, so the text stays the target's.
 
 {code(["specjax", "generate", settings.model, "PROMPT", "--spec-model", str(settings.out)])}
-{slim if settings.slim else ""}
+{slim if settings.slim and layout else ""}
 ## Training
 
 {settings.steps} steps on {len(corpus)} of the target's answers ({corpus.lengths.sum()} tokens with prompts):

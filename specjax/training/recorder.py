@@ -17,7 +17,8 @@ from jax import Array
 from specjax.config import MAX_LOGPROBS, EngineConfig, SamplingParams
 from specjax.drafters import Blueprint, Context, Draft, Memory, Observed, Pick, Setup
 from specjax.engine import Engine, Request, load_parts
-from specjax.layers.cache import CachePass, CacheSpec, pages_for
+from specjax.layers.cache import CachePass
+from specjax.layers.cache_spec import CacheSpec, Group, Place, pages_for
 from specjax.outputs import Delta
 from specjax_kernels import KVPages
 
@@ -46,7 +47,7 @@ class Recorder(nnx.Module):
         self.taps, self.ops = taps, setup.ops
         half = setup.target.config.hidden_size // 2
         self.cache_spec: CacheSpec | None = setup.target.cache_spec._replace(
-            layers=len(taps), kv_heads=1, head_dim=half
+            groups=(Group(1, half, half, layers=len(taps)),), recurrence=None
         )
 
     def new_carry(self, num_slots: int) -> None:
@@ -56,7 +57,7 @@ class Recorder(nnx.Module):
         assert memory.cache is not None
         step = CachePass(self.ops, memory.cache, seen.rows)
         for layer, state in enumerate(seen.hidden.taps):
-            step.store(layer, *jnp.split(state[:, None], 2, axis=2))
+            step.store(Place(0, layer), *jnp.split(state[:, None], 2, axis=2))
         return memory._replace(cache=step.commit(seen.kept))
 
     def propose(
@@ -88,10 +89,10 @@ def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> It
         if delta.completion is None or delta.finish_reason == "abort":
             return
         [sample], cache = request.samples, engine.runner.state.memory.cache
-        table, length = engine.scheduler.running[sample].tables[1], len(sample.tokens)
+        table, length = engine.scheduler.running[sample].tables[-1], len(sample.tokens)
         assert cache and table and delta.completion.logprobs
         pages = np.resize(np.array(table.pages, np.int32), 1 << (pages_for(length) - 1).bit_length())
-        features = np.array(_gather(cache.pages, pages))[:length]
+        features = np.array(_gather(cache.pages[0], pages))[:length]
         features[-1] = 0
         ids, probs = np.zeros((length, top), np.int32), np.zeros((length, top), np.float16)
         for row, options in enumerate(delta.completion.logprobs, len(request.prompt)):

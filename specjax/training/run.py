@@ -18,10 +18,9 @@ import orbax.checkpoint as ocp
 from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.config import TrainingConfig
 from specjax.drafters import publishing
-from specjax.drafters.loading import CLASSES, EMBEDDING, HEAD, read_table
-from specjax.drafters.published import fit_to_target, parse_config
-from specjax.drafters.recipes import find_recipe, new_config
-from specjax.drafters.tapped import Extras
+from specjax.drafters.loading import EMBEDDING, HEAD, read_table
+from specjax.drafters.recipes import find_recipe
+from specjax.drafters.students import new_student
 from specjax.engine import encode_prompt
 from specjax.engine.devices import start_backend
 from specjax.errors import InputError
@@ -60,8 +59,7 @@ def train(
     files = Checkpoint.open(settings.model, settings.revision)
     scope = Scope(ops, "bfloat16")
     target = build_model(files, scope)
-    depth, vocab = target.config.num_hidden_layers, target.config.vocab_size
-    taps = sorted(set(settings.taps or [0, (depth + 2) // 4, depth * 3 // 5, max(depth - 2, 0)]))
+    vocab = target.config.vocab_size
     max_len = settings.max_model_len or min(target.config.context_length, 2048)
     if max_len > target.config.context_length:
         raise InputError(
@@ -70,13 +68,10 @@ def train(
     sources = _encode(settings, Tokenizer.load(files), prompts, max_len)
     used = {token for source in sources for ids in source for token in ids}
     unused = next((token for token in reversed(range(vocab)) if token not in used), vocab - 1)
-    raw = new_config(settings, target.config, files.config.get("architectures"), taps, unused)
-    config = fit_to_target(str(out), parse_config(str(out), raw, settings.method), target.config)
-    published = publishing.LAYOUTS[settings.format](raw, config, target)
-    drafter = CLASSES[config.method](config, scope, Extras(max_len, depth, own_embedding=True, own_head=True))
-    earlier = start.inherited(settings.init, drafter, target.config) if settings.init else {}
+    student = new_student(settings, files, target, scope, max_len, unused)
+    drafter, config, earlier = student.drafter, student.drafter.config, student.inherited
 
-    corpus, held_out = make_answers(settings, sources, taps, max_len, say)
+    corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, say)
     ids, head_row = None, np.arange(vocab, dtype=np.int32)
     if config.head_rows < vocab:
         ids = np.sort(np.argsort(-corpus.token_counts(vocab), kind="stable")[: config.head_rows])
@@ -88,19 +83,24 @@ def train(
     }
     first = start.fresh(drafter, frozen, corpus, settings.seed)
     first.params.update({name: x / first.scales[name] for name, x in earlier.items()})
-    if settings.init:
-        say(f"{len(earlier)} of {len(first.params)} tensors start from {settings.init}.")
-    trainer = Trainer(settings, recipe, drafter, target.tables, first, frozen)
+    if student.source:
+        say(f"{len(earlier)} of {len(first.params)} tensors start from {student.source}.")
+    trainer = Trainer(
+        settings, recipe, drafter, target.tables, first, frozen, 0.05 if student.fine_tunes else 1
+    )
     folders.claim(run_folder, settings.model_dump(mode="json", exclude=_FREE) | {"batch_size": batch_size})
     rows, tests = (Rows(answers, head_row, settings.seed) for answers in (corpus, held_out))
     loss, stats = _optimise(settings, trainer, rows, tests, batch_size, run_folder, say)
 
-    tensors = {name: x.astype(ml_dtypes.bfloat16) for name, x in trainer.weights().items()}
+    weights = trainer.weights()
     if settings.process_id == 0:
-        card = model_card(settings, command, corpus, held_out, stats, sum(x.size for x in tensors.values()))
-        borrowed = {} if settings.slim else publishing.borrowed_tensors(config, ids, files, target)
+        card = model_card(settings, command, corpus, held_out, stats, sum(x.size for x in weights.values()))
+        tensors = {
+            name: x.astype(ml_dtypes.bfloat16) if name in weights else x
+            for name, x in student.finish(weights, ids).items()
+        }
         publishing.write_drafter(
-            out, published, tensors | publishing.vocabulary_maps(ids, vocab) | borrowed, card
+            out, student.published, tensors | publishing.vocabulary_maps(ids, vocab), card
         )
     return {
         "format_version": folders.FORMAT_VERSION,

@@ -10,12 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specjax.checkpoint import Checkpoint, tensor_shapes
-from specjax.drafters.loading import EMBEDDING, HEAD, drafter_tensors
-from specjax.drafters.published import fit_to_target, read_config
+from specjax.checkpoint import tensor_shapes
+from specjax.drafters.loading import EMBEDDING, HEAD
 from specjax.drafters.publishing import Arrays
 from specjax.drafters.tapped import Tapped
-from specjax.errors import InputError
 from specjax.layers.config import DecoderConfig
 from specjax.training.answers import Corpus
 
@@ -31,7 +29,7 @@ def _rms(x: np.ndarray, axis: int | None = None) -> np.ndarray:
 
 def fresh(drafter: Tapped, frozen: Arrays, corpus: Corpus, seed: int) -> Start:
     config, rng = drafter.config, np.random.default_rng(seed)
-    width, count = config.body.hidden_size, len(drafter.taps)
+    width = config.body.hidden_size
     shapes = {name: shape for name, shape in tensor_shapes(drafter).items() if name not in frozen}
     params: Arrays = {}
     for name, shape in shapes.items():
@@ -41,18 +39,27 @@ def fresh(drafter: Tapped, frozen: Arrays, corpus: Corpus, seed: int) -> Start:
             params[name] = np.zeros(shape)
         else:
             params[name] = rng.normal(size=shape) / shape[1] ** 0.5
-    params["fc.weight"] = np.tile(np.eye(width), count) / count**0.5
-    for layer in range(config.body.num_hidden_layers):
-        _teach_copying(params, f"layers.{layer}.self_attn.", config.body)
+    [fc], [norm] = tensor_shapes(drafter.fc), tensor_shapes(drafter.norm)
+    count = shapes[fc][1] // width
+    params[fc] = np.tile(np.eye(width), count) / count**0.5
+    body = config.body
+    for name in [name for name in shapes if name.endswith("self_attn.v_proj.weight")]:
+        prefix = name.removesuffix("v_proj.weight")
+        if (
+            shapes[f"{prefix}q_proj.weight"][0] == body.num_attention_heads * body.head_size
+        ):  # It has no gates.
+            _teach_copying(params, prefix, body)
 
     # A text's first state is left out: it is an attention sink, thousands of times the size of the rest.
     states = np.concatenate([corpus[index].features[1:-1] for index in range(min(len(corpus), 32))])
-    sizes = _rms(states, axis=0).reshape(count, width)
+    sizes = _rms(states, axis=0).reshape(-1, width)
+    if len(sizes) < count:  # It fuses a token's embedding with one state, each after a norm.
+        sizes = np.concatenate([np.ones_like(sizes), sizes / _rms(sizes)])
     sample = frozen[HEAD][:: max(len(frozen[HEAD]) // 4096, 1)].astype(np.float32)
     centred = sample - sample.mean(axis=0)
     scales: Arrays = {name: np.ones(()) for name in shapes}
-    scales["fc.weight"] = 1 / np.maximum(sizes, np.median(sizes, axis=1, keepdims=True) + 1e-12).ravel()
-    scales["norm.weight"] = 2 / (_rms(centred) * width**0.5 + 1e-12)  # Logits start with a spread of 2.
+    scales[fc] = 1 / np.maximum(sizes, np.median(sizes, axis=1, keepdims=True) + 1e-12).ravel()
+    scales[norm] = 2 / (_rms(centred) * width**0.5 + 1e-12)  # Logits start with a spread of 2.
     if config.trained_depth is not None:  # A block's stream starts as raw embeddings.
         size = _rms(frozen[EMBEDDING][:: max(len(frozen[EMBEDDING]) // 4096, 1)])
         scales |= {name: size for name in shapes if name.endswith(("o_proj.weight", "down_proj.weight"))}
@@ -80,17 +87,3 @@ def _teach_copying(params: Arrays, prefix: str, body: DecoderConfig) -> None:
     v[:, body.hidden_size :] = 0  # Where a token's embedding sits beside a state, read the embedding.
     values = v[:, : body.hidden_size].reshape(heads, body.head_size, -1)
     o[:] = values.repeat(group, axis=0).reshape(-1, body.hidden_size).T / group
-
-
-def inherited(source: str, drafter: Tapped, target: DecoderConfig) -> Arrays:
-    """The weights of another drafter that fit this one by name and shape."""
-    checkpoint = Checkpoint.open(source)
-    theirs = fit_to_target(source, read_config(checkpoint), target).taps
-    if theirs != drafter.taps:
-        raise InputError(f"{source} reads the taps {theirs}, not {drafter.taps}. Give the same --taps.")
-    shapes = tensor_shapes(drafter)
-    return {
-        name: info.read().astype(np.float32)
-        for name, info in drafter_tensors(checkpoint).items()
-        if shapes.get(name) == info.shape and name not in (EMBEDDING, HEAD)
-    }

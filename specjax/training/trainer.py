@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,8 +35,8 @@ class Progress(NamedTuple):
     optimizer: Any
 
 
-def make_optimizer(settings: TrainingConfig) -> optax.GradientTransformation:
-    """A 4% warm-up, then a straight line to zero."""
+def make_optimizer(settings: TrainingConfig, pace: float = 1) -> optax.GradientTransformation:
+    """A 4% warm-up, then a straight line to zero. `pace` scales the default rate."""
     warm = max(settings.steps // 25, 1)
 
     def schedule(peak: float) -> optax.Schedule:
@@ -48,12 +49,12 @@ def make_optimizer(settings: TrainingConfig) -> optax.GradientTransformation:
 
     def hidden_matrices(params: Any) -> Any:
         axes = optax.contrib.MuonDimensionNumbers(1, 0)
-        return {name: axes if re.match(r"(fc|layers.*proj)\.weight", name) else None for name in params}
+        return {name: axes if re.search(r"(\bfc|layers.*proj)\.weight", name) else None for name in params}
 
     if settings.optimizer == "adamw":
-        rule = optax.adamw(schedule(settings.learning_rate or 6e-4), b2=0.95, weight_decay=0)
+        rule = optax.adamw(schedule(settings.learning_rate or pace * 6e-4), b2=0.95, weight_decay=0)
     else:
-        peak = settings.learning_rate or 0.012
+        peak = settings.learning_rate or pace * 0.012
         rule = optax.contrib.muon(
             schedule(peak),
             ns_steps=3,  # With "aol", few are needed; on a CPU five would cost as much as the gradients.
@@ -75,10 +76,11 @@ class Trainer:
         tables: Tables,
         start: Start,
         frozen: Arrays,
+        pace: float = 1,
     ) -> None:
         """`drafter` has placeholders for its weights, and its own embedding and head, which stay `frozen`."""
         self._recipe, self._drafter, self._tables = recipe, drafter, tables
-        self._optimizer, self._anchors = make_optimizer(settings), settings.anchors
+        self._optimizer, self._anchors = make_optimizer(settings, pace), settings.anchors
         self._mesh = Mesh(np.array(jax.devices()), ("data",))
         everywhere = NamedSharding(self._mesh, P())
         self._fixed = jax.device_put((start.scales, frozen), everywhere)
@@ -140,7 +142,9 @@ class Trainer:
             drafter = with_arrays(
                 self._drafter, frozen | {name: x * scales[name] for name, x in params.items()}
             )
-            losses, weights, accepted = jax.vmap(lambda row: self._score(drafter, row))(batch)
+            score = functools.partial(self._score, drafter)
+            routes = getattr(drafter.config.body, "num_experts", 0)  # A grouped product has no batch axis.
+            losses, weights, accepted = jax.lax.map(score, batch) if routes else jax.vmap(score)(batch)
             loss, weight = jax.lax.psum((losses.sum(), weights.sum()), "data")
             return loss / jnp.maximum(weight, 1e-9), accepted
 

@@ -16,8 +16,9 @@ class CpuBackend(Backend):
     new_cache = staticmethod(ops.new_cache)
     write_cache = staticmethod(ops.write_cache)
     paged_attention = staticmethod(ops.paged_attention)
+    delta_net = staticmethod(ops.delta_net)
     sample = staticmethod(ops.sample)
     top_logprobs = staticmethod(ops.top_logprobs)
 
     def has_kernel(self, op: str, format: str) -> bool:
-        return op != "grouped_linear" and format in tiling.NATIVE_FORMATS
+        return (op, format) != ("attention", "fp8")

@@ -13,7 +13,19 @@ from pathlib import Path
 import jax
 import psutil
 
-_CALLS = "linear embed rms_norm split_heads allocate write_cache attention sample logprobs".split()  # noqa: SIM905
+_CALLS = (
+    "linear",
+    "grouped_linear",
+    "embed",
+    "rms_norm",
+    "split_heads",
+    "allocate",
+    "write_cache",
+    "attention",
+    "delta_net",
+    "sample",
+    "logprobs",
+)
 
 
 class NotBuilt(Exception):

@@ -6,6 +6,7 @@ What they do not cover goes to the reference.
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,20 +16,22 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.typing import DTypeLike
 
-from specjax_kernels.cpu.tiling import NATIVE_FORMATS
 from specjax_kernels.mesh import WHOLE, Split
 from specjax_kernels.paging import CAUSAL, FP8, KVPages, Mask, Sequences
 from specjax_kernels.reference import attention as reference
-from specjax_kernels.reference import rows, sampling
+from specjax_kernels.reference import delta, sampling
+from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.reference.rows import Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs
-from specjax_kernels.weights import Weight
+from specjax_kernels.weights import FORMATS, Weight
 
 _HEAD_MULTIPLE = 16  # Attention reads a head in whole vectors.
 _NO_WINDOW = 2**30
 
 
-def _call(name: str, results: Any, *operands: Array | None, aliases: int = 0, **attributes: Any) -> Any:
+def _call(
+    name: str, results: Any, *operands: Array | np.ndarray | None, aliases: int = 0, **attributes: Any
+) -> Any:
     """The first `aliases` operands are updated in place."""
     call = jax.ffi.ffi_call(f"specjax_{name}", results, input_output_aliases={i: i for i in range(aliases)})
     return call(
@@ -45,12 +48,10 @@ def _ints(*shape: int) -> Shape:
 
 
 def _format(weight: Weight) -> np.int32:
-    return np.int32(NATIVE_FORMATS.index(weight.format))
+    return np.int32(FORMATS.index(weight.format))
 
 
 def embed(tokens: Array, table: Weight, dtype: DTypeLike, *, live: Array) -> Array:
-    if table.format not in NATIVE_FORMATS:
-        return rows.embed(tokens, table, dtype, live=live)
     vocab, width = table.shape
     operands = tokens, table.data, table.scales, live
     return _call(
@@ -73,11 +74,7 @@ def linear(
     residual: Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """With int8 and mxfp4 weights, activations are rounded to int8 too, with a scale for every 32."""
-    if weight.format not in NATIVE_FORMATS:
-        return rows.linear(
-            x, weight, live=live, gated=gated, norm=norm, bias=bias, residual=residual, dtype=dtype
-        )
+    """With int8 and 4-bit weights, activations are rounded to int8 too, with a scale for every 32."""
     outputs, inputs = weight.shape
     if x.shape[1] != inputs * (1 + gated):
         raise TypeError(f"rows of width {x.shape[1]} do not fit a weight of shape {weight.shape}")
@@ -94,22 +91,20 @@ def linear(
 
 
 def grouped_linear(x: Array, weight: Weight, counts: Array) -> Array:
-    if weight.format in NATIVE_FORMATS:  # Looking up its rows undoes the tiles.
-        matrix = embed(jnp.arange(weight.shape[0]), weight, jnp.float32, live=jnp.int32(weight.shape[0]))
-        weight = Weight(matrix, None, "float32", weight.shape)
-    return rows.grouped_linear(x, weight, counts)
+    result = _floats(len(x), weight.shape[0] // len(counts))
+    return _call("grouped_linear", result, x, weight.data, weight.scales, counts, format=_format(weight))
 
 
 def split_heads(
     qkv: Array,
     positions: Array,
-    frequencies: Array,
+    frequencies: np.ndarray,
     *,
     live: Array,
     kv_heads: int,
+    dim: int,
     norms: tuple[Norm, Norm] | None = None,
 ) -> tuple[Array, Array, Array]:
-    dim = 2 * len(frequencies)
     results = [_floats(len(qkv), n, dim) for n in (qkv.shape[1] // dim - 2 * kv_heads, kv_heads, kv_heads)]
     (q_norm, eps), (k_norm, _) = norms or ((None, 0.0), (None, 0.0))
     q, k, v = _call(
@@ -123,10 +118,14 @@ def _allocate(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
     return KVPages(*_call("allocate", [Shape(shape, dtype) for shape in shapes]))
 
 
-def new_cache(layers: int, pages: int, kv_heads: int, dim: int, dtype: DTypeLike) -> KVPages:
-    if dim % _HEAD_MULTIPLE or dtype == FP8:
-        return reference.new_cache(layers, pages, kv_heads, dim, dtype)
-    return _allocate(KVPages.shapes(layers, pages, kv_heads, dim), dtype)
+def _is_native(shapes: Iterable[tuple[int, ...]], dtype: DTypeLike) -> bool:
+    return dtype != FP8 and all(
+        shape[-1] % _HEAD_MULTIPLE == shape[-2] % _HEAD_MULTIPLE == 0 for shape in shapes
+    )
+
+
+def new_cache(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
+    return _allocate(shapes, dtype) if _is_native(shapes, dtype) else reference.new_cache(shapes, dtype)
 
 
 def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array) -> KVPages:
@@ -139,12 +138,12 @@ def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array)
 def paged_attention(
     q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float, mask: Mask = CAUSAL
 ) -> Array:
-    if q.shape[2] % _HEAD_MULTIPLE or cache.keys.dtype == FP8:
+    if not _is_native((array.shape for array in cache), cache.keys.dtype):
         return reference.paged_attention(q, cache, layer, seqs, scale=scale, mask=mask)
     window = np.int32(min(mask.window or _NO_WINDOW, _NO_WINDOW))
     return _call(
         "attention",
-        _floats(*q.shape),
+        _floats(*q.shape[:2], cache.values.shape[4]),
         q,
         *cache,
         layer,
@@ -153,6 +152,18 @@ def paged_attention(
         causal=mask.causal,
         window=window,
     )
+
+
+def delta_net(
+    x: Array, params: DeltaParams, state: DeltaState, layer: Array, steps: Steps
+) -> tuple[Array, DeltaState]:
+    """Row by row, so that no bit depends on how a text is cut into passes."""
+    if not _is_native([state.matrices.shape], x.dtype):
+        return delta.delta_net(x, params, state, layer, steps)
+    _, _, heads, _, value_dim = state.matrices.shape
+    results = [*(_floats(*array.shape) for array in state), _floats(len(x), heads, value_dim)]
+    *arrays, out = _call("delta_net", results, *state, layer, x, *params, *steps, aliases=2)
+    return out, DeltaState(*arrays)
 
 
 def sample(

@@ -8,22 +8,31 @@ from __future__ import annotations
 
 import math
 import mmap
+from dataclasses import replace
 
 import numpy as np
 
-from specjax_kernels.reference import rows as reference
-from specjax_kernels.weights import BLOCK, Encoded, Format, Weight, convert_in_chunks, encode
+from specjax_kernels.weights import (
+    BLOCK,
+    NIBBLES,
+    Encoded,
+    Format,
+    Matrix,
+    Packed,
+    Weight,
+    convert_in_chunks,
+    encode,
+)
 
 TILE_ROWS, STREAMS = 16, 4
-NATIVE_FORMATS = "float32", "float16", "bfloat16", "int8", "mxfp4"  # In the order of src/kernels.h.
 
 
-def _tile(rows: np.ndarray, format: Format) -> Encoded:
+def _tile(rows: Matrix, format: Format) -> Encoded:
     data, scales = encode(rows, format)
     tiles, blocks = len(rows) // TILE_ROWS, -(-rows.shape[1] // BLOCK)
     if format == "int8":
         data = data.view(np.uint8) ^ 128
-    elif format == "mxfp4":  # Low nibbles hold a lane's first four inputs, high nibbles the next four.
+    elif format in NIBBLES:  # Low nibbles hold a lane's first four inputs, high nibbles the next four.
         codes = np.stack([data & 15, data >> 4], axis=-1).reshape(-1, 2, 4)
         data = codes[:, 0] | codes[:, 1] << 4
     lanes = (
@@ -46,10 +55,20 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     return np.frombuffer(memory, dtype, count).reshape(shape)
 
 
-def load_weight(matrix: np.ndarray, format: Format) -> Weight:
-    if format not in NATIVE_FORMATS:
-        return reference.load_weight(matrix, format)
-    padding = -len(matrix) % (TILE_ROWS * STREAMS)
-    padded = np.pad(matrix, ((0, padding), (0, 0))) if padding else matrix
+def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
+    """Each group gets a whole tile in every stream."""
+    padding = -(len(matrix) // groups) % (TILE_ROWS * STREAMS)
+
+    def pad(rows: np.ndarray) -> np.ndarray:
+        by_group = rows.reshape(groups, -1, rows.shape[1])
+        return (
+            np.pad(by_group, ((0, 0), (0, padding), (0, 0))).reshape(-1, rows.shape[1]) if padding else rows
+        )
+
+    padded = (
+        replace(matrix, data=pad(matrix.data), scales=pad(matrix.scales))
+        if isinstance(matrix, Packed)
+        else pad(matrix)
+    )
     data, scales = convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)
     return Weight(data, scales, format, matrix.shape)

@@ -12,11 +12,13 @@ from jax import Array
 
 from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS, Card
-from specjax_kernels.gpu import attention, matmul
+from specjax_kernels.gpu import attention, delta, matmul
 from specjax_kernels.gpu.launch import Target, addressable
 from specjax_kernels.paging import CAUSAL, KVPages, Mask, Sequences
 from specjax_kernels.reference import attention as reference_attention
+from specjax_kernels.reference import delta as reference_delta
 from specjax_kernels.reference import rows
+from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.weights import Weight
 
 _FEW_ROWS = 256  # Beyond, widening a matrix once and calling the vendor's GEMM costs less.
@@ -40,6 +42,19 @@ class PallasBackend(Backend):
     ) -> Array:
         kernels = attention.paged_attention, reference_attention.paged_attention
         return self._either("attention", *kernels, q, cache, layer, seqs, scale=scale, mask=mask)
+
+    def block_scores(self, q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, block: int) -> Array:
+        kernels = attention.block_scores, reference_attention.block_scores
+        return self._either("block scoring", *kernels, q, cache, layer, seqs, block=block)
+
+    def delta_net(
+        self, x: Array, params: DeltaParams, state: DeltaState, layer: Array, steps: Steps
+    ) -> tuple[Array, DeltaState]:
+        if not delta.fits(state):
+            return reference_delta.delta_net(x, params, state, layer, steps)
+        return self._either(
+            "DeltaNet", delta.delta_net, reference_delta.delta_net, x, params, state, layer, steps
+        )
 
     def linear(self, x: Array, weight: Weight, **options: Any) -> Array:
         """Unquantised weights are left to the vendor's GEMM."""
@@ -77,11 +92,11 @@ class PallasBackend(Backend):
     def _either(
         self,
         name: str,
-        kernel: Callable[..., Array],
-        reference: Callable[..., Array],
+        kernel: Callable[..., Any],
+        reference: Callable[..., Any],
         *args: Any,
         **options: Any,
-    ) -> Array:
+    ) -> Any:
         if name in self.dropped or not all(map(addressable, jax.tree.leaves(args))):
             return reference(*args, **options)
         target = Target(self.card, self.interpret)
@@ -92,7 +107,7 @@ class PallasBackend(Backend):
 
 
 @functools.cache
-def _jitted(kernel: Callable[..., Array], target: Target, *options: tuple[str, Any]) -> Any:
+def _jitted(kernel: Callable[..., Any], target: Target, *options: tuple[str, Any]) -> Any:
     """So that the layers of a model share one trace and one lowering."""
     return jax.jit(functools.partial(kernel, target, **dict(options)))
 

@@ -29,13 +29,20 @@ class Target(NamedTuple):
         grid: tuple[int, ...],
         outputs: Any,
         inputs: Sequence[Any],
+        aliases: int = 0,
     ) -> Any:
-        """Each program sees the whole of every array."""
+        """Each program sees the whole of every array. The first `aliases` inputs are updated in place."""
         from jax.experimental.pallas import triton  # Here, so that its removal is a kernel that fails.
 
         params = triton.CompilerParams(num_warps=self.card.tiles.warps, num_stages=1)
         call = pl.pallas_call(
-            kernel, outputs, grid=grid, compiler_params=params, interpret=self.interpret, name=name
+            kernel,
+            outputs,
+            grid=grid,
+            compiler_params=params,
+            interpret=self.interpret,
+            name=name,
+            input_output_aliases={i: i for i in range(aliases)},
         )
         return call(*inputs)
 

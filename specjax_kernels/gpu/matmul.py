@@ -31,7 +31,7 @@ def _widen(target: Target, data: Array, scales: Array, format: Format) -> Array:
     if format == "mxfp4":
         codes = data.astype(jnp.uint16)
         values, scales = from_half_bits((codes & 8) << 12 | (codes & 7) << 9), scales * 2.0**14
-    elif format == "fp8":
+    elif format.startswith("fp8"):
         values = target.widen_fp8(data)
     else:
         values = data.astype(jnp.float32) - 8 if format == "int4" else data.astype(jnp.float32)

@@ -16,8 +16,9 @@ _TILE_ROWS, _PAGES_PER_STEP = 32, 4
 Softmax = tuple[Array, Array, Array]  # A running softmax: the peak, the sum of weights, the weighted sum.
 
 
-def new_cache(layers: int, pages: int, kv_heads: int, dim: int, dtype: DTypeLike) -> KVPages:
-    return KVPages(*(jnp.zeros(shape, dtype) for shape in KVPages.shapes(layers, pages, kv_heads, dim)))
+def new_cache(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
+    """`shapes` come from `KVPages.shapes`."""
+    return KVPages(*(jnp.zeros(shape, dtype) for shape in shapes))
 
 
 def write_cache(
@@ -49,6 +50,12 @@ def start_softmax(shape: tuple[int, ...]) -> Softmax:
     return jnp.full(shape[:-1], MASKED, jnp.float32), jnp.zeros(shape[:-1]), jnp.zeros(shape)
 
 
+def _read_pages(cache: KVPages, layer: Array, pages: Array, q: Array) -> tuple[Array, Array]:
+    k, v = (array[layer, pages] for array in cache)
+    k, v = ((x.view(jnp.float8_e4m3fn) if x.dtype == FP8 else x).astype(q.dtype) for x in (k, v))
+    return jnp.concatenate([k, v.swapaxes(-1, -2)], axis=-2) if cache.is_latent(q) else k, v
+
+
 def paged_attention(
     q: Float[Array, "T heads dim"],
     cache: KVPages,
@@ -57,7 +64,7 @@ def paged_attention(
     *,
     scale: float,
     mask: Mask = CAUSAL,
-) -> Float[Array, "T heads dim"]:
+) -> Float[Array, "T heads value_dim"]:
     """Attend from each query to the cached positions of its sequence that `mask` lets it see."""
     (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[2]
     tiles = tile_queries(tokens, heads // kv_heads, seqs, _TILE_ROWS, mask)
@@ -69,9 +76,7 @@ def paged_attention(
     def visit(step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
         columns = (first + step) * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
-        pages = seqs.table[tiles.slots[:, None], columns]
-        k, v = (array[layer, pages] for array in cache)
-        k, v = ((x.view(jnp.float8_e4m3fn) if x.dtype == FP8 else x).astype(q.dtype) for x in (k, v))
+        k, v = _read_pages(cache, layer, seqs.table[tiles.slots[:, None], columns], q)
         options = {"precision": "highest", "preferred_element_type": jnp.float32}
         scores = jnp.einsum("nhrd,nphds->nhrps", tiled, k, **options).reshape(*peak.shape, span) * scale
         positions = ((first + step) * span + jnp.arange(span))[:, None]
@@ -84,7 +89,32 @@ def paged_attention(
         update = jnp.einsum("nhrps,nphsd->nhrd", by_page, v, **options)
         return new_peak, total * decay + weights.sum(axis=-1), out * decay[..., None] + update
 
-    steps = (-(-tiles.end // span) - first).max()
-    _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax(tiled.shape))
-    by_row = (out / jnp.maximum(total, 1)[..., None]).swapaxes(1, 2).reshape(-1, kv_heads, dim)
-    return by_row[tiles.origin].swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+    steps, width = (-(-tiles.end // span) - first).max(), cache.values.shape[4]
+    _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax((*tiled.shape[:-1], width)))
+    by_row = (out / jnp.maximum(total, 1)[..., None]).swapaxes(1, 2).reshape(-1, kv_heads, width)
+    return by_row[tiles.origin].swapaxes(1, 2).reshape(tokens, heads, width).astype(q.dtype)
+
+
+def block_scores(
+    q: Float[Array, "T heads dim"], cache: KVPages, layer: Int[Array, ""], seqs: Sequences, *, block: int
+) -> Float[Array, "T heads blocks"]:
+    """Each query's best score in every `block` positions of a latent cache with one head, up to its own.
+
+    Later blocks hold anything.
+    """
+    (tokens, heads, dim), pages = q.shape, block // PAGE_SIZE
+    tiles = tile_queries(tokens, heads, seqs, _TILE_ROWS, CAUSAL)
+    tiled = q.reshape(-1, dim)[tiles.pairs]
+
+    def visit(index: Array, best: Array) -> Array:
+        k, _ = _read_pages(
+            cache, layer, seqs.table[tiles.slots[:, None], index * pages + jnp.arange(pages)], q
+        )
+        scores = jnp.einsum(
+            "nrd,npds->nrps", tiled, k[:, :, 0], precision="highest", preferred_element_type=jnp.float32
+        )
+        seen = index * block + jnp.arange(block) < tiles.end[..., None]
+        return best.at[index].set(jnp.where(seen, scores.reshape(seen.shape), MASKED).max(axis=-1).ravel())
+
+    blank = jnp.zeros((-(-seqs.table.shape[1] // pages), tiles.end.size))
+    return jax.lax.fori_loop(0, -(-tiles.end.max() // block), visit, blank).T[tiles.origin]

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from specjax_kernels.weights import Format, Weight, convert_in_chunks, decode, encode
+from specjax_kernels.weights import Format, Matrix, Weight, convert_in_chunks, decode, encode
 
 
 class Norm(NamedTuple):
@@ -23,8 +23,11 @@ class Norm(NamedTuple):
     eps: float
 
 
-def load_weight(matrix: np.ndarray, format: Format) -> Weight:
-    """Convert an `[outputs, inputs]` matrix to `format` and put it on the device."""
+def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
+    """Convert an `[outputs, inputs]` matrix to `format` and put it on the device.
+
+    `groups` is how many matrices `grouped_linear` is to find in it.
+    """
     data, scales = convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty)
     return Weight(data, scales, format, matrix.shape)
 
@@ -59,7 +62,10 @@ def product(x: Float[Array, "T D"], weight: Weight, live: Array) -> Float[Array,
 
 
 def grouped_linear(x: Float[Array, "T D"], weight: Weight, counts: Int[Array, " G"]) -> Float[Array, "T O"]:
-    """`weight` is G matrices, one below the other. The first `counts[0]` rows meet the first, and so on."""
+    """`weight` is G matrices, one below the other. The first `counts[0]` rows meet the first, and so on.
+
+    Rows past the sum of the counts are padding.
+    """
     matrices = decode(weight.data, weight.scales, weight.format, weight.shape[1]).astype(x.dtype)
     matrices = matrices.reshape(len(counts), -1, x.shape[1]).swapaxes(1, 2)
     precision = "highest" if x.dtype == jnp.float32 else None
@@ -99,22 +105,28 @@ linear: Callable[..., Array] = functools.partial(around_product, product)
 def split_heads(
     qkv: Float[Array, "T width"],
     positions: Int[Array, " T"],
-    frequencies: Float[Array, " half_dim"],
+    frequencies: Float[np.ndarray, " pairs"],
     *,
     live: Array,
     kv_heads: int,
+    dim: int,
     norms: tuple[Norm, Norm] | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Cut a fused projection into heads; normalise and rotate (half-split pairs) queries and keys."""
-    heads = qkv.reshape(len(qkv), -1, 2 * len(frequencies))
-    q, k, v = heads[:, : -2 * kv_heads], heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:]
+    """Cut a fused projection into heads, and normalise and rotate the queries and keys.
+
+    Element `i` of a head turns with element `pairs + i`. Those after the pairs stay as they are.
+    """
+    heads, pairs = qkv.reshape(len(qkv), -1, dim), len(frequencies)
+    q, k, v = jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)
     if norms is not None:
         q, k = rms_norm(q, norms[0], live=live), rms_norm(k, norms[1], live=live)
     angles = positions[:, None, None] * frequencies
     cos, sin = jnp.cos(angles), jnp.sin(angles)
 
     def rotate(x: Array) -> Array:
-        low, high = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], axis=-1).astype(x.dtype)
+        low, high, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1).astype(
+            x.dtype
+        )
 
     return rotate(q), rotate(k), v

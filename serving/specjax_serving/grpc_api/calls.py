@@ -5,14 +5,14 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 
 from specjax_serving.errors import Stalled, as_failure
 from specjax_serving.service import Service
 
-Context = grpc.aio.ServicerContext
+Context: TypeAlias = grpc.aio.ServicerContext
 Method = Callable[[Any, Any, Context], Awaitable[Any]]
 
 

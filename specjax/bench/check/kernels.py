@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -125,7 +125,9 @@ class Bench:
         k, v = (self._random(seed, count * length, kv_heads, dim) for seed in (1, 2))
         table = np.random.default_rng(0).permutation(pages).astype(np.int32)
         places = (table[:, None] * PAGE_SIZE + np.arange(PAGE_SIZE, dtype=np.int32)).ravel()
-        cache = self._reference.new_cache(1, pages, kv_heads, dim, self._ops.cache_dtype(dtype))
+        cache = self._reference.new_cache(
+            KVPages.shapes(1, pages, kv_heads, dim), self._ops.cache_dtype(dtype)
+        )
         cache = jax.jit(self._reference.write_cache)(cache, jnp.int32(0), k, v, places)
         cache = KVPages(*(array.repeat(self._copies, axis=0) for array in cache))
         each = jnp.ones(count, jnp.int32)
@@ -142,7 +144,7 @@ class Bench:
         if mask.window or dtype == "fp8":
             return result
         q, k, v = (x.reshape(count, -1, *x.shape[1:]) for x in (q, k, v))
-        return Result(**vars(result) | {"dense_microseconds": self._dense(q, k, v)})
+        return replace(result, dense_microseconds=self._dense(q, k, v))
 
     def _dense(self, q: Array, k: Array, v: Array) -> float | None:
         """Without a mask, which only favours it while the rows are few."""

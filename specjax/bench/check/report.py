@@ -47,6 +47,7 @@ def run_checks(
     def attempt(name: str, check: Callable[[], Report], deadline: float) -> bool:
         nonlocal longest
         began = time.monotonic()
+        result: Report
         try:
             result = check() if began + longest < start + 60 * deadline else {"skipped": "out of time"}
         except Exception as error:

@@ -22,15 +22,15 @@ INLINE void put(Half& to, float x) { to = to_half(min(max(x, -65504.0f), 65504.0
 
 template <class Stored>
 void write_head(const WriteArgs& a, int head) {
-  const int dim = a.cache.dim;
+  const int dim = a.cache.dim, value_dim = a.cache.value_dim;
   for (int64_t row = 0; row < a.rows; ++row) {
     if (a.places[row] < 0) continue;
-    const int64_t page = (int64_t{a.places[row] / kPage} * a.cache.kv_heads + head) * kPage * dim;
-    const int64_t offset = a.places[row] % kPage, from = (row * a.cache.kv_heads + head) * dim;
-    Stored* keys = static_cast<Stored*>(a.cache.keys) + page + offset;
-    Stored* values = static_cast<Stored*>(a.cache.values) + page + offset * dim;
-    for (int d = 0; d < dim; ++d) put(keys[d * kPage], a.k[from + d]);
-    for (int d = 0; d < dim; ++d) put(values[d], a.v[from + d]);
+    const int64_t page = (int64_t{a.places[row] / kPage} * a.cache.kv_heads + head) * kPage;
+    const int64_t offset = a.places[row] % kPage, from = row * a.cache.kv_heads + head;
+    Stored* keys = static_cast<Stored*>(a.cache.keys) + page * dim + offset;
+    Stored* values = static_cast<Stored*>(a.cache.values) + (page + offset) * value_dim;
+    for (int d = 0; d < dim; ++d) put(keys[d * kPage], a.k[from * dim + d]);
+    for (int d = 0; d < value_dim; ++d) put(values[d], a.v[from * value_dim + d]);
   }
 }
 
@@ -44,10 +44,12 @@ template <class Stored>
 struct HeadPages {
   const Stored *keys, *values;
   const int32_t* table;
-  int64_t page_step;
-  int last_page, dim;
+  int64_t page_step;  // In positions.
+  int last_page, dim, value_dim, query_dim;
 
   INLINE int64_t find(int position) const { return table[min(position / kPage, last_page)] * page_step; }
+  INLINE const Stored* key_page(int position) const { return keys + find(position) * dim; }
+  INLINE const Stored* value_page(int position) const { return values + find(position) * value_dim; }
 };
 
 // scores[t][start .. start + kSpan) = q[t] . keys, for T rows.
@@ -56,10 +58,9 @@ INLINE void score_span(const HeadPages<Stored>& pages, int start, const float* q
   const Stored *keys[kColumns], *next[kColumns];
   UNROLL for (int c = 0; c < kColumns; ++c) {
     const int position = start + c * kLanes;
-    keys[c] = pages.keys + pages.find(position) + position % kPage;
+    keys[c] = pages.key_page(position) + position % kPage;
     // The last span fetches the first values instead.
-    next[c] = (position + kSpan) / kPage <= pages.last_page ? pages.keys + pages.find(position + kSpan)
-                                                            : pages.values + pages.find(c * kLanes);
+    next[c] = (position + kSpan) / kPage <= pages.last_page ? pages.key_page(position + kSpan) : pages.value_page(c * kLanes);
   }
   F tile[T][kColumns] = {};
   for (int d = 0; d < pages.dim; ++d) {
@@ -69,11 +70,25 @@ INLINE void score_span(const HeadPages<Stored>& pages, int start, const float* q
       k[c] = load_cached(keys[c] + d * kPage);
     }
     UNROLL for (int t = 0; t < T; ++t) {
-      UNROLL for (int c = 0; c < kColumns; ++c) tile[t][c] = fma(splat(q[t * pages.dim + d]), k[c], tile[t][c]);
+      UNROLL for (int c = 0; c < kColumns; ++c) tile[t][c] = fma(splat(q[t * pages.query_dim + d]), k[c], tile[t][c]);
     }
   }
   UNROLL for (int t = 0; t < T; ++t) {
     UNROLL for (int c = 0; c < kColumns; ++c) store(scores + t * stride + start + c * kLanes, tile[t][c]);
+  }
+}
+
+// scores[position] += q . value, for each of a latent cache's first `length` positions.
+template <class Stored>
+INLINE void score_values(const HeadPages<Stored>& pages, int length, int rows, const float* q, float* scores, int stride) {
+  for (int position = 0; position < length; ++position) {
+    const Stored* value = pages.value_page(position) + position % kPage * pages.value_dim;
+    for (int row = 0; row < rows; ++row) {
+      const float* query = q + row * pages.query_dim + pages.dim;
+      F sum{};
+      for (int d = 0; d < pages.value_dim; d += kLanes) sum = fma(load<F>(query + d), load_cached(value + d), sum);
+      scores[row * stride + position] += sum_lanes(sum);
+    }
   }
 }
 
@@ -84,12 +99,12 @@ INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int fir
   int columns[kColumns];  // A head narrower than the tile repeats its last vector.
   F tile[T][kColumns];
   UNROLL for (int c = 0; c < kColumns; ++c) {
-    columns[c] = min(first + c * kLanes, pages.dim - kLanes);
-    UNROLL for (int t = 0; t < T; ++t) tile[t][c] = load<F>(sums + t * pages.dim + columns[c]);
+    columns[c] = min(first + c * kLanes, pages.value_dim - kLanes);
+    UNROLL for (int t = 0; t < T; ++t) tile[t][c] = load<F>(sums + t * pages.value_dim + columns[c]);
   }
-  const Stored* values = pages.values + pages.find(start);
-  const Stored* next = pages.values + pages.find(start + 3 * kPage);
-  for (int position = start; position < end; ++position, values += pages.dim, next += pages.dim) {
+  const Stored* values = pages.value_page(start);
+  const Stored* next = pages.value_page(start + 3 * kPage);
+  for (int position = start; position < end; ++position, values += pages.value_dim, next += pages.value_dim) {
     F v[kColumns];
     UNROLL for (int c = 0; c < kColumns; ++c) {
       if (c * kLanes * sizeof(Stored) % 64 == 0) __builtin_prefetch(next + columns[c]);
@@ -100,7 +115,7 @@ INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int fir
     }
   }
   UNROLL for (int t = 0; t < T; ++t) {
-    UNROLL for (int c = 0; c < kColumns; ++c) store(sums + t * pages.dim + columns[c], tile[t][c]);
+    UNROLL for (int c = 0; c < kColumns; ++c) store(sums + t * pages.value_dim + columns[c], tile[t][c]);
   }
 }
 
@@ -121,7 +136,7 @@ INLINE float soften(float* scores, int begin, int end, int padded) {
 // Rows first .. first + kQueryRows of a sequence's (token, query head) pairs on one KV head.
 template <class Stored>
 void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
-  const int dim = a.cache.dim, group = a.heads / a.cache.kv_heads;
+  const int dim = a.query_dim, value_dim = a.cache.value_dim, group = a.heads / a.cache.kv_heads;
   const int rows = min(kQueryRows, a.counts[slot] * group - first);
   const int oldest = a.lengths[slot] - a.counts[slot];
   // Positions count from the first page that any of the rows sees.
@@ -130,21 +145,23 @@ void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
   const auto end = [&](int row) { return min(position(row) + (a.causal ? 1 : a.window), a.lengths[slot] - skipped); };
   const auto place = [&](int row) {
     const int64_t token = a.starts[slot] + (first + row) / group;
-    return (token * a.heads + kv_head * group + (first + row) % group) * dim;
+    return token * a.heads + kv_head * group + (first + row) % group;
   };
   const int length = end(rows - 1), stride = round_up(length, kSpan) + kPage;
-  const HeadPages<Stored> pages{static_cast<const Stored*>(a.cache.keys) + kv_head * kPage * dim,
-                                static_cast<const Stored*>(a.cache.values) + kv_head * kPage * dim,
+  const HeadPages<Stored> pages{static_cast<const Stored*>(a.cache.keys) + kv_head * kPage * a.cache.dim,
+                                static_cast<const Stored*>(a.cache.values) + kv_head * kPage * value_dim,
                                 a.table + int64_t{slot} * a.table_width + skipped / kPage,
-                                int64_t{a.cache.kv_heads} * kPage * dim,
+                                int64_t{a.cache.kv_heads} * kPage,
                                 (length - 1) / kPage,
+                                a.cache.dim,
+                                value_dim,
                                 dim};
 
-  auto* q = static_cast<float*>(scratch(Scope::kItem, rows * (2 * dim + stride) * sizeof(float)));
-  float *sums = q + rows * dim, *scores = sums + rows * dim, totals[kQueryRows];
-  std::memset(sums, 0, rows * dim * sizeof(float));
+  auto* q = static_cast<float*>(scratch(Scope::kItem, rows * (dim + value_dim + stride) * sizeof(float)));
+  float *sums = q + rows * dim, *scores = sums + rows * value_dim, totals[kQueryRows];
+  std::memset(sums, 0, rows * value_dim * sizeof(float));
   for (int row = 0; row < rows; ++row) {
-    for (int d = 0; d < dim; d += kLanes) store(q + row * dim + d, load<F>(a.q + place(row) + d) * a.scale);
+    for (int d = 0; d < dim; d += kLanes) store(q + row * dim + d, load<F>(a.q + place(row) * dim + d) * a.scale);
   }
   for (int start = 0; start < length; start += kSpan) {
     for (int row = 0; row < rows; row += kTokens) {
@@ -153,21 +170,23 @@ void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
       });
     }
   }
+  if (dim > pages.dim) score_values(pages, length, rows, q, scores, stride);
   for (int row = 0; row < rows; ++row) {
     totals[row] = soften(scores + row * stride, position(row) - a.window + 1, end(row), round_up(length, kLanes));
   }
   for (int start = 0; start < length; start += kPage) {
     for (int row = 0; row < rows; row += kTokens) {
-      for (int d = 0; d < dim; d += kSpan) {
+      for (int d = 0; d < value_dim; d += kSpan) {
         with_count(rows - row, [&](auto count) {
           mix_page<count.value>(pages, start, min(start + kPage, length), d, scores + row * stride, stride,
-                                sums + row * dim);
+                                sums + row * value_dim);
         });
       }
     }
   }
   for (int row = 0; row < rows; ++row) {
-    for (int d = 0; d < dim; d += kLanes) store(a.out + place(row) + d, load<F>(sums + row * dim + d) / totals[row]);
+    float* out = a.out + place(row) * value_dim;
+    for (int d = 0; d < value_dim; d += kLanes) store(out + d, load<F>(sums + row * value_dim + d) / totals[row]);
   }
 }
 

@@ -39,10 +39,19 @@ Matrix matrix(int32_t format, const Any& data, const Any& scales, int outputs, i
           static_cast<const uint8_t*>(scales.untyped_data()), size(data, 0), size(data, 1), outputs, inputs};
 }
 
+template <class Buffer>
+void* part(const Buffer& buffer, int index, int parts) {
+  return static_cast<char*>(buffer.untyped_data()) + buffer.size_bytes() / parts * index;
+}
+
+template <class Buffer>
+void* layer_of(const Buffer& buffer, const Ints& layer) {
+  return part(buffer, *layer.typed_data(), size(buffer, 0));
+}
+
 CacheLayer cache_layer(const Any& keys, const Any& values, const Ints& layer) {
-  const size_t offset = keys.size_bytes() / size(keys, 0) * *layer.typed_data();
-  return {static_cast<char*>(keys.untyped_data()) + offset, static_cast<char*>(values.untyped_data()) + offset,
-          keys.element_type() == ffi::F16, size(keys, 2), size(keys, 3)};
+  return {layer_of(keys, layer), layer_of(values, layer), keys.element_type() == ffi::F16,
+          size(keys, 2),         size(keys, 3),           size(values, 4)};
 }
 
 ffi::Error linear(Floats x, Any data, Any scales, Floats norm, Floats bias, Floats residual, Ints live,
@@ -50,6 +59,22 @@ ffi::Error linear(Floats x, Any data, Any scales, Floats norm, Floats bias, Floa
   active_kernels().linear({matrix(format, data, scales, size(*out, 1), size(x, 1) / (gated ? 2 : 1)),
                            x.typed_data(), optional(norm), optional(bias), optional(residual), eps, gated,
                            live_rows(live, size(x, 0)), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+ffi::Error grouped_linear(Floats x, Any data, Any scales, Ints counts, Out<Floats> out, int32_t format) {
+  const int groups = size(counts, 0);
+  Matrix weight = matrix(format, data, scales, size(*out, 1), size(x, 1));
+  weight.tiles /= groups;
+  int64_t row = 0;
+  for (int group = 0; group < groups; ++group) {
+    const int rows = std::clamp<int64_t>(counts.typed_data()[group], 0, size(x, 0) - row);
+    weight.data = static_cast<const uint8_t*>(part(data, group, groups));
+    weight.scales = static_cast<const uint8_t*>(part(scales, group, groups));
+    active_kernels().linear({weight, x.typed_data() + row * weight.inputs, nullptr, nullptr, nullptr, 0, false, rows,
+                             out->typed_data() + row * weight.outputs});
+    row += rows;
+  }
   return ffi::Error::Success();
 }
 
@@ -69,7 +94,8 @@ ffi::Error split_heads(Floats qkv, Ints positions, Floats frequencies, Floats q_
                        Out<Floats> q, Out<Floats> k, Out<Floats> v, float eps) {
   active_kernels().split_heads({qkv.typed_data(), frequencies.typed_data(), optional(q_norm), optional(k_norm),
                                 positions.typed_data(), eps, live_rows(live, size(qkv, 0)), size(*q, 1),
-                                size(*k, 1), size(*q, 2), q->typed_data(), k->typed_data(), v->typed_data()});
+                                size(*k, 1), size(*q, 2), size(frequencies, 0), q->typed_data(),
+                                k->typed_data(), v->typed_data()});
   return ffi::Error::Success();
 }
 
@@ -87,7 +113,20 @@ ffi::Error attention(Floats q, Any keys, Any values, Ints layer, Ints table, Int
                      Ints lengths, Out<Floats> out, float scale, bool causal, int32_t window) {
   active_kernels().attention({cache_layer(keys, values, layer), q.typed_data(), table.typed_data(),
                               starts.typed_data(), counts.typed_data(), lengths.typed_data(), scale, causal, window,
-                              size(table, 0), size(table, 1), size(q, 1), out->typed_data()});
+                              size(table, 0), size(table, 1), size(q, 1), size(q, 2), out->typed_data()});
+  return ffi::Error::Success();
+}
+
+// The first two results alias the first two operands.
+ffi::Error delta_net(Floats, Floats, Ints layer, Floats x, Floats taps, Floats rates, Floats biases, Ints starts,
+                     Ints counts, Ints lengths, Ints settled, Ints settles, Out<Floats> matrices, Out<Floats> history,
+                     Out<Floats> out) {
+  active_kernels().delta_net({static_cast<float*>(layer_of(*matrices, layer)),
+                              static_cast<float*>(layer_of(*history, layer)), x.typed_data(), taps.typed_data(),
+                              rates.typed_data(), biases.typed_data(), starts.typed_data(), counts.typed_data(),
+                              lengths.typed_data(), settled.typed_data(), settles.typed_data(), size(counts, 0),
+                              size(*matrices, 2), size(*matrices, 3), size(*matrices, 4), size(*history, 2),
+                              size(taps, 0), size(taps, 1), out->typed_data()});
   return ffi::Error::Success();
 }
 
@@ -116,6 +155,7 @@ ffi::Error logprobs(Floats logits, Ints tokens, Out<Ints> ids, Out<Floats> value
 // clang-format off
 HANDLER(linear, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
                 .Ret<Floats>().Attr<int32_t>("format").Attr<float>("eps").Attr<bool>("gated"))
+HANDLER(grouped_linear, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Ret<Floats>().Attr<int32_t>("format"))
 HANDLER(embed, .Arg<Ints>().Arg<Any>().Arg<Any>().Arg<Ints>()
                .Ret<Floats>().Attr<int32_t>("format").Attr<int32_t>("vocab"))
 HANDLER(rms_norm, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Ret<Floats>().Attr<float>("eps"))
@@ -126,6 +166,8 @@ HANDLER(write_cache, .Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Floats>().Arg<Floats
                      .Ret<Any>().Ret<Any>())
 HANDLER(attention, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
                    .Ret<Floats>().Attr<float>("scale").Attr<bool>("causal").Attr<int32_t>("window"))
+HANDLER(delta_net, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
+                   .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Ret<Floats>().Ret<Floats>().Ret<Floats>())
 HANDLER(sample, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Words>().Arg<Ints>()
                 .Ret<Ints>().Ret<Floats>())
 HANDLER(logprobs, .Arg<Floats>().Arg<Ints>().Ret<Ints>().Ret<Floats>().Ret<Ints>())

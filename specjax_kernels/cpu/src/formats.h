@@ -30,6 +30,20 @@ struct Bfloat16 {
   }
 };
 
+// e4m3fn, with activations that stay float32.
+template <class Scale>
+struct Fp8 {
+  static constexpr bool kQuantised = false;
+  static constexpr int kLaneBytes = 4, kLines = 8, kScaleBytes = sizeof(Scale);
+  static INLINE F weights(const uint8_t* line, int i) {
+    const U top = load<U>(line) << (24 - 8 * i);
+    const I code = (I)(top >> 24 & 0x7f);
+    const F size = code < 8 ? to_float(code) * 0x1p-9f : (F)((code + (120 << 3)) << 20);
+    return (F)((U)size | (top & 0x80000000u));
+  }
+  static INLINE F scales(const uint8_t* from) { return sizeof(Scale) == 1 ? (F)(widen_bytes(from) << 23) : load<F>(from); }
+};
+
 // Quantised formats give inputs 4i .. 4i + 3 of a line, as bytes offset by 128.
 struct Int8 {
   static constexpr bool kQuantised = true;
@@ -50,6 +64,13 @@ struct Mxfp4 {
   static INLINE F scales(const uint8_t* from) { return (F)(widen_bytes(from) << 23) * 0.5f; }
 };
 
+struct Int4 {
+  static constexpr bool kQuantised = true;
+  static constexpr int kLaneBytes = 4, kLines = 4, kScaleBytes = 2;
+  static INLINE U weights(const uint8_t* line, int i) { return (load<U>(line) >> (4 * i) & 0x0f0f0f0fu) + 0x78787878u; }
+  static INLINE F scales(const uint8_t* from) { return load_half(from); }
+};
+
 template <class Fmt>
 constexpr int kLineBytes = Fmt::kLaneBytes * kTileRows;
 
@@ -68,6 +89,9 @@ INLINE void with_format(Format format, const Body& body) {
     case Format::kBfloat16: return body(Bfloat16{});
     case Format::kInt8: return body(Int8{});
     case Format::kMxfp4: return body(Mxfp4{});
+    case Format::kInt4: return body(Int4{});
+    case Format::kFp8: return body(Fp8<uint8_t>{});
+    case Format::kFp8Scaled: return body(Fp8<float>{});
   }
 }
 

@@ -14,7 +14,7 @@ constexpr int kBlock = 32;     // Inputs that share a quantisation scale.
 constexpr int kPage = 16;      // Tokens in a page of the KV cache.
 
 // In the order of FORMATS in weights.py.
-enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kMxfp4 };
+enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kMxfp4, kInt4, kFp8, kFp8Scaled };
 
 // A weight matrix as laid out by tiling.py.
 struct Matrix {
@@ -51,15 +51,15 @@ struct HeadsArgs {
   const float *qkv, *frequencies, *q_norm, *k_norm;  // The norms may be null.
   const int32_t* positions;
   float eps;
-  int rows, heads, kv_heads, dim;
+  int rows, heads, kv_heads, dim, pairs;
   float *q, *k, *v;
 };
 
-// One layer of the cache: keys are [page, head, dim, kPage], values [page, head, kPage, dim].
+// One layer of the cache: keys are [page, head, dim, kPage], values [page, head, kPage, value_dim].
 struct CacheLayer {
   void *keys, *values;
   bool half;
-  int kv_heads, dim;
+  int kv_heads, dim, value_dim;
 };
 
 struct WriteArgs {
@@ -75,7 +75,16 @@ struct AttentionArgs {
   const int32_t *table, *starts, *counts, *lengths;
   float scale;
   bool causal;
-  int window, slots, table_width, heads;
+  int window, slots, table_width, heads, query_dim;  // Queries wider than the keys meet the values too.
+  float* out;
+};
+
+// One layer. reference/delta.py describes the arrays.
+struct DeltaArgs {
+  float* matrices;
+  const float *history, *x, *taps, *rates, *biases;
+  const int32_t *starts, *counts, *lengths, *settled, *settles;
+  int slots, heads, dim, value_dim, ring, tap_count, channels;
   float* out;
 };
 
@@ -103,6 +112,7 @@ struct Kernels {
   void (*split_heads)(const HeadsArgs&);
   void (*write_cache)(const WriteArgs&);
   void (*attention)(const AttentionArgs&);
+  void (*delta_net)(const DeltaArgs&);
   void (*sample)(const SampleArgs&);
   void (*logprobs)(const LogprobsArgs&);
 };

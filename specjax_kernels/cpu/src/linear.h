@@ -103,6 +103,8 @@ INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*
         const auto stored = Fmt::weights(Columns::at<Fmt::kLaneBytes>(line, w.data_gap, c), i);
         if constexpr (Fmt::kQuantised) {
           weights[c] = Dot::of(stored);
+        } else if constexpr (Fmt::kScaleBytes > 0) {
+          weights[c] = stored * Fmt::scales(Columns::at<Fmt::kScaleBytes>(w.scales, w.scale_gap, c));
         } else {
           weights[c] = stored;
         }
@@ -150,7 +152,7 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const In
       Columns w{m.data + index * kBlockBytes<Fmt>, m.scales + index * kScaleStep,
                 stream_blocks * kBlockBytes<Fmt>,  stream_blocks * kScaleStep,
                 kPrefetchBytes,                    ahead_step};
-      if constexpr (Fmt::kQuantised) {
+      if constexpr (Fmt::kScaleBytes > 0) {
         UNROLL for (int s = 0; s < kColumns * kLanes / kTileRows; ++s) {
           __builtin_prefetch(w.scales + s * w.scale_gap + 8 * kScaleStep);
         }

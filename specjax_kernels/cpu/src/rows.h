@@ -26,9 +26,12 @@ void read_row(const Matrix& m, int row, float* out) {
                           first * Fmt::kLaneBytes;
     if constexpr (Fmt::kQuantised) {
       const int stored = Fmt::weights(line, input % kLineInputs / 4)[lane] >> (input % 4 * 8) & 0xff;
-      out[input] = (stored - 128) * Fmt::scales(m.scales + (block * kTileRows + first) * Fmt::kScaleBytes)[lane];
+      out[input] = stored - 128;
     } else {
       out[input] = Fmt::weights(line, input % kLineInputs)[lane];
+    }
+    if constexpr (Fmt::kScaleBytes > 0) {
+      out[input] *= Fmt::scales(m.scales + (block * kTileRows + first) * Fmt::kScaleBytes)[lane];
     }
   }
 }
@@ -47,7 +50,7 @@ void rms_norm(const NormArgs& a) {
 }
 
 void split_heads(const HeadsArgs& a) {
-  const int half = a.dim / 2;
+  const int half = a.pairs;
   for_rows(a.rows, [&](int64_t row) {
     auto* cosines = static_cast<float*>(scratch(Scope::kItem, a.dim * sizeof(float)));
     float* sines = cosines + half;
@@ -61,6 +64,7 @@ void split_heads(const HeadsArgs& a) {
       for (int head = 0; head < heads; ++head, from += a.dim, to += a.dim) {
         if (norm) normalise(from, norm, a.eps, a.dim, to);
         const float* x = norm ? to : from;
+        if (!norm) std::memcpy(to + 2 * half, from + 2 * half, (a.dim - 2 * half) * sizeof(float));
         for (int i = 0; i < half; i += kLanes) {
           const F low = load_first(x + i, half - i), high = load_first(x + half + i, half - i);
           const F cosine = load_first(cosines + i, half - i), sine = load_first(sines + i, half - i);

@@ -1,0 +1,156 @@
+"""Quantised releases. A matrix and its scales become one tensor, in a format that the kernels read as it is.
+
+The tensors that are present decide. The config is for refusing and sizing before a download.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+import functools
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from specjax.checkpoint.layouts import plain_name
+from specjax.checkpoint.tensors import Index, TensorInfo, Tensors
+from specjax.errors import CheckpointError
+from specjax_kernels import BLOCK, Format, Packed
+
+Packing = Callable[[str], Format | None]  # How a tensor is stored, by its name.
+
+_ADVICE = (
+    "Use an FP8, MXFP8, MXFP4 or compressed-tensors int4 release, "
+    "or the unquantised release with quantization='int8'."
+)
+_IGNORE_KEYS = "ignore", "exclude", "ignored_layers", "modules_to_not_convert"
+# Activations and the cache keep their own precision, and the shape follows from the data.
+_UNUSED = re.compile(r".*\.(input_scale|output_scale|[qkv]_scale|prob_output_scale|weight_shape)")
+_UNREADABLE = re.compile(r".*\.(weight_zero_point|weight_g_idx|weight_global_scale|weight_scale_2|qweight)")
+
+
+class _Kind(NamedTuple):
+    format: Format
+    per_element: int  # Weights in an element of the stored data.
+    scale_dtype: type
+
+
+_BYTES = "U8", "F8_E8M0"
+_KINDS = {  # By the data's dtype, and whether the scales are exponents.
+    ("F8_E4M3", False): _Kind("fp8_scaled", 1, np.float32),
+    ("F8_E4M3", True): _Kind("fp8", 1, np.uint8),
+    ("U8", True): _Kind("mxfp4", 2, np.uint8),
+    ("I32", False): _Kind("int4", 8, np.float16),
+}
+
+
+def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
+    """None if it cannot be read, and words for it."""
+    method = str(settings.get("quant_method"))
+    if method == "compressed-tensors":
+        schemes = [group["weights"] for group in settings["config_groups"].values() if group.get("weights")]
+        for scheme in schemes:
+            if not scheme.get("symmetric", True) or scheme.get("actorder") in ("group", "dynamic", True):
+                return None, "compressed-tensors with zero points or reordered groups"
+        kind, size = f"{schemes[0]['type']}{schemes[0]['num_bits']}", schemes[0].get("group_size") or 0
+        known: dict[str, Format] = {
+            "int4": "int4",
+            "float8": "fp8" if size == BLOCK else "fp8_scaled",
+            "float4": "mxfp4",
+        }
+        return None if size > 0 and size % BLOCK else known.get(
+            kind
+        ), f"compressed-tensors {kind} in groups of {size}"
+    if method == "quark":
+        kind = settings["global_quant_config"]["weight"]["dtype"]
+        known = {"fp4": "mxfp4", "fp8_e4m3": "fp8_scaled"}
+        return known.get(kind), f"Quark's {kind}"
+    known = {"fp8": "fp8_scaled", "mxfp8": "fp8"}
+    return known.get(method), method
+
+
+def declared_packing(name: str, settings: Any) -> Packing:
+    """From a `quantization_config`."""
+    if not settings:
+        return lambda tensor: None
+    try:
+        format, words = _declared_format(settings)
+        entries = [str(entry) for key in _IGNORE_KEYS for entry in settings.get(key) or ()]
+        patterns = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
+    except (TypeError, LookupError, AttributeError, re.error) as error:
+        raise CheckpointError(
+            f"The quantization_config of {name} is malformed ({error!r}). {_ADVICE}"
+        ) from None
+    if format is None:
+        raise CheckpointError(f"{name} is quantised with {words}, which specjax cannot read. {_ADVICE}")
+    patterns += [re.compile(fnmatch.translate(plain_name(entry))) for entry in entries if "*" in entry]
+    modules = {plain_name(entry) for entry in entries}
+
+    @functools.cache
+    def of_module(module: str) -> Format | None:
+        words = module.split(".")
+        runs = {".".join(words[a:b]) for b in range(len(words) + 1) for a in range(b)}
+        spellings = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
+        ignored = runs & modules or any(
+            pattern.match(spelling) for pattern in patterns for spelling in spellings
+        )
+        return (
+            None if ignored or words[-1] in ("embed_tokens", "embed_tokens_per_layer", "lm_head") else format
+        )
+
+    expert = re.compile(r"experts\.\d+")
+    return lambda tensor: of_module(expert.sub("experts.0", tensor).removesuffix(".weight"))
+
+
+def join_scales(name: str, stored: Tensors) -> Tensors:
+    tensors = {tensor: info for tensor, info in stored.items() if not _UNUSED.fullmatch(tensor)}
+    for tensor in filter(_UNREADABLE.fullmatch, tensors):
+        raise CheckpointError(f"{name} has {tensor}, from a quantisation that specjax cannot read. {_ADVICE}")
+    for tensor in [tensor for tensor in tensors if tensor.endswith((".weight_scale", ".weight_scale_inv"))]:
+        weight, scales = f"{tensor.rpartition('.')[0]}.weight", tensors.pop(tensor)
+        if data := tensors.pop(f"{weight}_packed", None) or tensors.get(weight):
+            tensors[weight] = _join(f"{weight} of {name}", data, scales)
+    return tensors
+
+
+def _span(size: int, count: int) -> int | None:
+    """How many of `size` rows or columns share each of `count` scales. The last run may be short."""
+    if count < 1:
+        return None
+    spans = size // count, 1 << (-(-size // count) - 1).bit_length()
+    return next((span for span in spans if span and -(-size // span) == count), None)
+
+
+def _join(name: str, data: TensorInfo, scales: TensorInfo) -> TensorInfo:
+    kind, grid = _KINDS.get((data.dtype, scales.dtype in _BYTES)), (*scales.shape, 1, 1)[:2]
+    unreadable = CheckpointError(
+        f"{name} is {data.dtype} {data.shape} with {scales.dtype} scales {scales.shape}, "
+        f"which specjax cannot read. {_ADVICE}"
+    )
+    if kind is None or len(data.shape) != 2 or len(scales.shape) > 2:
+        raise unreadable
+    shape = data.shape[0], data.shape[1] * kind.per_element
+    height, width = map(_span, shape, grid)
+    if not height or not width or (width % BLOCK and grid[1] > 1):
+        raise unreadable
+    per_byte = 2 if kind.per_element > 1 else 1
+
+    def read_packed(index: Index) -> Packed:
+        rows, columns = index
+        codes = np.ascontiguousarray(data.piece((rows, slice(None)))).view(np.uint8)
+        codes = codes[:, columns.start // per_byte : -(-columns.stop // per_byte)]
+        factors = scales.read().reshape(grid)
+        factors = factors.view(np.uint8) if scales.dtype in _BYTES else factors.astype(kind.scale_dtype)
+        blocks = np.arange(columns.start, columns.stop, BLOCK)
+        return Packed(
+            np.pad(codes, ((0, 0), (0, len(blocks) * BLOCK // per_byte - codes.shape[1]))),
+            factors[np.arange(rows.start, rows.stop)[:, None] // height, blocks // width],
+            kind.format,
+            columns.stop - columns.start,
+        )
+
+    def read(index: Index = (slice(0, shape[0]), slice(0, shape[1]))) -> np.ndarray:
+        return read_packed((index[0], slice(0, shape[1]))).values()[:, index[1]]
+
+    return TensorInfo(shape, "F32", read, read, kind.format, read_packed)

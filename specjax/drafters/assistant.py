@@ -1,0 +1,212 @@
+"""Gemma 4's assistant: a few layers with queries only, which read the target's cache."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
+
+from specjax.checkpoint import Checkpoint, load_weights
+from specjax.config.base import explain
+from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
+from specjax.errors import CheckpointError, InputError
+from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
+from specjax.layers.cache import CachePass
+from specjax.layers.cache_spec import CacheClaims, CacheSpec
+from specjax.layers.experts import Sorting
+from specjax.layers.gemma import GemmaConfig, GemmaLayer
+from specjax.layers.ragged import Ragged
+from specjax.models import Target
+
+MODEL_TYPE = "gemma4_assistant"
+_ORDER = "masked_embedding.token_ordering"
+
+
+class AssistantConfig(BaseModel, frozen=True):
+    text_config: GemmaConfig
+    backbone_hidden_size: PositiveInt = 1536
+    use_ordered_embeddings: bool = False
+    num_centroids: PositiveInt = 2048
+    centroid_intermediate_top_k: PositiveInt = 32
+    tie_word_embeddings: bool = True
+    suppress_tokens: tuple[NonNegativeInt, ...] = ()  # From its generation config.
+
+
+class CentroidHead(nnx.Module):
+    """Scores only the tokens of the best clusters. Sorted by cluster, its rows are a grouped matrix."""
+
+    def __init__(self, scope: Scope, config: AssistantConfig, table: str, order: np.ndarray) -> None:
+        width, clusters = config.text_config.hidden_size, config.num_centroids
+        self.ops, self.split, self.count = (
+            scope.ops,
+            scope.vocab_split,
+            min(config.centroid_intermediate_top_k, clusters),
+        )
+        self.centroids = Linear(scope / "masked_embedding", width, {"centroids": clusters}, role="sensitive")
+        details: dict[str, Any] = {
+            "arrange": lambda rows: rows[order],
+            "groups": clusters,
+            "usage": self.count / clusters,
+        }
+        self.weight = scope.param("vocabulary", {f"{table}.weight": (len(order), width)}, **details)
+        self.members = nnx.Variable[Any](order.reshape(clusters, -1))
+
+    def logits(self, final: Array, live: Array) -> Array:
+        members, row = self.members.get_value(), jnp.arange(len(final))[:, None]
+        _, chosen = jax.lax.top_k(self.centroids.share(final, live, dtype=jnp.float32), self.count)
+        rows, counts, places = Sorting.of(jnp.where(row < live, chosen, len(members)), len(members))
+        scores = self.ops.grouped_linear(final[rows], self.weight.get_value(), counts)[places]
+        blank = jnp.full((len(final), -(-members.size // self.split.count)), -jnp.inf)
+        ids = self.split.local(members[chosen], blank.shape[1])
+        return blank.at[row[..., None], ids].set(scores.astype(blank.dtype), mode="drop")
+
+
+class Assistant(nnx.Module):
+    """Its carry is the target's final state at the last committed position. All drafts stand there."""
+
+    taps: tuple[int, ...] = ()
+    cache_spec: CacheSpec | None = None
+    default_depth = 4
+    uses_pick = True
+
+    def __init__(
+        self, scope: Scope, config: AssistantConfig, target: Target, order: np.ndarray | None, max_len: int
+    ) -> None:
+        body, wide, claims = (
+            config.text_config,
+            config.backbone_hidden_size,
+            CacheClaims.of(target.cache_spec),
+        )
+        self.ops, self.split, self.config, self.max_len = scope.ops, scope.vocab_split, config, max_len
+        self.dtype, table = (
+            target.activation_dtype,
+            "model.embed_tokens" if config.tie_word_embeddings else "lm_head",
+        )
+        self.pre_projection = Linear(scope, 2 * wide, {"pre_projection": body.hidden_size})
+        self.layers = nnx.List(
+            GemmaLayer(scope / "model.layers" / i, body, claims, i) for i in range(body.num_hidden_layers)
+        )
+        self.norm = RMSNorm(scope / "model.norm", body.hidden_size, body.rms_norm_eps)
+        self.post_projection = Linear(scope, body.hidden_size, {"post_projection": wide})
+        self.head = (
+            Vocabulary(scope / table, body.vocab_size, body.hidden_size)
+            if order is None
+            else CentroidHead(scope, config, table, order)
+        )
+
+    def new_carry(self, num_slots: int) -> Array:
+        return jnp.zeros((num_slots, self.config.backbone_hidden_size), self.dtype)
+
+    def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
+        last = seen.hidden.final[seen.rows.starts + seen.kept - 1]
+        return memory._replace(carry=jnp.where((seen.kept > 0)[:, None], last, memory.carry))
+
+    def propose(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    ) -> tuple[Draft, Memory]:
+        draft, target = draft._replace(counts=draft.counts * (context.length < self.max_len)), context.target
+        rows = Ragged.pack(draft.counts > 0, width)
+        step, live = (
+            CachePass(self.ops, context.cache._replace(length=context.cache.length - 1), rows),
+            rows.live,
+        )
+
+        def extend(index: Array, loop: tuple[Draft, Array, Array]) -> tuple[Draft, Array, Array]:
+            draft, tokens, state = loop
+            embedded = target.tables.embedding.embed(tokens, live) * self.config.backbone_hidden_size**0.5
+            x = self.pre_projection(jnp.concatenate([embedded, state], axis=1), live)
+            for layer in self.layers:
+                x = layer(x, step)
+            final = self.norm(x, live)
+            logits = self.head.logits(final, live)
+            if suppressed := self.config.suppress_tokens:
+                logits = logits.at[:, self.split.local(jnp.array(suppressed), logits.shape[1])].set(
+                    -jnp.inf, mode="drop"
+                )
+            draft = pick(draft, index, logits, rows)
+            return draft, draft.tokens[rows.slots, index], self.post_projection(final, live)
+
+        start = draft, context.tokens[rows.slots, context.length[rows.slots] - 1], memory.carry[rows.slots]
+        return jax.lax.fori_loop(0, draft.tokens.shape[1], extend, start)[0], memory
+
+
+def _read_config(checkpoint: Checkpoint) -> AssistantConfig:
+    text = checkpoint.text_config
+    shared = {"num_kv_shared_layers": text.get("num_hidden_layers"), "hidden_size_per_layer_input": 0}
+    suppressed = checkpoint.generation_config.get("suppress_tokens") or ()
+    try:
+        return AssistantConfig.model_validate(
+            checkpoint.config | {"text_config": text | shared, "suppress_tokens": suppressed}
+        )
+    except ValidationError as error:
+        raise CheckpointError(f"Cannot run the config.json of {checkpoint.name}: {explain(error)}") from None
+
+
+def _check_fit(name: str, config: AssistantConfig, target: Target) -> None:
+    def facts(body: GemmaConfig, width: int) -> dict[str, Any]:
+        kinds = {kind: (body.of_layer(i), body.window(i)) for i, kind in enumerate(body.layer_types)}
+        heads = {
+            f"{kind} (KV heads, head size, window)": (x.kv_heads, x.head_size, window)
+            for kind, (x, window) in kinds.items()
+        }
+        return {"hidden_size": width, "vocab_size": body.vocab_size, **heads}
+
+    if not isinstance(target.config, GemmaConfig):
+        raise InputError(
+            f"{name} is an assistant for Gemma 4, which this target is not. Choose another drafter."
+        )
+    theirs = facts(target.config, target.config.hidden_size)
+    for key, ours in facts(config.text_config, config.backbone_hidden_size).items():
+        if ours != theirs.get(key):
+            raise InputError(
+                f"The assistant {name} is for a target with {key} {ours}, but this one has "
+                f"{theirs.get(key)}. Use the assistant of this very model."
+            )
+
+
+def _token_order(checkpoint: Checkpoint, config: AssistantConfig) -> np.ndarray:
+    ids = np.arange(config.text_config.vocab_size, dtype=np.int32)
+    order = (
+        checkpoint.tensors[_ORDER].read()
+        if _ORDER in checkpoint.tensors
+        else ids
+        if checkpoint.dummy
+        else ids[:0]
+    )
+    if len(ids) % config.num_centroids or not np.array_equal(np.sort(order), ids):
+        raise CheckpointError(
+            f"{_ORDER} of {checkpoint.name} should hold each id once, in {config.num_centroids} equal runs. "
+            "Download it again."
+        )
+    return order.astype(np.int32)
+
+
+def prepare(setup: Setup) -> Blueprint:
+    assert setup.config.model is not None
+    checkpoint, target, split = setup.open(setup.config.model), setup.target, setup.placement.split
+    config = _read_config(checkpoint)
+    _check_fit(checkpoint.name, config, target)
+    config.text_config.check_split(checkpoint.name, split.count)
+    if setup.config.draft_tensor_parallel_size not in (None, split.count):
+        raise InputError(
+            "An assistant reads the target's cache, so it is split like the target. "
+            "Remove draft_tensor_parallel_size."
+        )
+    precision = setup.precision(setup.files.dtype, checkpoint)
+    order = _token_order(checkpoint, config) if config.use_ordered_embeddings else None
+    max_len = setup.config.max_model_len or target.cache_spec.max_len
+    drafter = Assistant(setup.target_scope, config, target, order, max_len)
+
+    def load() -> Drafter:
+        tensors, spare = (
+            checkpoint.tensors_for(drafter),
+            r"masked_embedding\..*|lm_head\.weight|model\.embed_tokens\.weight",
+        )
+        return load_weights(drafter, checkpoint.name, tensors, setup.ops, precision, spare, setup.placement)
+
+    return Blueprint(drafter, load, precision, lambda depth: [drafter] * depth)

@@ -1,0 +1,121 @@
+"""Grouped-query attention."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from jaxtyping import Int
+
+from specjax.layers.basic import Linear, RMSNorm, Scope
+from specjax.layers.cache_spec import Group, Place
+from specjax.layers.config import DecoderConfig
+from specjax_kernels import CAUSAL, Mask, Norm
+
+
+class Pass(Protocol):
+    """What a forward pass's rows are, and what they attend to: a cache, or a training batch."""
+
+    positions: Int[Array, " T"]
+    live: Int[Array, ""]
+
+    def store(self, place: Place, k: Array, v: Array) -> None:
+        """Keep the rows as context, without attending."""
+
+    def attend(
+        self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL
+    ) -> Array: ...
+
+
+def pages_of(scope: Scope, config: DecoderConfig, window: int | None = None) -> Group:
+    return Group(config.kv_heads_on(scope.split.count), config.head_size, config.head_size, window)
+
+
+class Attention(nnx.Module):
+    """One device's heads.
+
+    `projections` says which of q, k and v it has, and which of them run as one matrix. With `gated`, each
+    head's query is followed by a gate on its output.
+    """
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: DecoderConfig,
+        place: Place,
+        mask: Mask = CAUSAL,
+        *,
+        qk_norm: bool,
+        gated: bool = False,
+        inputs: int | None = None,
+        projections: tuple[str, ...] = ("qkv",),
+    ) -> None:
+        dim, devices, bias = config.head_size, scope.split.count, config.attention_bias
+        self.ops, self.rope, self.place, self.mask, self.gated = scope.ops, config.rope, place, mask, gated
+        self.dim, self.scale, self.heads = dim, dim**-0.5, config.num_attention_heads // devices
+        self.kv_heads = config.kv_heads_on(devices) * ("k" in "".join(projections))
+
+        def projection(kinds: str) -> Linear:
+            counts = {kind: config.num_attention_heads if kind == "q" else config.kv_heads for kind in kinds}
+            widths = {f"{kind}_proj": n * dim * (1 + gated * (kind == "q")) for kind, n in counts.items()}
+            pieces = tuple(min(count, devices) for count in counts.values())
+            return Linear(scope, inputs or config.hidden_size, widths, bias, pieces=pieces)
+
+        self.projections = nnx.List(map(projection, projections))
+        self.o_proj = Linear(
+            scope, config.num_attention_heads * dim, {"o_proj": config.hidden_size}, bias, sums=True
+        )
+        self.q_norm = RMSNorm(scope / "q_norm", dim, config.rms_norm_eps) if qk_norm else None
+        self.k_norm = (
+            RMSNorm(scope / "k_norm", dim, config.rms_norm_eps) if qk_norm and self.kv_heads else None
+        )
+
+    def __call__(
+        self, x: Array, step: Pass, norm: Norm | None = None, residual: Array | None = None
+    ) -> Array:
+        fused = jnp.concatenate([part(x, step.live, norm=norm) for part in self.projections], axis=1)
+        fused, gate = self._part_gate(fused)
+        mixed = self.mix(fused, step).reshape(len(x), -1)
+        return self.o_proj(
+            mixed if gate is None else mixed * jax.nn.sigmoid(gate), step.live, residual=residual
+        )
+
+    def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
+        """Store keys and values alone."""
+        _, k, v = self.split(self._part_gate(self.projections[-1](x, step.live, norm=norm))[0], step)
+        step.store(self.place, k, v)
+
+    def mix(self, fused: Array, step: Any) -> Array:
+        q, k, v = self.split(fused, step)
+        return step.attend(self.place, q, k, v, self.scale, self.mask)
+
+    def split(self, fused: Array, step: Pass) -> tuple[Array, Array, Array]:
+        frequencies = self.rope.frequencies(self.dim)
+        norms = (self.q_norm.params, (self.k_norm or self.q_norm).params) if self.q_norm else None
+        q, k, v = self.ops.split_heads(
+            fused,
+            step.positions,
+            frequencies,
+            live=step.live,
+            kv_heads=self.kv_heads,
+            dim=self.dim,
+            norms=norms,
+        )
+        if self.rope.score_factor != 1:  # It applies to the part that rotates.
+            q = (q * np.where(np.arange(self.dim) < 2 * len(frequencies), self.rope.score_factor, 1)).astype(
+                q.dtype
+            )
+        return q, k, v
+
+    def _part_gate(self, fused: Array) -> tuple[Array, Array | None]:
+        if not self.gated:
+            return fused, None
+        both, rest = jnp.split(fused, [2 * self.heads * self.dim], axis=1)
+        q, gate = (
+            x.reshape(len(fused), -1) for x in jnp.unstack(both.reshape(len(fused), -1, 2, self.dim), axis=2)
+        )
+        return jnp.concatenate([q, rest], axis=1), gate

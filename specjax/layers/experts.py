@@ -1,0 +1,169 @@
+"""Mixtures of experts. Each device has a run of whole experts, and the devices add up what theirs gave."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jaxtyping import Float, Int
+from pydantic import AliasChoices, Field, PositiveInt
+
+from specjax.checkpoint import Cut
+from specjax.layers.basic import Linear, Scope
+from specjax.layers.config import DecoderConfig
+from specjax.layers.mlp import Gate, GatedMLP
+from specjax_kernels import Norm
+
+
+class ExpertsConfig(DecoderConfig):
+    """The families have their own names for the first two."""
+
+    num_experts: int = Field(
+        0, ge=0, validation_alias=AliasChoices("num_experts", "n_routed_experts", "num_local_experts")
+    )
+    num_experts_per_tok: PositiveInt = Field(
+        8, validation_alias=AliasChoices("num_experts_per_tok", "top_k_experts")
+    )
+    moe_intermediate_size: PositiveInt = 768
+    norm_topk_prob: bool = True
+    routed_scaling_factor: float = 1.0
+    n_group: PositiveInt = 1
+    topk_group: PositiveInt = 1
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return super().divided | ({"experts": self.num_experts} if self.num_experts else {})
+
+    def problems(self) -> dict[str, bool]:
+        reachable = self.num_experts // self.n_group * self.topk_group
+        return super().problems() | {
+            f"num_experts_per_tok exceeds the {reachable} experts that a token can reach": 0
+            < self.num_experts
+            and reachable < self.num_experts_per_tok,
+            "n_group must divide the experts, and be at least topk_group": self.num_experts % self.n_group > 0
+            or self.topk_group > self.n_group,
+        }
+
+
+class Sorting(NamedTuple):
+    """Rows in the order that `grouped_linear` wants, one for each choice of a group."""
+
+    rows: Int[Array, " T*k"]
+    counts: Int[Array, " groups"]
+    places: Int[Array, "T k"]  # Where each choice went.
+
+    @classmethod
+    def of(cls, choices: Int[Array, "T k"], groups: int) -> Sorting:
+        """A choice of `groups` is none."""
+        order = jnp.argsort(choices.ravel())
+        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
+        counts = jnp.zeros(groups, jnp.int32).at[choices.ravel()].add(1, mode="drop")
+        return cls(order // choices.shape[1], counts, places.reshape(choices.shape))
+
+
+def _add_up(terms: Array) -> Array:
+    """Along the second axis, in an order that does not depend on the batch."""
+    first, *rest = jnp.unstack(terms, axis=1)
+    return sum(rest, first)
+
+
+def _swiglu(both: Array) -> Array:
+    gate, up = jnp.split(both, 2, axis=1)
+    return jax.nn.silu(gate) * up
+
+
+def route_by_softmax(logits: Float[Array, "T E"], config: ExpertsConfig) -> tuple[Array, Array]:
+    """The chosen experts, and their weights."""
+    best, ids = jax.lax.top_k(logits, config.num_experts_per_tok)
+    weights = jnp.exp(best - best[:, :1])
+    total = _add_up(weights) if config.norm_topk_prob else jnp.exp(logits - best[:, :1]).sum(axis=1)
+    return ids, weights / total[:, None]
+
+
+def route_by_sigmoid(logits: Float[Array, "T E"], bias: Array, config: ExpertsConfig) -> tuple[Array, Array]:
+    """The bias only steers the choice, which is among the groups whose best two experts score highest."""
+    scores = jax.nn.sigmoid(logits)
+    merits = (scores + bias).reshape(len(scores), config.n_group, -1)
+    if config.topk_group < config.n_group:
+        _, groups = jax.lax.top_k(
+            jax.lax.top_k(merits, min(2, merits.shape[2]))[0].sum(axis=2), config.topk_group
+        )
+        merits = jnp.where(
+            (groups[..., None] == jnp.arange(config.n_group)).any(axis=1)[..., None], merits, -jnp.inf
+        )
+    _, ids = jax.lax.top_k(merits.reshape(scores.shape), config.num_experts_per_tok)
+    weights = jnp.take_along_axis(scores, ids, axis=1)
+    if config.norm_topk_prob:
+        weights /= _add_up(weights)[:, None] + 1e-20
+    return ids, weights * config.routed_scaling_factor
+
+
+class Experts(nnx.Module):
+    def __init__(self, scope: Scope, config: ExpertsConfig, gate: Gate | None = None) -> None:
+        count, width, hidden = config.num_experts, config.hidden_size, config.moe_intermediate_size
+        self.ops, self.split, self.gate, self.count = (
+            scope.ops,
+            scope.split,
+            gate or _swiglu,
+            count // scope.split.count,
+        )
+
+        def matrices(shape: tuple[int, int], *kinds: str) -> nnx.Param[Any]:
+            shapes = {f"{index}.{kind}_proj.weight": shape for index in range(count) for kind in kinds}
+            cut, usage = Cut(None, (scope.split.count,)), config.num_experts_per_tok / count
+            return scope.param("matrix", shapes, cut, groups=self.count, usage=usage)
+
+        self.gate_up_proj, self.down_proj = (
+            matrices((hidden, width), "gate", "up"),
+            matrices((width, hidden), "down"),
+        )
+
+    def __call__(self, x: Array, ids: Int[Array, "T k"], weights: Float[Array, "T k"], live: Array) -> Array:
+        """This device's term of the weighted sum."""
+        own = jnp.where(jnp.arange(len(x))[:, None] < live, self.split.local(ids, self.count), self.count)
+        rows, counts, places = Sorting.of(own, self.count)
+        hidden = self.gate(self.ops.grouped_linear(x[rows], self.gate_up_proj.get_value(), counts))
+        results = self.ops.grouped_linear(hidden, self.down_proj.get_value(), counts)[places]
+        return _add_up(jnp.where(own[..., None] < self.count, results, 0) * weights[..., None]).astype(
+            x.dtype
+        )
+
+
+class MixtureMLP(nnx.Module):
+    """Routed experts beside a `shared` one. `biased` is DeepSeek's router, and `shared_gate` Qwen3.5's."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        config: ExpertsConfig,
+        shared: GatedMLP | None = None,
+        *,
+        biased: bool = False,
+        shared_gate: bool = False,
+        gate: Gate | None = None,
+    ) -> None:
+        self.ops, self.split, self.config, self.shared = scope.ops, scope.split, config, shared
+        outputs = {"gate": config.num_experts} | ({"shared_expert_gate": 1} if shared_gate else {})
+        self.router = Linear(scope, config.hidden_size, outputs, role="sensitive")
+        self.bias = (
+            scope.param("vector", {"gate.e_score_correction_bias": (config.num_experts,)}) if biased else None
+        )
+        self.experts = Experts(scope / "experts", config, gate)
+
+    def __call__(self, x: Array, norm: Norm, live: Array) -> Array:
+        """`x + mlp(norm(x))`."""
+        normed, config = self.ops.rms_norm(x, norm, live=live), self.config
+        logits, opening = jnp.split(
+            self.router.share(normed, live, dtype=jnp.float32), [config.num_experts], axis=1
+        )
+        if self.bias is None:
+            total = self.experts(normed, *route_by_softmax(logits, config), live)
+        else:
+            total = self.experts(normed, *route_by_sigmoid(logits, self.bias.get_value(), config), live)
+        if self.shared:
+            shared = self.shared.share(normed, live)
+            total += (shared * jax.nn.sigmoid(opening)).astype(x.dtype) if opening.size else shared
+        return x + self.split.sum(total)

@@ -1,0 +1,38 @@
+"""The gated MLP."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from flax import nnx
+from jax import Array
+
+from specjax.layers.basic import Linear, Scope
+from specjax.layers.config import DecoderConfig
+from specjax_kernels import Norm
+
+Gate = Callable[[Array], Array]  # From a row of gates followed by as many values. None stands for SwiGLU.
+
+
+class GatedMLP(nnx.Module):
+    def __init__(
+        self, scope: Scope, config: DecoderConfig, hidden: int | None = None, gate: Gate | None = None
+    ) -> None:
+        width, hidden, bias = config.hidden_size, hidden or config.intermediate_size, config.mlp_bias
+        self.gate, pieces = gate, (scope.split.count,) * 2
+        self.gate_up_proj = Linear(
+            scope, width, {"gate_proj": hidden, "up_proj": hidden}, bias, pieces=pieces
+        )
+        self.down_proj = Linear(scope, hidden, {"down_proj": width}, bias, sums=True)
+
+    def __call__(self, x: Array, norm: Norm, live: Array) -> Array:
+        """`x + mlp(norm(x))`."""
+        return self.down_proj(self._hidden(x, live, norm), live, gated=self.gate is None, residual=x)
+
+    def share(self, x: Array, live: Array, norm: Norm | None = None) -> Array:
+        """This device's term of `mlp(norm(x))`, for a caller that adds it to others before the exchange."""
+        return self.down_proj.share(self._hidden(x, live, norm), live, gated=self.gate is None)
+
+    def _hidden(self, x: Array, live: Array, norm: Norm | None) -> Array:
+        both = self.gate_up_proj(x, live, norm=norm)
+        return self.gate(both) if self.gate else both

@@ -1,0 +1,88 @@
+"""MiniMax's block-sparse attention: an indexer picks the blocks that each token's KV heads read."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from pydantic import NonNegativeInt, PositiveInt
+
+from specjax.layers.attention import Attention, pages_of
+from specjax.layers.basic import Linear, RMSNorm, Scope
+from specjax.layers.cache import CachePass
+from specjax.layers.cache_spec import CacheClaims, Group
+from specjax.layers.config import DecoderConfig
+from specjax_kernels import PAGE_SIZE, KVPages, Mask, Sequences
+
+
+class SparseConfig(DecoderConfig):
+    index_n_heads: PositiveInt = 4
+    index_head_dim: PositiveInt = 128
+    index_block_size: PositiveInt = 128
+    index_topk_blocks: PositiveInt = 16
+    index_local_blocks: NonNegativeInt = 1
+
+    def problems(self) -> dict[str, bool]:
+        rotated = 2 * len(self.rope.frequencies(self.head_size))
+        return super().problems() | {
+            "index_n_heads other than the KV heads are not implemented": self.index_n_heads != self.kv_heads,
+            f"index_block_size must be a multiple of {PAGE_SIZE}": self.index_block_size % PAGE_SIZE > 0,
+            f"index_head_dim must be even and at least {rotated}": self.index_head_dim % 2 > 0
+            or self.index_head_dim < rotated,
+        }
+
+
+class SparseAttention(Attention):
+    """An index key lies in a latent cache of its own, half as the key and half as the value."""
+
+    def __init__(self, scope: Scope, config: SparseConfig, claims: CacheClaims) -> None:
+        super().__init__(scope, config, claims.claim(pages_of(scope, config)), qk_norm=True)
+        dim, pieces = config.index_head_dim, (min(config.kv_heads, scope.split.count), 1)
+        self.config, self.index_place = config, claims.claim(Group(1, dim // 2, dim // 2))
+        widths = {"index_q_proj": config.kv_heads * dim, "index_k_proj": dim}
+        self.projections.append(Linear(scope, config.hidden_size, widths, pieces=pieces, role="sensitive"))
+        self.index_q_norm = RMSNorm(scope / "index_q_norm", dim, config.rms_norm_eps)
+        self.index_k_norm = RMSNorm(scope / "index_k_norm", dim, config.rms_norm_eps)
+
+    def mix(self, fused: Array, step: CachePass) -> Array:
+        """Each KV head of each token becomes a sequence, with the chosen blocks as its pages.
+
+        Keys are rotated already, so it does not matter that those lie closer together than in the text.
+        """
+        fused, index = jnp.split(fused, [(self.heads + 2 * self.kv_heads) * self.dim], axis=1)
+        q, k, v = self.split(fused, step)
+        step.store(self.place, k, v)
+        blocks, lengths = self._choose(index, step)
+        cache, layer, sequences = step.view(self.place)
+
+        per_block, count = self.config.index_block_size // PAGE_SIZE, lengths.size
+        columns = (blocks[..., None] * per_block + jnp.arange(per_block)).reshape(*lengths.shape, -1)
+        pages = sequences.table[step.rows.slots[:, None, None], columns]
+        table = (pages * self.kv_heads + jnp.arange(self.kv_heads)[:, None]).reshape(count, -1)
+        counts = step.rows.mask.repeat(self.kv_heads).astype(jnp.int32)
+        each = Sequences(
+            table, jnp.minimum(jnp.arange(count), step.live * self.kv_heads), counts, lengths.ravel()
+        )
+        by_head = KVPages(*(array.reshape(len(array), -1, 1, *array.shape[3:]) for array in cache))
+        rows = q.reshape(count, -1, self.dim)
+        return self.ops.paged_attention(rows, by_head, layer, each, scale=self.scale, mask=Mask(lone=True))
+
+    def _choose(self, index: Array, step: CachePass) -> tuple[Array, Array]:
+        """The blocks in their order, and how many positions of them are seen."""
+        config, dim, size = self.config, self.config.index_head_dim, self.config.index_block_size
+        q, k, _ = self.ops.split_heads(
+            jnp.concatenate([index, index[:, -dim:]], axis=1),  # The op wants a value too.
+            step.positions,
+            self.rope.frequencies(self.dim),
+            live=step.live,
+            kv_heads=1,
+            dim=dim,
+            norms=(self.index_q_norm.params, self.index_k_norm.params),
+        )
+        step.store(self.index_place, *jnp.split(k, 2, axis=2))
+        scores = self.ops.block_scores(q, *step.view(self.index_place), block=size)
+        seen = step.positions[:, None, None] + 1
+        back = (seen - 1) // size - jnp.arange(scores.shape[2])
+        scores = jnp.where(back < 0, -jnp.inf, jnp.where(back < config.index_local_blocks, jnp.inf, scores))
+        blocks = jnp.sort(jax.lax.top_k(scores, min(config.index_topk_blocks, scores.shape[2]))[1], axis=2)
+        return blocks, (seen - blocks * size).clip(0, size).sum(axis=2)

@@ -1,0 +1,56 @@
+"""DeepSeek-V3 and Kimi-K2.5: latent attention, and experts that a biased sigmoid chooses."""
+
+from __future__ import annotations
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from specjax.layers.basic import Scope
+from specjax.layers.cache_spec import CacheClaims
+from specjax.layers.config import DecoderConfig
+from specjax.layers.decoder import DecoderLayer
+from specjax.layers.experts import ExpertsConfig, MixtureMLP
+from specjax.layers.latent import LatentAttention, LatentConfig
+from specjax.layers.mlp import GatedMLP
+from specjax.models.base import Target
+
+
+class DeepseekConfig(LatentConfig, ExpertsConfig):
+    implemented = DecoderConfig.implemented | {
+        "scoring_func": ["sigmoid"],
+        "topk_method": ["noaux_tc"],
+        "moe_layer_freq": [1],
+        "index_topk": [None],  # V3.2's sparse attention.
+    }
+
+    moe_intermediate_size: PositiveInt = 2048
+    routed_scaling_factor: float = 2.5
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    n_shared_experts: NonNegativeInt = 1
+    first_k_dense_replace: NonNegativeInt = 3
+    num_nextn_predict_layers: NonNegativeInt | None = None
+
+    @property
+    def divided(self) -> dict[str, int]:
+        return super().divided | {
+            "rows in its shared experts": self.n_shared_experts * self.moe_intermediate_size
+        }
+
+
+class Deepseek(Target):
+    config_class = DeepseekConfig
+
+    def layer(self, scope: Scope, claims: CacheClaims, index: int) -> DecoderLayer:
+        config = self.config
+        attention = LatentAttention(scope / "self_attn", config, claims)
+        if index < config.first_k_dense_replace or not config.num_experts:
+            return DecoderLayer(scope, config, attention, GatedMLP(scope / "mlp", config))
+        width = config.n_shared_experts * config.moe_intermediate_size
+        shared = GatedMLP(scope / "mlp" / "shared_experts", config, width) if width else None
+        return DecoderLayer(scope, config, attention, MixtureMLP(scope / "mlp", config, shared, biased=True))
+
+    @property
+    def spare_tensors(self) -> str:
+        first, count = self.config.num_hidden_layers, self.config.num_nextn_predict_layers or 1
+        further = "|".join(map(str, range(first, first + count)))
+        return rf"{super().spare_tensors}|model\.layers\.({further})\..*"

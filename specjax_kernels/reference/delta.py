@@ -1,0 +1,87 @@
+"""Gated DeltaNet: a short convolution, then a matrix for each head that every position decays and corrects.
+
+A matrix cannot be rolled back, so it takes in only positions that are certain. The inputs of those after
+them wait in a short history. The next pass runs the accepted ones again, which costs no further read or write
+of the matrix.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Int
+
+EPS = 1e-6  # Under the length of a query or key.
+
+
+class DeltaParams(NamedTuple):
+    taps: Float[Array, "taps channels"]  # The convolution's, oldest first.
+    rates: Float[Array, " heads"]  # Negative: the log of the decay for a step of 1.
+    biases: Float[Array, " heads"]  # Of the step.
+
+
+class DeltaState(NamedTuple):
+    """Neither needs clearing for a new sequence. There may be more rows than sequences."""
+
+    matrices: Float[Array, "layers rows heads dim value_dim"]
+    history: Float[
+        Array, "layers rows ring width"
+    ]  # Position p's inputs are at p % ring. The caller writes it.
+
+
+class Steps(NamedTuple):
+    """As `Sequences`. A sequence without rows is left alone."""
+
+    starts: Int[Array, " S"]
+    counts: Int[Array, " S"]
+    lengths: Int[Array, " S"]
+    settled: Int[Array, " S"]  # The positions that the matrices hold.
+    settles: Int[Array, " S"]  # Those that they are to hold afterwards.
+
+
+def unit(x: Array) -> Array:
+    return x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + EPS)
+
+
+def delta_net(
+    x: Float[Array, "T width"], params: DeltaParams, state: DeltaState, layer: Int[Array, ""], steps: Steps
+) -> tuple[Float[Array, "T heads value_dim"], DeltaState]:
+    """A row of `x` is the channels (queries, keys, values), the heads' write strengths, and their steps."""
+    slots, (taps, channels), ring = len(steps.counts), params.taps.shape, state.history.shape[2]
+    heads, dim, value_dim = state.matrices.shape[2:]
+    first_new, keys = steps.lengths - steps.counts, (channels - heads * value_dim) // 2
+
+    def inputs(position: Array) -> Array:
+        old = jnp.where(position[:, None] >= 0, state.history[layer, jnp.arange(slots), position % ring], 0)
+        new = x[steps.starts + position - first_new]
+        return jnp.where((position >= first_new)[:, None], new, old).astype(jnp.float32)
+
+    def visit(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        (matrix, kept, out), position = carry, steps.settled + index
+        mixed = sum(inputs(position + 1 - taps + tap)[:, :channels] * params.taps[tap] for tap in range(taps))
+        q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], axis=1)
+        q, k = (
+            unit(y.reshape(slots, -1, dim)).repeat(heads * dim // keys, axis=1)[..., None] for y in (q, k)
+        )
+        strength, step = jnp.split(inputs(position)[:, channels:], 2, axis=1)
+        matrix *= jnp.exp(params.rates * jax.nn.softplus(step + params.biases))[..., None, None]
+        error = v.reshape(slots, heads, value_dim) - (k * matrix).sum(axis=2)
+        matrix += k * (jax.nn.sigmoid(strength)[..., None] * error)[:, :, None]
+        is_new = (position >= first_new) & (position < steps.lengths)
+        row = jnp.where(is_new, steps.starts + position - first_new, len(x))
+        out = out.at[row].set((q * matrix).sum(axis=2) * dim**-0.5, mode="drop")
+        settles = (steps.counts > 0) & (position + 1 == steps.settles)
+        return matrix, jnp.where(settles[:, None, None, None], matrix, kept), out
+
+    stored = state.matrices[layer, :slots]
+    start = (
+        jnp.where(steps.settled[:, None, None, None] > 0, stored, 0),
+        stored,
+        jnp.zeros((len(x), heads, value_dim)),
+    )
+    longest = jnp.where(steps.counts > 0, steps.lengths - steps.settled, 0).max()
+    _, kept, out = jax.lax.fori_loop(0, longest, visit, start)
+    return out.astype(x.dtype), state._replace(matrices=state.matrices.at[layer, :slots].set(kept))
