@@ -34,6 +34,7 @@ def triton_calls(operation):
 
 @dataclass
 class CodeObject:
+    name: str
     assembly: str
     lds_bytes: int
 
@@ -61,13 +62,15 @@ def compile_kernels(lowered, card, folder):
             str(source), target=GPUTarget("hip", card.arch, card.wavefront), options=options
         )
         assert built.asm["hsaco"].startswith(b"\x7fELF")
-        objects.append(CodeObject(built.asm["amdgcn"], built.metadata.shared))
+        objects.append(CodeObject(built.name, built.asm["amdgcn"], built.metadata.shared))
     return objects
 
 
 def assert_kernels_fit(lowered, card, folder):
     """Returns how many there are."""
     objects = compile_kernels(lowered, card, folder)
-    assert [(code.uses_matrix_units, code.spills) for code in objects] == [(True, 0)] * len(objects)
+    for code in objects:
+        assert code.uses_matrix_units, code.name
+        assert code.spills == 0, f"{code.name} spills {code.spills} registers"
     assert max(code.lds_bytes for code in objects) <= card.lds
     return len(objects)

@@ -13,9 +13,13 @@ import torch
 import specjax
 from specjax import drafters
 from specjax.cli import main
+from specjax.engine import programs
 
-# Tiny models spend their time in LLVM, and in threads that wait for each other.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+# Tiny models spend their time in LLVM, and in threads that wait for each other. XLA_FLAGS=" " turns this off.
+QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ < (0, 11):
+    QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+os.environ.setdefault("XLA_FLAGS", QUICK)
 torch.set_num_threads(1)
 
 
@@ -76,6 +80,12 @@ def llms(target, near, tmp_path_factory):
         return llm
 
     return get
+
+
+@pytest.fixture
+def one_bucket(monkeypatch):
+    """Engines that are built now compile their widest calls alone."""
+    monkeypatch.setattr(programs, "_buckets", lambda first, last, growth: [last])
 
 
 @pytest.fixture

@@ -28,7 +28,7 @@ _MROPE = {"partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1], "mrope_inte
 _QWEN35 = {
     "head_dim": 32,
     "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "linear_num_key_heads": 4,
     "linear_num_value_heads": 8,
     "linear_key_head_dim": 32,
@@ -62,9 +62,17 @@ _KIMI = LATENT | {
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
 }
 FAMILIES = {  # The text model's type, its wrapper's, and its settings.
-    "qwen3-moe": ("qwen3_moe", None, _EXPERTS | {"head_dim": 32, "mlp_only_layers": [0], "rope_parameters": _ROPE}),
+    "qwen3-moe": (
+        "qwen3_moe",
+        None,
+        _EXPERTS | {"head_dim": 32, "mlp_only_layers": [0], "rope_parameters": _ROPE},
+    ),
     "qwen3.5": ("qwen3_5_text", "qwen3_5", _QWEN35 | {"rope_parameters": _YARN | _MROPE}),
-    "qwen3.5-moe": ("qwen3_5_moe_text", "qwen3_5_moe", _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 40}),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        "qwen3_5_moe",
+        _QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 40},
+    ),
     "gemma4-moe": (
         "gemma4_text",
         "gemma4",
@@ -85,7 +93,13 @@ FAMILIES = {  # The text model's type, its wrapper's, and its settings.
         "deepseek_v3",
         None,
         _KIMI
-        | {"q_lora_rank": None, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "n_shared_experts": 2}
+        | {
+            "q_lora_rank": None,
+            "n_group": 4,
+            "topk_group": 2,
+            "num_experts_per_tok": 3,
+            "n_shared_experts": 2,
+        }
         | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
     ),
     "minimax": (
@@ -111,7 +125,11 @@ def randomise(module, seed=0):
         elif tensor.ndim == 1:
             values = tensor.numpy() + 0.2 * rng.normal(size=tensor.shape)
         else:  # A tied model with a large embedding would repeat one token for ever.
-            spread = 0.04 if re.search("embed_tokens|lm_head", name) and module.config.tie_word_embeddings else None
+            spread = (
+                0.04
+                if re.search("embed_tokens|lm_head", name) and module.config.tie_word_embeddings
+                else None
+            )
             values = rng.normal(size=tensor.shape) * (spread or tensor.shape[-1] ** -0.5)
         tensor.copy_(torch.tensor(values))
     return module.requires_grad_(False).eval()
@@ -126,7 +144,9 @@ def build(name, **changes):
 def save(folder, config, tensors):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    safetensors.torch.save_file({name: x.contiguous().clone() for name, x in tensors.items()}, folder / "model.safetensors")
+    safetensors.torch.save_file(
+        {name: x.contiguous().clone() for name, x in tensors.items()}, folder / "model.safetensors"
+    )
     return folder
 
 
@@ -138,10 +158,18 @@ def _released_config(name):
         text |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
         text["rope_scaling"] = rope | {"type": "yarn"} if rope.pop("rope_type") == "yarn" else None
     if name == "minimax":
-        keys = {"num_index_heads": "n_heads", "index_dim": "head_dim", "block_size": "block_size", "topk_blocks": "topk_blocks"}
+        keys = {
+            "num_index_heads": "n_heads",
+            "index_dim": "head_dim",
+            "block_size": "block_size",
+            "topk_blocks": "topk_blocks",
+        }
         sparse = {f"sparse_{old}": text.pop(f"index_{new}") for old, new in keys.items()}
         del text["layer_types"], text["mlp_layer_types"]
-        text |= {"sparse_attention_config": sparse | {"sparse_attention_freq": [0, 1]}, "moe_layer_freq": [0, 1]}
+        text |= {
+            "sparse_attention_config": sparse | {"sparse_attention_freq": [0, 1]},
+            "moe_layer_freq": [0, 1],
+        }
         text |= {"hidden_act": "swigluoai"}
     return {"model_type": wrapper, "text_config": text} if wrapper else text
 
@@ -153,7 +181,10 @@ def one_by_one(tensors, names=("gate_proj", "up_proj", "down_proj")):
         if match := re.fullmatch(r"(.*\.experts)\.(gate_up|down)_proj", key):
             kinds = names[:2] if match[2] == "gate_up" else names[2:]
             for expert, matrix in enumerate(tensor):
-                result |= {f"{match[1]}.{expert}.{kind}.weight": x for kind, x in zip(kinds, matrix.chunk(len(kinds)), strict=True)}
+                result |= {
+                    f"{match[1]}.{expert}.{kind}.weight": x
+                    for kind, x in zip(kinds, matrix.chunk(len(kinds)), strict=True)
+                }
         else:
             result[key] = tensor
     return result
@@ -165,16 +196,25 @@ def save_release(name, model, folder, extra=None):
         del tensors["lm_head.weight"]
     if name == "minimax":
         tensors = {
-            key.replace("indexer.", "index_").replace("1.mlp.", "1.block_sparse_moe.").replace("gate.e_score", "e_score"): x
+            key.replace("indexer.", "index_")
+            .replace("1.mlp.", "1.block_sparse_moe.")
+            .replace("gate.e_score", "e_score"): x
             for key, x in one_by_one(tensors, ("w1", "w3", "w2")).items()
         }
         for key in [key for key in tensors if "gate_up" in key]:
-            tensors[key.replace("gate_up", "gate")], tensors[key.replace("gate_up", "up")] = tensors.pop(key).chunk(2)
+            tensors[key.replace("gate_up", "gate")], tensors[key.replace("gate_up", "up")] = tensors.pop(
+                key
+            ).chunk(2)
     if name in ("qwen3-moe", "kimi", "deepseek"):
         tensors = one_by_one(tensors)
     if name in ("kimi", "minimax"):
-        tensors = {f"language_model.{key}": x for key, x in tensors.items()} | {"vision_tower.bias": torch.ones(2)}
+        tensors = {f"language_model.{key}": x for key, x in tensors.items()} | {
+            "vision_tower.bias": torch.ones(2)
+        }
     elif "text_config" in config:
-        tensors = {key.replace("model.", "model.language_model.", 1) if key.startswith("model.") else key: x for key, x in tensors.items()}
+        tensors = {
+            key.replace("model.", "model.language_model.", 1) if key.startswith("model.") else key: x
+            for key, x in tensors.items()
+        }
         tensors["model.visual.bias" if "qwen" in name else "model.audio_tower.bias"] = torch.ones(2)
     return save(folder, config, tensors | (extra or {}))

@@ -37,16 +37,26 @@ def test_one_generate_compiles_only_what_it_uses(target, near, compilations):
     assert len(compilations) <= 6
 
 
-@pytest.mark.parametrize("kernels", ["auto", "reference"])
 @pytest.mark.parametrize(
-    ("drafter", "dtype"),
-    [("near", "bfloat16"), ("near", "float32"), ("eagle3", "bfloat16"), ("dspark", "bfloat16")],
+    ("kernels", "drafter", "dtype"),
+    tiny.crossed(
+        ["auto", "reference"],
+        ["near", "eagle3", "dspark"],
+        ["bfloat16", "float32"],
+        quick=[
+            ("auto", "near", "float32"),
+            ("auto", "dspark", "bfloat16"),
+            ("reference", "eagle3", "bfloat16"),
+        ],
+    ),
 )
 def test_the_cache_is_never_copied(llms, kernels, drafter, dtype):
     engine = llms(drafter, kernels=kernels, dtype=dtype, num_gpu_blocks_override=4000)._engine
     runner, programs = engine.runner, engine.runner.programs
-    one_layer = runner.state.cache.pages.keys[0].nbytes
-    row = jax.tree.map(lambda rows: rows[0], (runner.state.requests, [c.table for c in runner.state.caches]))
+    one_layer = runner.state.cache.pages[0].keys[0].nbytes
+    row = jax.tree.map(
+        lambda rows: rows[0], (runner.state.requests, [c.tables[0] for c in runner.state.caches])
+    )
     for lowered in [
         *(
             programs.build("verify", width).lower(*programs.imagined_arguments("verify"))

@@ -12,6 +12,7 @@ from scipy import stats
 import specjax
 from specjax.decoding import acceptance
 
+pytestmark = pytest.mark.usefixtures("one_bucket")
 VOCAB, LENGTH, SAMPLES, TEMPERATURE = 4, 5, 6000, 1.6
 PROMPT = [3, 1, 0, 2, 3, 1]
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 2, "model": None}
@@ -91,8 +92,8 @@ def lenient_coin(keys, counter, uniform=acceptance.uniform):
     [
         ("coupled", "match", trust_the_first_draft),
         ("standard", "residual", lambda p, q: p),
-        ("block", "residual", lambda p, q: p),
-        ("standard", "uniform", lenient_coin),
+        pytest.param("block", "residual", lambda p, q: p, marks=pytest.mark.slow),
+        pytest.param("standard", "uniform", lenient_coin, marks=pytest.mark.slow),
         ("block", "uniform", lenient_coin),
     ],
 )

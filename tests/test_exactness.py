@@ -3,73 +3,24 @@
 import pytest
 import scripted
 import tiny
+from exactness import ON_CPU_KERNELS, PROMPTS, check_every_way, essence, one_by_one, together
 
 from specjax import SamplingParams
-from specjax_kernels import select_backend
 
-pytestmark = pytest.mark.skipif(
-    not select_backend().skips_padding, reason="bit-exact only on the CPU kernels"
-)
-
-SETTINGS = [
-    {"temperature": 0},
-    {"temperature": 1.0},
-    {"temperature": 0.7, "top_p": 0.9, "top_k": 30, "prompt_logprobs": 1},
-    {"temperature": 1.3, "min_p": 0.05, "repetition_penalty": 1.3, "logit_bias": {7: 3.0}},
-    {"temperature": 0, "frequency_penalty": -0.4, "presence_penalty": 0.8},
-    {"temperature": 0.5, "min_tokens": 20, "stop_token_ids": range(100, 140)},
-]
-PARAMS = [
-    SamplingParams(**s, seed=i, max_tokens=45, ignore_eos=True, logprobs=2) for i, s in enumerate(SETTINGS)
-]
-PROMPTS = [tiny.random_tokens(length) for length in (33, 1, 47, 16, 70, 21)]
+pytestmark = ON_CPU_KERNELS
 FORMATS = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantization": "int8"}]
 
 
-def essence(results):
-    """Everything but the statistics. The logprobs must have the same bits too."""
-    return [
-        (
-            result.prompt_logprobs,
-            done.token_ids,
-            done.text,
-            done.logprobs,
-            done.finish_reason,
-            done.stop_reason,
-        )
-        for result in results
-        for done in result.outputs
-    ]
+DRAFTERS = ["near", "ngram", "scripted", "eagle3", "dflash", "dspark"]
+QUICK = [
+    *((name, 3, FORMATS[0]) for name in DRAFTERS),
+    *((name, depth, FORMATS[1]) for name, depth in zip(DRAFTERS, (7, 1, 7, 1, 7, 7), strict=True)),
+]
 
 
-def one_by_one(llm):
-    return [llm.generate(tiny.ids(prompt), params)[0] for prompt, params in zip(PROMPTS, PARAMS, strict=True)]
-
-
-def together(llm):
-    return llm.generate([tiny.ids(prompt) for prompt in PROMPTS], PARAMS)
-
-
-def check_every_way(llm, expected):
-    """The engine's cache holds one long request, so a batch has to preempt."""
-    assert essence(one_by_one(llm)) == expected
-    for prompt, params, plain in zip(PROMPTS, PARAMS, expected, strict=True):
-        llm.generate(tiny.ids(prompt), params)
-        [warm] = llm.generate(tiny.ids(prompt), params)
-        assert essence([warm]) == [plain]
-        assert warm.num_cached_tokens == (0 if params.prompt_logprobs else (len(prompt) - 1) // 16 * 16)
-    llm.reset_prefix_cache()
-    before = llm._engine.scheduler.num_preemptions
-    results = together(llm)
-    assert essence(results) == expected
-    assert llm._engine.scheduler.num_preemptions > before
-    tiny.assert_all_returned(llm)
-    return [result.outputs[0].stats for result in results]
-
-
-@pytest.mark.parametrize("format", FORMATS, ids=["float32", "int8"])
-@pytest.mark.parametrize("depth", [1, 3, 7])
-@pytest.mark.parametrize("drafter", ["near", "ngram", "scripted", "eagle3", "dflash", "dspark"])
+@pytest.mark.parametrize(
+    ("drafter", "depth", "format"), tiny.crossed(DRAFTERS, [1, 3, 7], FORMATS, quick=QUICK), ids=str
+)
 def test_any_drafter_gives_the_plain_text(llms, drafter, depth, format):
     plain = one_by_one(llms(**format))
     llm = llms(drafter, depth, num_gpu_blocks_override=9, **format)

@@ -20,14 +20,22 @@ from specjax.layers.ragged import Ragged
 
 TEXT, WIDTH, DEPTH = tiny.random_tokens(75), 24, 3
 # Certain rows, right drafts, wrong drafts. The text outgrows the windows and the sparse budget.
-PASSES = [(23, 0, 0), (1, 0, 0), (24, 0, 0), *[(1, right, DEPTH - right) for right in (3, 0, 2, 1, 3)], *[(1, 0, 0)] * 4]
+PASSES = [
+    (23, 0, 0),
+    (1, 0, 0),
+    (24, 0, 0),
+    *[(1, right, DEPTH - right) for right in (3, 0, 2, 1, 3)],
+    *[(1, 0, 0)] * 4,
+]
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def one_pass(ops, target, cache, tokens, certain, right, wrong):
     step = CachePass(ops, cache, Ragged.pack((certain + right + wrong)[None], WIDTH), cache.length + certain)
     hidden = target(tokens, step, (0, 1))
-    return step.commit(certain + right), jnp.concatenate([target.logits(hidden.final, step.live), *hidden.taps], axis=1)
+    return step.commit(certain + right), jnp.concatenate(
+        [target.logits(hidden.final, step.live), *hidden.taps], axis=1
+    )
 
 
 def run(folder, **settings):
@@ -37,7 +45,13 @@ def run(folder, **settings):
     cache = jax.jit(lambda: Cache.for_one(ops, target.cache_spec, len(TEXT), DEPTH))()
     for certain, right, wrong in PASSES:
         tokens = TEXT[len(rows) : len(rows) + certain + right]
-        cache, out = one_pass(ops, target, cache, np.array(tokens + [7] * (WIDTH - len(tokens))), *np.int32([certain, right, wrong]))
+        cache, out = one_pass(
+            ops,
+            target,
+            cache,
+            np.array(tokens + [7] * (WIDTH - len(tokens))),
+            *np.int32([certain, right, wrong]),
+        )
         rows += list(np.asarray(out)[: len(tokens)])
     return np.stack(rows)
 

@@ -38,7 +38,7 @@ def test_the_text_is_the_oracles(target, oracle, monkeypatch, settings, near_tie
     llm = specjax.LLM(
         target, speculative_config={"model": target}, max_num_seqs=1, max_num_batched_tokens=5, **settings
     )
-    assert {cache.pages.keys.dtype.itemsize for cache in llm._engine.runner.state.caches} == {
+    assert {cache.pages[0].keys.dtype.itemsize for cache in llm._engine.runner.state.caches} == {
         1 if "kv_cache_dtype" in settings else 4
     }
     for prompt in (tiny.random_tokens(length) for length in (21, 4)):
@@ -90,9 +90,7 @@ def test_the_cache_takes_what_the_compiled_round_leaves(target, monkeypatch, tmp
     )._parts
     weights = sum(array.nbytes for array in jax.tree.leaves(parts.models))
     [working] = measured
-    assert (
-        0.93 < (weights + working + parts.layout.num_pages * parts.layout.page_bytes) / (0.9 * memory) < 0.99
-    )
+    assert 0.93 < (weights + working + parts.layout.pool_bytes) / (0.9 * memory) < 0.99
 
 
 def test_a_share_of_the_card_is_a_share_of_all_its_memory(monkeypatch):

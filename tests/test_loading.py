@@ -100,7 +100,7 @@ def test_tensors_that_do_not_match_the_config(folder, changes, message):
     ("changes", "message"),
     [
         ({"architectures": ["GPT2LMHeadModel"], "model_type": "gpt2"}, "GPT2LMHeadModel"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForCausalLM, Qwen3ForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "types: llama, qwen3"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu' is not implemented"),
         ({"use_sliding_window": True}, "use_sliding_window=True is not implemented"),
         ({"rope_scaling": {"type": "longrope"}}, "'longrope' is not valid"),

@@ -87,12 +87,12 @@ def test_taps_that_are_off_by_one_do_not_match(deep, case, shift, tmp_path):
     ("case", "kernels"),
     [
         *[(case, "auto") for case in ONE_OF_EACH],
-        ("speculators-eagle3-fc-norm-two-layers", "reference"),
+        pytest.param("speculators-eagle3-fc-norm-two-layers", "reference", marks=pytest.mark.slow),
         ("speculators-eagle3-window", "auto"),
-        ("zlab-default-taps-window", "reference"),
+        pytest.param("zlab-default-taps-window", "reference", marks=pytest.mark.slow),
     ],
 )
-def test_drafts_after_any_history_equal_drafts_from_scratch(deep, case, kernels, tmp_path, monkeypatch):
+def test_drafts_after_any_history_equal_drafts_from_scratch(deep, case, kernels, tmp_path, one_bucket):
     """Through rejections, chunked prefill, prefix hits, preemption, short drafts and rounds without any."""
     config = {
         "model": published.save(case, tmp_path),

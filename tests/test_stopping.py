@@ -109,8 +109,14 @@ def test_the_end_of_text_stops_unless_ignored(llms):
     assert run(ignore_eos=True) == (9, tiny.EOS, "length", None)
 
 
-@pytest.mark.parametrize("drafter", ["self", "near", "ngram", "eagle3", "dflash", "dspark"])
-@pytest.mark.parametrize("max_len", [48, 41])
+@pytest.mark.parametrize(
+    ("drafter", "max_len"),
+    tiny.crossed(
+        ["self", "near", "ngram", "eagle3", "dflash", "dspark"],
+        [48, 41],
+        quick=[("self", 48), ("near", 41), ("ngram", 48), ("eagle3", 41), ("dflash", 48), ("dspark", 41)],
+    ),
+)
 def test_prompts_near_the_context_limit(llms, drafter, max_len):
     plain, llm = llms(), llms(drafter, 7, max_model_len=max_len, num_gpu_blocks_override=3)
     for room in range(1, 11):

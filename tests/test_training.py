@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pytest
 import safetensors.numpy
+import test_mtp
 import tiny
 import torch
 import yaml
@@ -39,7 +40,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arguments(target, home):
-    def build(name, method="eagle3", **changes):
+    def build(name, method="eagle3", model=target, **changes):
         flags = {"method": method, "prompts": home / "prompts.txt", "out": home / name, "work": home / "work"}
         flags |= {"answers": 130, "max-tokens": 24, "temperature": 0.3, "taps": "0,1,2", "max-model-len": 80}
         flags |= {
@@ -52,9 +53,9 @@ def arguments(target, home):
         flags |= {key.replace("_", "-"): value for key, value in changes.items()}
         return [
             "train",
-            str(target),
+            str(model),
             "--json",
-            *(f"--{k}" if v is True else f"--{k}={v}" for k, v in flags.items()),
+            *(f"--{k}" if v is True else f"--{k}={v}" for k, v in flags.items() if v is not None),
         ]
 
     return build
@@ -119,6 +120,33 @@ def test_a_drafter_learns_and_the_engine_accepts_what_training_reported(
     assert header["base_model"] == str(target)
 
 
+def test_an_mtp_layer_learns_and_brings_its_target(target, arguments, capsys, tmp_path):
+    result = train(capsys, arguments("mtp", "mtp", taps=None, out=tmp_path / "mtp", work=tmp_path / "work"))
+    stats = decode_held_out(target, tmp_path / "mtp", tmp_path)
+    assert 1.3 < stats.mean_accepted_length == pytest.approx(result["mean_accepted_length"], abs=0.12)
+    assert {name.split(".")[0] for name in weights(tmp_path / "mtp")} == {"mtp"}
+    assert specjax.LLM(tmp_path / "mtp")._parts.files.name == str(target)
+    assert "Remove taps" in run(capsys, arguments("tapped", "mtp"))[2]
+
+
+@pytest.mark.parametrize("name", tiny.crossed(["qwen3.5-moe", "deepseek"], quick=[("qwen3.5-moe",)]))
+def test_fine_tuning_starts_from_the_targets_own_layer(name, arguments, capsys, tmp_path):
+    folder = tiny.save_tokenizer(test_mtp.with_mtp(name, tmp_path / "target")[0])
+    options = {
+        "taps": None,
+        "out": tmp_path / "mtp",
+        "work": tmp_path / "work",
+        "answers": 8,
+        "max_num_seqs": 4,
+    }
+    result = train(capsys, arguments("", "mtp", folder, steps=2, optimizer="adamw", **options))
+    before, after = weights(folder), weights(tmp_path / "mtp")
+    changes = [np.abs(x.astype(float) - before[key]).max() for key, x in after.items()]
+    assert 0 < min(changes) and max(changes) < 0.02 and result["loss"] > 0
+    released, tuned = test_mtp.ours(folder, method="mtp"), test_mtp.ours(folder, model=tmp_path / "mtp")
+    assert np.median(np.abs(released - tuned)) < 0.02
+
+
 def test_a_slim_drafter_converts_to_the_whole_one(target, home, arguments, capsys):
     train(capsys, arguments("eagle3", draft_vocab_size=200, slim=True))
     assert not {"embed_tokens.weight", "lm_head.weight"} & set(weights(home / "eagle3"))
@@ -176,20 +204,21 @@ def test_the_answers_hold_the_targets_states_and_probabilities(home, arguments, 
 
 
 def test_a_killed_run_resumes_to_the_same_loss(home, arguments, capsys):
-    options = {"steps": 160, "report_every": 20}
+    options = {"steps": 80, "report_every": 10}
     whole = train(capsys, arguments("unbroken", **options))
     options["work"] = home / "killed-work"
-    for moment in ("Answers: shard 1", "Step 40"):
+    for moment in ("Answers: shard 1", "Step 20"):
         with start(arguments("killed", **options)) as process:
             assert any(line.startswith(moment) for line in process.stderr)
             process.kill()
     assert not (home / "killed").exists()
     resumed, log = finish(start(arguments("killed", **options)))
-    assert "Resuming after step" in log and "Step 160" in log and "Answers" not in log
+    assert "Resuming after step" in log and "Step 80" in log and "Answers" not in log
     assert resumed["loss"] == whole["loss"]
     np.testing.assert_equal(weights(home / "killed"), weights(home / "unbroken"))
 
 
+@pytest.mark.slow
 def test_two_processes_and_two_devices_match_one(home, arguments, capsys):
     options = {"method": "dspark", "steps": 12, "report_every": 6}
     one = train(capsys, arguments("one", **options))

@@ -1,9 +1,11 @@
 """Tiny random checkpoints, written by transformers, which is also their oracle."""
 
+import itertools
 import json
 import shutil
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers
@@ -91,6 +93,12 @@ def assert_all_returned(llm):
     engine = llm._engine
     engine.step()  # Aborts take effect here.
     assert not engine.busy
-    assert [pool.free for pool in engine.scheduler.pools] == [engine.layout.num_pages] * len(
-        engine.layout.caches
-    )
+    assert [pool.free for pool in engine.scheduler.pools] == [pool.pages for pool in engine.layout.pools]
+
+
+def crossed(*axes, quick):
+    """Every combination, for `parametrize`. Those that are not among the `quick` ones are marked slow."""
+    return [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case not in quick))
+        for case in itertools.product(*axes)
+    ]

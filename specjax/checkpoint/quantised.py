@@ -48,6 +48,8 @@ _KINDS = {  # By the data's dtype, and whether the scales are exponents.
 def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
     """None if it cannot be read, and words for it."""
     method = str(settings.get("quant_method"))
+    if settings.get("transform_config") or settings.get("sparsity_config"):
+        return None, f"{method} with transforms or sparsity"
     if method == "compressed-tensors":
         schemes = [group["weights"] for group in settings["config_groups"].values() if group.get("weights")]
         for scheme in schemes:

@@ -54,7 +54,7 @@ def inspect(
     weights = describe_size(sizes.weight_bytes)
     print(f"The target has {sizes.parameters / 1e9:.4g}B parameters{active}, in {weights}")
     print(f"  {sizes.cache_bytes_per_token / 1024:g} KiB of cache a token")
-    if fixed := sizes.fixed_bytes_per_sequence:
+    if fixed := sizes.fixed_bytes_per_sequence + sizes.convolution_bytes_per_sequence:
         extra = (
             f", and {describe_size(more)} for drafts"
             if (more := sizes.speculation_bytes_per_sequence)

@@ -30,8 +30,9 @@ class Sizes:
     active_parameters: int  # With the embedding and the head.
     weight_bytes: int
     cache_bytes_per_token: int
-    fixed_bytes_per_sequence: int  # Full windows, and recurrent state.
-    speculation_bytes_per_sequence: int  # What drafts add to that.
+    fixed_bytes_per_sequence: int  # Full windows, and recurrent matrices.
+    convolution_bytes_per_sequence: int
+    speculation_bytes_per_sequence: int  # What drafts add to those.
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,13 @@ class Forecast:
 def _sizes(plan: Outline) -> Sizes:
     target = build_model(plan.files, Scope(plan.shape.ops, plan.precision.dtype, plan.config.kv_cache_dtype))
     spec = target.cache_spec
+    matrices = 4 * spec.recurrence.shapes(1, 0)[0].size if spec.recurrence else 0
     return Sizes(
         *count_parameters(target),
         weight_bytes(target, plan.precision),
         sum(spec.page_bytes(group) for group in spec.groups if not group.window) // PAGE_SIZE,
-        sum(spec.page_bytes(group) * pages_for(group.window or 0) for group in spec.groups)
-        + spec.state_bytes(0),
+        sum(spec.page_bytes(group) * pages_for(group.window or 0) for group in spec.groups) + matrices,
+        spec.state_bytes(0) - matrices,
         spec.state_bytes(plan.shape.depth) - spec.state_bytes(0),
     )
 

@@ -19,10 +19,10 @@ from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot
 from specjax_kernels.paging import CAUSAL, FP8, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
 from specjax_kernels.reference.attention import MASKED, Softmax, start_softmax
 
-_MOST_PARTS, _SHORTEST_PART = 32, 128
+_MOST_PARTS, _SHORTEST_PART, _SLICE = 32, 128, 128
 
 
-def _widen(target: Target, x: Array, like: Array) -> Array:
+def _widen(target: Target, x: Array, like: Any) -> Array:
     return (target.widen_fp8(x) if x.dtype == FP8 else x).astype(like.dtype)
 
 
@@ -35,7 +35,7 @@ def _columns(size: int) -> Array:
     return jnp.arange(size) if _padded(size) == size else jnp.minimum(jnp.arange(_padded(size)), size - 1)
 
 
-def _read_queries(q_ref: Any, pairs: Array, head: Any, first: int, size: int) -> Array:
+def _read_queries(q_ref: Any, pairs: Array, head: Any, first: Array | int, size: int) -> Array:
     group = q_ref.shape[2]
     q = q_ref[
         jax.lax.div(pairs, group)[:, None],
@@ -58,8 +58,11 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
     dim, value_dim, parts = keys_ref.shape[3], values_ref.shape[4], out_ref.shape[2]
     pairs, begin, end, slot = (ref[tile] for ref in (pairs_ref, begin_ref, end_ref, slots_ref))
     sizes, lowest, length = jnp.maximum(end - begin, 0).astype(jnp.uint32), begin.min(), end.max()
-    q, layer = _read_queries(q_ref, pairs, head, 0, dim), layer_ref[0]
-    latent = _read_queries(q_ref, pairs, head, dim, value_dim) if q_ref.shape[3] > dim else None
+    layer, is_latent = layer_ref[0], q_ref.shape[3] > dim
+    # Where the widest part of the queries does not stay in registers, each step reads it again in slices.
+    in_slices = value_dim > target.card.tiles.widest_head and value_dim % _SLICE == 0
+    q = None if in_slices and not is_latent else _read_queries(q_ref, pairs, head, 0, dim)
+    latent = _read_queries(q_ref, pairs, head, dim, value_dim) if is_latent and not in_slices else None
 
     def visit(step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
@@ -70,13 +73,26 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
             """What no row sees may be NaN, which a weight of 0 would not cancel."""
             stored = (positions - lowest).astype(jnp.uint32) < (length - lowest).astype(jnp.uint32)
             v = values_ref[layer, pages[:, None], head, offsets[:, None], _columns(value_dim)[None, :]]
-            return _widen(target, jnp.where(stored[:, None], v, 0), q)
+            return _widen(target, jnp.where(stored[:, None], v, 0), q_ref)
 
-        k = keys_ref[layer, pages[None, :], head, _columns(dim)[:, None], offsets[None, :]]
-        scores = dot(q, _widen(target, k, q))
+        def add_slice(index: Array, scores: Array) -> Array:
+            columns = (index * _SLICE + jnp.arange(_SLICE))[:, None]
+            if is_latent:
+                k = values_ref[layer, pages[None, :], head, offsets[None, :], columns]
+            else:
+                k = keys_ref[layer, pages[None, :], head, columns, offsets[None, :]]
+            part = _read_queries(q_ref, pairs, head, dim * is_latent + index * _SLICE, _SLICE)
+            return scores + dot(part, _widen(target, k, q_ref))
+
+        scores = jnp.zeros((len(pairs), span), jnp.float32)
+        if q is not None:
+            k = keys_ref[layer, pages[None, :], head, _columns(dim)[:, None], offsets[None, :]]
+            scores = dot(q, _widen(target, k, q))
         if latent is not None:
             v = read_values()
             scores += dot(latent, v.T)
+        if in_slices:
+            scores = jax.lax.fori_loop(0, value_dim // _SLICE, add_slice, scores)
         # One unsigned comparison checks both ends. Two spill registers on gfx942.
         seen = (positions[None, :] - begin[:, None]).astype(jnp.uint32) < sizes[:, None]
         scores = jnp.where(seen, scores * scale, MASKED)
@@ -87,7 +103,7 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
         return (
             new_peak,
             total * decay + weights.sum(axis=1),
-            out * decay[:, None] + dot(weights.astype(q.dtype), v),
+            out * decay[:, None] + dot(weights.astype(q_ref.dtype), v),
         )
 
     first, last = jax.lax.div(lowest, span), pl.cdiv(length, span)

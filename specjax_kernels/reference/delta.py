@@ -14,8 +14,6 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
-EPS = 1e-6  # Under the length of a query or key.
-
 
 class DeltaParams(NamedTuple):
     taps: Float[Array, "taps channels"]  # The convolution's, oldest first.
@@ -42,34 +40,49 @@ class Steps(NamedTuple):
     settles: Int[Array, " S"]  # Those that they are to hold afterwards.
 
 
-def unit(x: Array) -> Array:
-    return x * jax.lax.rsqrt((x * x).sum(axis=-1, keepdims=True) + EPS)
+def prepare(
+    x: Array,
+    params: DeltaParams,
+    state: DeltaState,
+    layer: Array,
+    steps: Steps,
+    slots: Array,
+    positions: Array,
+) -> tuple[Array, Array, Array, Array, Array]:
+    """At these positions of these sequences: queries and keys of length 1, values, write strengths, log decays."""
+    (taps, channels), (heads, dim, value_dim) = params.taps.shape, state.matrices.shape[2:]
+    first_new, keys = (steps.lengths - steps.counts)[slots], (channels - heads * value_dim) // 2
+
+    def inputs(at: Array) -> Array:
+        old = jnp.where(at[:, None] >= 0, state.history[layer, slots, at % state.history.shape[2]], 0)
+        return jnp.where((at >= first_new)[:, None], x[steps.starts[slots] + at - first_new], old).astype(
+            jnp.float32
+        )
+
+    def unit(y: Array) -> Array:
+        y = y.reshape(len(slots), -1, dim)
+        return y * jax.lax.rsqrt((y * y).sum(axis=2, keepdims=True) + 1e-6)
+
+    mixed = sum(inputs(positions + 1 - taps + tap)[:, :channels] * params.taps[tap] for tap in range(taps))
+    q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], axis=1)
+    strength, step = jnp.split(inputs(positions)[:, channels:], 2, axis=1)
+    fade = params.rates * jax.nn.softplus(step + params.biases)
+    return unit(q), unit(k), v.reshape(len(slots), heads, value_dim), jax.nn.sigmoid(strength), fade
 
 
 def delta_net(
     x: Float[Array, "T width"], params: DeltaParams, state: DeltaState, layer: Int[Array, ""], steps: Steps
 ) -> tuple[Float[Array, "T heads value_dim"], DeltaState]:
     """A row of `x` is the channels (queries, keys, values), the heads' write strengths, and their steps."""
-    slots, (taps, channels), ring = len(steps.counts), params.taps.shape, state.history.shape[2]
-    heads, dim, value_dim = state.matrices.shape[2:]
-    first_new, keys = steps.lengths - steps.counts, (channels - heads * value_dim) // 2
-
-    def inputs(position: Array) -> Array:
-        old = jnp.where(position[:, None] >= 0, state.history[layer, jnp.arange(slots), position % ring], 0)
-        new = x[steps.starts + position - first_new]
-        return jnp.where((position >= first_new)[:, None], new, old).astype(jnp.float32)
+    slots, (heads, dim, value_dim) = len(steps.counts), state.matrices.shape[2:]
+    first_new = steps.lengths - steps.counts
 
     def visit(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (matrix, kept, out), position = carry, steps.settled + index
-        mixed = sum(inputs(position + 1 - taps + tap)[:, :channels] * params.taps[tap] for tap in range(taps))
-        q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], axis=1)
-        q, k = (
-            unit(y.reshape(slots, -1, dim)).repeat(heads * dim // keys, axis=1)[..., None] for y in (q, k)
-        )
-        strength, step = jnp.split(inputs(position)[:, channels:], 2, axis=1)
-        matrix *= jnp.exp(params.rates * jax.nn.softplus(step + params.biases))[..., None, None]
-        error = v.reshape(slots, heads, value_dim) - (k * matrix).sum(axis=2)
-        matrix += k * (jax.nn.sigmoid(strength)[..., None] * error)[:, :, None]
+        q, k, v, strength, fade = prepare(x, params, state, layer, steps, jnp.arange(slots), position)
+        q, k = (y.repeat(heads // y.shape[1], axis=1)[..., None] for y in (q, k))
+        matrix *= jnp.exp(fade)[..., None, None]
+        matrix += k * (strength[..., None] * (v - (k * matrix).sum(axis=2)))[:, :, None]
         is_new = (position >= first_new) & (position < steps.lengths)
         row = jnp.where(is_new, steps.starts + position - first_new, len(x))
         out = out.at[row].set((q * matrix).sum(axis=2) * dim**-0.5, mode="drop")

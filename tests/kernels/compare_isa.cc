@@ -54,13 +54,13 @@ void check_weights(Format format, int block_bytes, int unit, int scale_bytes) {
   const int outputs = 70, inputs = 75, tiles = 8, blocks = 3, count = tiles * blocks * kTileRows;
   const auto data = random_bytes(count * block_bytes, unit, 0x3e);
   auto scales = random_bytes(count * scale_bytes, 2, 0x24);
-  if (format == Format::kMxfp4) std::generate(scales.begin(), scales.end(), [] { return 120 + rng() % 8; });
+  if (format == Format::kMxfp4 || format == Format::kFp8) std::generate(scales.begin(), scales.end(), [] { return 120 + rng() % 8; });
   const Matrix weight{format, data.data(), scales.data(), tiles, blocks, outputs, inputs};
   for (int rows : {1, 2, 3, 5, 53}) {
     const Floats x = normal(rows * 2 * inputs), norm = normal(inputs), bias = normal(outputs);
     const Floats residual = normal(rows * outputs);
     // AVX2 rounds activations with a scale of its own.
-    compare("linear", scale_bytes ? (kOwnRounding ? 2e-2 : 1e-3) : 1e-5, [&](const Kernels& kernels) {
+    compare("linear", scale_bytes && format != Format::kFp8 ? (kOwnRounding ? 2e-2 : 1e-3) : 1e-5, [&](const Kernels& kernels) {
       Floats out(rows * outputs);
       kernels.linear({weight, x.data(), norm.data(), bias.data(), residual.data(), 1e-5, true, rows, out.data()});
       return out;
@@ -83,14 +83,42 @@ void check_attention(bool half, int dim) {
   compare("attention", half ? 1e-4 : 1e-5, [&](const Kernels& kernels) {
     Floats q(rows * heads * dim), k(rows * kv_heads * dim), v(k), out(q);
     Floats keys(5 * kPage * kv_heads * dim / (half ? 2 : 1)), values(keys);
-    const CacheLayer cache{keys.data(), values.data(), half, kv_heads, dim};
+    const CacheLayer cache{keys.data(), values.data(), half, kv_heads, dim, dim};
     kernels.split_heads({qkv.data(), frequencies.data(), norm.data(), norm.data(), positions.data(), 1e-5, rows, heads,
-                         kv_heads, dim, q.data(), k.data(), v.data()});
+                         kv_heads, dim, dim / 4, q.data(), k.data(), v.data()});
     kernels.write_cache({cache, k.data(), v.data(), places.data(), rows});
     kernels.attention({cache, q.data(), table.data(), start.data(), count.data(), count.data(), 0.1, !half, 40, 1, 5, heads,
-                       out.data()});
+                       dim, out.data()});
     kernels.rms_norm({out.data(), norm.data(), 1e-5, rows * heads, dim, q.data()});
     return q;
+  });
+}
+
+void check_latent() {
+  const int rows = 20, heads = 3, dim = 16, wide = 48;
+  const Floats q = normal(rows * heads * (dim + wide));
+  Floats keys = normal(2 * kPage * dim), values = normal(2 * kPage * wide);
+  const Ints table = {1, 0}, start = {0}, count = {rows};
+  compare("latent", 1e-5, [&](const Kernels& kernels) {
+    Floats out(rows * heads * wide);
+    kernels.attention({{keys.data(), values.data(), false, 1, dim, wide}, q.data(), table.data(), start.data(),
+                       count.data(), count.data(), 0.1, true, 40, 1, 2, heads, dim + wide, out.data()});
+    return out;
+  });
+}
+
+void check_delta() {
+  const int rows = 5, heads = 2, dim = 16, wide = 32, ring = 6, taps = 4, channels = 2 * dim + heads * wide;
+  const Floats x = normal(rows * (channels + 2 * heads)), history = normal(ring * (channels + 2 * heads));
+  const Floats weights = normal(taps * channels), rates = {-0.1, -1}, before = normal(heads * dim * wide);
+  const Ints start = {0}, count = {rows}, length = {14}, settled = {7}, settles = {10};
+  compare("delta", 1e-5, [&](const Kernels& kernels) {
+    Floats matrices = before, out(rows * heads * wide);
+    kernels.delta_net({matrices.data(), history.data(), x.data(), weights.data(), rates.data(), rates.data(),
+                       start.data(), count.data(), length.data(), settled.data(), settles.data(), 1, heads, dim, wide,
+                       ring, taps, channels, out.data()});
+    out.insert(out.end(), matrices.begin(), matrices.end());
+    return out;
   });
 }
 
@@ -121,6 +149,10 @@ int main() {
   check_weights(Format::kBfloat16, 64, 2, 0);
   check_weights(Format::kInt8, 32, 0, 2);
   check_weights(Format::kMxfp4, 16, 0, 1);
+  check_weights(Format::kInt4, 16, 0, 2);
+  check_weights(Format::kFp8, 32, 0, 1);
+  check_latent();
+  check_delta();
   for (int dim : {16, 80}) check_attention(false, dim), check_attention(true, dim);
   check_sampling();
   return failures;

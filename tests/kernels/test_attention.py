@@ -102,7 +102,8 @@ def test_half_precision_writes_round_and_saturate_like_the_reference(native):
     values = np.random.default_rng(0).normal(size=(16, 1, 64)) * np.logspace(-9, 6, 64)
     args = jnp.int32(0), *[jnp.asarray(values, jnp.float32)] * 2, jnp.arange(16)
     actual, expected = (
-        ops.write_cache(ops.new_cache(1, 1, 1, 64, jnp.float16), *args) for ops in (native, Backend())
+        ops.write_cache(ops.new_cache(KVPages.shapes(1, 1, 1, 64), jnp.float16), *args)
+        for ops in (native, Backend())
     )
     np.testing.assert_array_equal(actual.keys, expected.keys)
     assert np.isfinite(actual.values).all()
@@ -116,6 +117,7 @@ def test_half_precision_writes_round_and_saturate_like_the_reference(native):
         ("mi300x", (8, 2, 128), "bfloat16", "bfloat16"),
         ("mi300x", (4, 2, 256), "fp8", "float32"),
         ("mi355x", (4, 1, 512), "fp8", "float32"),
+        ("r9700", (4, 1, 512), "float32", "float32"),
         ("r9700", (9, 3, 64), "fp8", "bfloat16"),
     ],
     ids=str,

@@ -13,7 +13,7 @@ from specjax_kernels.gpu.launch import Target, addressable
 from specjax_kernels.weights import decode
 
 pytestmark = pytest.mark.rocm
-QUANTISED = ["int8", "fp8", "int4", "mxfp4"]
+QUANTISED = ["int8", "fp8", "int4", "mxfp4", "fp8_scaled"]
 
 
 def normal(*shape):
@@ -75,12 +75,13 @@ def test_experts_read_only_the_chosen_matrices(format):
     np.testing.assert_allclose(pallas().grouped_linear(x, poisoned, counts)[:-3], expected, atol=1e-4)
 
 
-def test_the_cpu_backend_multiplies_by_groups_too(native):
-    matrix, x, counts = normal(3 * 20, 64), jnp.asarray(normal(5, 64)), jnp.array([2, 0, 3])
-    actual, expected = (
-        ops.grouped_linear(x, ops.load_weight(matrix, "int8"), counts) for ops in (native, Backend())
-    )
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+@pytest.mark.parametrize("format", ["bfloat16", "int4", "fp8"])
+def test_each_group_on_the_cpu_has_the_bits_of_a_plain_product(native, format):
+    matrices, x, counts = normal(3, 70, 41), jnp.asarray(normal(6, 41)), jnp.array([2, 0, 3])
+    actual = native.grouped_linear(x, native.load_weight(matrices.reshape(-1, 41), format, 3), counts)
+    for group, rows in ((0, slice(0, 2)), (2, slice(2, 5))):
+        alone = native.linear(x, native.load_weight(matrices[group], format), live=jnp.int32(6))
+        np.testing.assert_array_equal(actual[rows], alone[rows])
 
 
 def test_every_fp8_code_widens_without_the_hardware():

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
-from specjax_kernels import KVPages, Mask, Sequences, imagine, outline
+from specjax_kernels import DeltaParams, DeltaState, KVPages, Mask, Sequences, Steps, imagine, outline
 
 pytestmark = amd.MARKS
 
-ATTENTION = {  # Heads, KV heads, head size; then tokens, cache and mask.
+ATTENTION = {  # Heads, KV heads, head size (of a latent cache, two); then tokens, cache and mask.
     "smollm2-prefill": (9, 3, 64, 512, "bfloat16", Mask()),
     "qwen3-8b-decode": (32, 8, 128, 1, "bfloat16", Mask()),
     "qwen3-8b-block": (32, 8, 128, 16, "fp8", Mask(causal=False)),
@@ -23,7 +23,8 @@ ATTENTION = {  # Heads, KV heads, head size; then tokens, cache and mask.
     "gemma-4-31b-full": (32, 4, 512, 8, "bfloat16", Mask()),
     "gemma-4-26b-sliding": (16, 8, 256, 512, "fp8", Mask(window=1024)),
     "gemma-4-26b-full-prefill": (16, 2, 512, 512, "fp8", Mask()),
-    "kimi-expanded": (64, 64, 192, 8, "bfloat16", Mask()),
+    "kimi-latent": (16, 1, (64, 512), 8, "bfloat16", Mask()),
+    "minimax-m3-sparse": (16, 1, 128, 32, "bfloat16", Mask(lone=True)),
     "minimax-m3": (64, 4, 128, 256, "bfloat16", Mask()),
 }
 MATRICES = {  # Experts, outputs and inputs; then rows and format.
@@ -35,6 +36,7 @@ MATRICES = {  # Experts, outputs and inputs; then rows and format.
     "qwen3.6-35b-experts": (256, 1024, 2048, 64, "bfloat16"),
     "qwen3.5-122b-experts": (256, 3072, 1024, 32768, "mxfp4"),
     "gemma-4-26b-experts": (128, 2816, 704, 64, "int8"),
+    "deepseek-v3-experts": (32, 7168, 2048, 64, "fp8_scaled"),
     "kimi-experts": (384, 4096, 7168, 64, "int4"),
     "minimax-m3-experts": (128, 6144, 6144, 4096, "fp8"),
 }
@@ -50,10 +52,11 @@ def check(card, function, args, folder):
 @pytest.mark.parametrize("case", ATTENTION)
 def test_attention_compiles_and_fits(card, case, tmp_path):
     heads, kv_heads, dim, tokens, dtype, mask = ATTENTION[case]
+    dims = dim if isinstance(dim, tuple) else (dim,)
     dtype = imagine(card, 1)[0].cache_dtype(dtype)
-    cache = KVPages(*(Shape(shape, dtype) for shape in KVPages.shapes(36, 30_000, kv_heads, dim)))
+    cache = KVPages(*(Shape(shape, dtype) for shape in KVPages.shapes(36, 30_000, kv_heads, *dims)))
     seqs = Sequences(Shape((24, 2000), jnp.int32), *[Shape((24,), jnp.int32)] * 3)
-    args = Shape((tokens, heads, dim), jnp.bfloat16), cache, Shape((), jnp.int32), seqs
+    args = Shape((tokens, heads, sum(dims)), jnp.bfloat16), cache, Shape((), jnp.int32), seqs
     check(card, lambda ops, *args: ops.paged_attention(*args, scale=0.1, mask=mask), args, tmp_path)
 
 
@@ -70,5 +73,29 @@ def test_matmul_compiles_and_fits(card, case, tmp_path):
         card,
         multiply,
         (Shape((rows, inputs), jnp.bfloat16), weight, Shape((experts or 1,), jnp.int32)),
+        tmp_path,
+    )
+
+
+@pytest.mark.parametrize("card", amd.NAMES)
+def test_block_scores_compile_and_fit(card, tmp_path):
+    cache = KVPages(*(Shape(shape, jnp.bfloat16) for shape in KVPages.shapes(57, 30_000, 1, 64, 64)))
+    seqs = Sequences(Shape((24, 2000), jnp.int32), *[Shape((24,), jnp.int32)] * 3)
+    args = Shape((8, 4, 128), jnp.bfloat16), cache, Shape((), jnp.int32), seqs
+    check(card, lambda ops, *args: ops.block_scores(*args, block=128), args, tmp_path)
+
+
+@pytest.mark.parametrize("card", amd.NAMES)
+def test_delta_net_compiles_and_fits(card, tmp_path):
+    channels, heads = 10240, 48  # Qwen3.5-27B's.
+    params = DeltaParams(*(Shape(shape, jnp.float32) for shape in ((4, channels), (heads,), (heads,))))
+    state = DeltaState(
+        Shape((48, 96, heads, 128, 128), jnp.float32), Shape((48, 96, 10, channels + 2 * heads), jnp.bfloat16)
+    )
+    x, steps = Shape((8, channels + 2 * heads), jnp.bfloat16), Steps(*[Shape((64,), jnp.int32)] * 5)
+    check(
+        card,
+        lambda ops, *args: ops.delta_net(*args),
+        (x, params, state, Shape((), jnp.int32), steps),
         tmp_path,
     )

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from specjax_kernels import Backend, Norm, stored_bytes
-from specjax_kernels.cpu.tiling import NATIVE_FORMATS
 from specjax_kernels.weights import FORMATS, decode, encode
 
 REFERENCE = Backend()
@@ -28,6 +27,7 @@ def relative_error(actual, expected):
         ("mxfp4", 0.12),
         ("int4", 0.1),
         ("fp8", 0.03),
+        ("fp8_scaled", 0.03),
     ],
 )
 def test_a_format_keeps_its_precision_and_size(format, error):
@@ -85,7 +85,7 @@ def test_the_largest_products_do_not_overflow(native):
     np.testing.assert_allclose(actual, x @ np.ones((64, 64)), rtol=0.01)
 
 
-@pytest.mark.parametrize("format", NATIVE_FORMATS)
+@pytest.mark.parametrize("format", FORMATS)
 def test_a_row_has_the_same_bits_in_any_batch(native, format):
     weight, x, norm = native.load_weight(normal(130, 96), format), normal(101, 96), Norm(normal(96), 1e-6)
     whole = np.asarray(native.linear(x, weight, live=jnp.int32(101), norm=norm))
@@ -111,13 +111,14 @@ def test_rms_norm_matches_the_reference(native):
     np.testing.assert_allclose(actual, expected, atol=2e-6)
 
 
-@pytest.mark.parametrize("dim", [12, 64])
+@pytest.mark.parametrize(("dim", "pairs"), [(12, 6), (64, 32), (64, 5)])
 @pytest.mark.parametrize("normed", [False, True])
-def test_split_heads_matches_the_reference(native, dim, normed):
+def test_split_heads_matches_the_reference(native, dim, pairs, normed):
     norms = (Norm(normal(dim), 0.1), Norm(normal(dim, seed=1), 0.1)) if normed else None
-    args = normal(9, 10 * dim), jnp.arange(9) * 911, jnp.asarray(np.logspace(0, -4, dim // 2))
+    args = normal(9, 10 * dim), jnp.arange(9) * 911, jnp.asarray(np.logspace(0, -4, pairs))
     actual, expected = (
-        ops.split_heads(*args, live=jnp.int32(9), kv_heads=2, norms=norms) for ops in (native, REFERENCE)
+        ops.split_heads(*args, live=jnp.int32(9), kv_heads=2, dim=dim, norms=norms)
+        for ops in (native, REFERENCE)
     )
     for ours, theirs in zip(actual, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -81,6 +81,7 @@ def test_the_threads_end_with_the_llm(target):
     wait_for(lambda: threading.active_count() == before, 5)
 
 
+@pytest.mark.slow
 def test_smollm2_on_two_times_three_devices_through_grpc():
     drafter = Path(__file__).parents[2] / "examples" / "drafters" / "smollm2-135m-eagle3"
     prompts, options = (

@@ -73,15 +73,24 @@ def assert_same(split, whole, same_drafts=True):
     assert split[1] == whole[1] or not same_drafts
 
 
-@pytest.mark.parametrize("drafter", ["eagle3", "dflash", "dspark", "draft_model", "ngram"])
-@pytest.mark.parametrize(("size", "replicas"), [(2, 1), (4, 2), (8, 1)])
-def test_every_drafter_at_every_size(run, drafter, size, replicas):
+@pytest.mark.parametrize(
+    ("drafter", "devices"),
+    tiny.crossed(
+        ["eagle3", "dflash", "dspark", "draft_model", "ngram"],
+        [(2, 1), (4, 2), (8, 1)],
+        quick=[("eagle3", (4, 2)), ("dspark", (8, 1)), ("draft_model", (2, 1))],
+    ),
+    ids=str,
+)
+def test_every_drafter_at_every_size(run, drafter, devices):
+    size, replicas = devices
     split = run(drafter, tensor_parallel_size=size, data_parallel_size=replicas)
     assert_same(split, run(drafter), same_drafts=replicas == 1)  # Replicas share out the requests.
     if replicas > 1:
         assert all(worker.engine.totals.prompt_tokens for worker in split[2]._driver._replicas.workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("drafter", "spec", "split"),
     [
@@ -112,7 +121,7 @@ def test_no_matrix_is_ever_whole(family, monkeypatch, settings):
     assert set(np.round(shares, 1)) == {0.2, 0.3, 0.5}  # Quarters, and each of the two KV heads.
     for array in (
         *(leaf for leaf in jax.tree.leaves(llm._parts.models) if leaf.ndim > 1),
-        *llm._engine.runner.state.cache.pages,
+        *llm._engine.runner.state.cache.pages[0],
     ):
         assert [shard.data.size for shard in array.addressable_shards] == [array.size // 4] * 4
 

@@ -1,0 +1,159 @@
+"""The 21 target and drafter pairs of vLLM's published results on AMD GPUs, as configs at full size.
+
+None of the released files was opened. Sizes come from public descriptions, and `guess` marks the rest.
+"""
+
+import json
+
+
+def guess(value):
+    return value
+
+
+def _sizes(layers, width, heads, kv_heads, dim, mlp, vocab):
+    names = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim intermediate_size vocab_size"
+    return dict(zip(names.split(), (layers, width, heads, kv_heads, dim, mlp, vocab), strict=True))
+
+
+def _qwen35(layers, width, heads, kv_heads, value_heads, mlp, experts=0):
+    text = _sizes(layers, width, heads, kv_heads, 256, mlp, 248320) | {
+        "linear_num_value_heads": value_heads,
+        "mtp_num_hidden_layers": 1,
+        "max_position_embeddings": guess(262144),
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    }
+    if experts:
+        text |= {"num_experts": experts, "num_experts_per_tok": 8, "moe_intermediate_size": mlp}
+        text["shared_expert_intermediate_size"] = text.pop("intermediate_size")
+    return {"model_type": "qwen3_5_moe" if experts else "qwen3_5", "text_config": text}
+
+
+def _gemma(layers, width, heads, kv_heads, global_heads, mlp, **more):
+    text = _sizes(layers, width, heads, kv_heads, 256, mlp, 262144) | {
+        "global_head_dim": 512,
+        "num_global_key_value_heads": global_heads,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "hidden_size_per_layer_input": 0,
+        "final_logit_softcapping": 30.0,
+        "max_position_embeddings": guess(262144),
+    }
+    return {"model_type": "gemma4", "text_config": text | more}
+
+
+_KIMI = _sizes(61, 7168, 64, 64, None, guess(18432), 163840) | {
+    "model_type": "kimi_k2",
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 2048,
+    "routed_scaling_factor": 2.827,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "num_nextn_predict_layers": 0,
+    **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 5e4,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 64,
+        "mscale": 1,
+        "mscale_all_dim": 1,
+        "original_max_position_embeddings": guess(4096),
+    },
+    "max_position_embeddings": guess(262144),
+}
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "config_groups": {
+        "group_0": {"weights": {"type": "int", "num_bits": 4, "group_size": 32, "symmetric": True}}
+    },
+    "ignore": guess(
+        ["lm_head", "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]
+    ),
+}
+_M3 = _sizes(60, 6144, 64, 4, 128, 3072, 200064) | {
+    "num_local_experts": 128,
+    "partial_rotary_factor": 0.5,
+    "max_position_embeddings": 1048576,
+    "moe_layer_freq": [0] * 3 + [1] * 57,
+    "sparse_attention_config": {"sparse_attention_freq": [0] * 3 + [1] * 57},
+}
+TARGETS = {  # The config, and the published tensor-parallel size.
+    "gemma-4-26B-A4B": (
+        _gemma(
+            30,
+            2816,
+            16,
+            8,
+            2,
+            2112,
+            enable_moe_block=True,
+            num_experts=128,
+            top_k_experts=8,
+            moe_intermediate_size=704,
+        ),
+        2,
+    ),
+    "gemma-4-31B": (_gemma(60, 5376, 32, 16, 4, 21504), 2),
+    "Qwen3-8B": (_sizes(36, 4096, 32, 8, 128, 12288, 151936) | {"model_type": "qwen3", "rope_theta": 1e6}, 1),
+    "Qwen3.5-27B": (_qwen35(64, 5120, 24, 4, 48, 17408), 2),
+    "Qwen3.5-122B-A10B": (_qwen35(48, 3072, 32, 2, 64, 1024, 256), 4),
+    "Qwen3.6-27B": (_qwen35(64, 5120, 24, 4, 48, 17408), 2),
+    "Qwen3.6-35B-A3B": (_qwen35(40, 2048, 16, 2, 32, 512, 256), 2),
+    "Kimi-K2.5": ({"model_type": "kimi_k25", "text_config": _KIMI | {"quantization_config": _INT4}}, 4),
+    "MiniMax-M3": (
+        {"model_type": "minimax_m3_vl", "text_config": _M3, "quantization_config": {"quant_method": "mxfp8"}},
+        8,
+    ),
+}
+METHODS = {
+    "gemma-4-26B-A4B": ["assistant", "eagle3", "dflash"],
+    "gemma-4-31B": ["assistant", "eagle3", "dflash", "dspark"],
+    "Qwen3-8B": ["eagle3", "dflash", "dspark"],
+    **{name: ["mtp", "dflash"] for name in TARGETS if name.startswith("Qwen3.")},
+    "Kimi-K2.5": ["eagle3", "dflash"],
+    "MiniMax-M3": ["eagle3"],
+}
+PAIRS = [(name, method) for name, methods in METHODS.items() for method in methods]
+
+
+def _drafter(name, method):
+    target = TARGETS[name][0]
+    text = target.get("text_config", target)
+    width, layers, vocab = (text[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
+    if method == "assistant":
+        own = {
+            "hidden_size": 1024,
+            "intermediate_size": 8192,
+            "num_hidden_layers": 4,
+            "enable_moe_block": False,
+        }
+        return {"model_type": "gemma4_assistant", "backbone_hidden_size": width, "text_config": text | own}
+    if (name, method) == ("Kimi-K2.5", "eagle3"):
+        return _KIMI | {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "num_hidden_layers": 1}
+    body = _sizes(guess(1 if method == "eagle3" else 5), width, *guess((32, 8, 128, 3 * width)), vocab)
+    if method == "eagle3":
+        return body | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": guess(32000)}
+    block = {
+        "mask_token_id": guess(vocab - 1),
+        "target_layer_ids": guess([1 + i * (layers - 4) // 4 for i in range(5)]),
+    }
+    body["model_type"] = "qwen3"
+    if method == "dflash":
+        return body | {"architectures": ["DFlashDraftModel"], "block_size": guess(16), "dflash_config": block}
+    heads = guess({"markov_rank": 256, "enable_confidence_head": True, "block_size": 7})
+    return body | block | heads | {"architectures": ["Qwen3DSparkModel"]}
+
+
+def write(folder, name, method):
+    """The settings of an engine for a pair."""
+    target, size = TARGETS[name]
+    configs = {"target": target} | ({} if method == "mtp" else {"drafter": _drafter(name, method)})
+    for role, config in configs.items():
+        (folder / role).mkdir()
+        (folder / role / "config.json").write_text(json.dumps(config))
+    drafter = {"method": "mtp"} if method == "mtp" else {"model": str(folder / "drafter")}
+    return {
+        "model": str(folder / "target"),
+        "speculative_config": drafter | {"num_speculative_tokens": 7},
+        "tensor_parallel_size": size,
+    }

@@ -1,0 +1,57 @@
+"""Every family on four devices gives the text of one, with any draft, from the prefix cache and after preemption."""
+
+import exactness
+import families
+import pytest
+import scripted
+import test_mtp
+import tiny
+
+import specjax
+
+pytestmark = pytest.mark.usefixtures("one_bucket")
+SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
+QUICK = [("qwen3.5-moe",), ("gemma4-moe",), ("kimi",), ("minimax",)]
+
+
+def check(whole, split):
+    """The devices add up in another order, so only the logprobs' last bits may differ."""
+    expected = [result.outputs[0] for result in exactness.one_by_one(whole)]
+    alone = [result.outputs[0] for result in exactness.one_by_one(split)]
+    assert [(done.token_ids, done.stats) for done in alone] == [
+        (done.token_ids, done.stats) for done in expected
+    ]
+    results = exactness.together(split)
+    assert any(result.num_cached_tokens for result in results) and split._engine.scheduler.num_preemptions
+    for result, done in zip(results, expected, strict=True):
+        assert result.outputs[0].token_ids == done.token_ids
+        assert result.outputs[0].cumulative_logprob == pytest.approx(done.cumulative_logprob, abs=1e-3)
+    assert sum(done.stats.num_accepted_tokens for done in expected) > 0
+    tiny.assert_all_returned(split)
+
+
+@pytest.mark.parametrize("name", tiny.crossed(families.FAMILIES, quick=QUICK))
+def test_with_scripted_drafts(name, tmp_path):
+    folder = families.save_release(name, families.build(name), tmp_path)
+    whole, split = (
+        specjax.LLM(folder, speculative_config={"method": "scripted"}, tensor_parallel_size=n, **SIZES)
+        for n in (1, 4)
+    )
+    for result in exactness.one_by_one(whole):
+        text = result.prompt_token_ids + result.outputs[0].token_ids
+        for llm in (whole, split):
+            scripted.follow(llm, text, [token % 4 for token in text])
+    check(whole, split)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek", "gemma4-moe", "gemma4-small"])
+def test_with_mtp(name, tmp_path):
+    if "gemma" in name:
+        folder, config = (
+            test_mtp.with_assistant(name, tmp_path, "small" in name)[0],
+            {"model": tmp_path / "assistant"},
+        )
+    else:
+        folder, config = test_mtp.with_mtp(name, tmp_path)[0], {"method": "mtp"}
+    check(*(specjax.LLM(folder, speculative_config=config, tensor_parallel_size=n, **SIZES) for n in (1, 4)))
