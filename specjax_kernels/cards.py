@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     weights: int  # Elements in a tile of a matrix.
     warps: int = 4
     widest_head: int = 512  # Whose queries stay in registers.
+    state_columns: int = 32  # Of a DeltaNet matrix, in one program.
 
 
 class Card(NamedTuple):
@@ -29,7 +30,11 @@ class Card(NamedTuple):
 
 
 _KIB, _GIB = 2**10, 2**30
-_CDNA3, _CDNA4, _RDNA4 = Tiles(8192, 8192, 8192), Tiles(16384, 8192, 16384), Tiles(8192, 8192, 4096, 8, 256)
+_CDNA3, _CDNA4, _RDNA4 = (
+    Tiles(8192, 8192, 8192),
+    Tiles(16384, 8192, 16384),
+    Tiles(8192, 8192, 4096, 8, 256, 16),
+)
 CARDS = {
     "mi300x": Card("MI300X", "rocm", "gfx942", 192 * _GIB, 5.3e12, 304, 64, 64 * _KIB, False, _CDNA3),
     "mi355x": Card("MI355X", "rocm", "gfx950", 288 * _GIB, 8.0e12, 256, 64, 160 * _KIB, True, _CDNA4),

@@ -11,8 +11,13 @@ def guess(value):
 
 
 def _sizes(layers, width, heads, kv_heads, dim, mlp, vocab):
-    names = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim intermediate_size vocab_size"
-    return dict(zip(names.split(), (layers, width, heads, kv_heads, dim, mlp, vocab), strict=True))
+    attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": dim}
+    return attention | {
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": mlp,
+        "vocab_size": vocab,
+    }
 
 
 def _qwen35(layers, width, heads, kv_heads, value_heads, mlp, experts=0):

@@ -142,7 +142,7 @@ def test_fine_tuning_starts_from_the_targets_own_layer(name, arguments, capsys, 
     result = train(capsys, arguments("", "mtp", folder, steps=2, optimizer="adamw", **options))
     before, after = weights(folder), weights(tmp_path / "mtp")
     changes = [np.abs(x.astype(float) - before[key]).max() for key, x in after.items()]
-    assert 0 < min(changes) and max(changes) < 0.02 and result["loss"] > 0
+    assert min(changes) > 0 and max(changes) < 0.02 and result["loss"] > 0
     released, tuned = test_mtp.ours(folder, method="mtp"), test_mtp.ours(folder, model=tmp_path / "mtp")
     assert np.median(np.abs(released - tuned)) < 0.02
 

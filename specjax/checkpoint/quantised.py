@@ -120,7 +120,7 @@ def _span(size: int, count: int) -> int | None:
     """How many of `size` rows or columns share each of `count` scales. The last run may be short."""
     if count < 1:
         return None
-    spans = size // count, 1 << (-(-size // count) - 1).bit_length()
+    spans = 1 << (-(-size // count) - 1).bit_length(), size // count  # Blocks are powers of two.
     return next((span for span in spans if span and -(-size // span) == count), None)
 
 

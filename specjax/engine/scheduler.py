@@ -210,7 +210,7 @@ class Scheduler:
         )
         if layout.num_snapshots:
             seat.snapshot = self._snapshots.find(hits[-1]) if hits else None
-            # Near its end, and where it parts from earlier prompts. A drafter would take a lone last token too.
+            # Near its end, and where it parts from earlier prompts. A drafter takes a lone last token too.
             last = min((length - 2) // PAGE_SIZE, len(digests))
             seat.stops = sorted(
                 {count * PAGE_SIZE for count in (min(stored, last), last) if count > len(hits)}

@@ -40,8 +40,8 @@ class ExpertsConfig(DecoderConfig):
     def problems(self) -> dict[str, bool]:
         reachable = self.num_experts // self.n_group * self.topk_group
         return super().problems() | {
-            f"num_experts_per_tok exceeds the {reachable} experts that a token can reach": 0
-            < self.num_experts
+            f"num_experts_per_tok exceeds the {reachable} experts that a token can reach": self.num_experts
+            > 0
             and reachable < self.num_experts_per_tok,
             "n_group must divide the experts, and be at least topk_group": self.num_experts % self.n_group > 0
             or self.topk_group > self.n_group,

@@ -20,8 +20,7 @@ class Gemma4Config(GemmaConfig):
         owned = set(self.layer_types[: max(self.first_shared_layer, 0)])
         return super().problems() | {
             "num_kv_shared_layers leaves a kind of layer without a cache": owned != set(self.layer_types),
-            "a vocab_size_per_layer_input below vocab_size is not implemented": self.hidden_size_per_layer_input
-            > 0
+            "vocab_size_per_layer_input is below vocab_size": self.hidden_size_per_layer_input > 0
             and self.vocab_size_per_layer_input < self.vocab_size,
         }
 

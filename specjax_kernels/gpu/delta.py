@@ -21,7 +21,7 @@ from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps, prep
 
 Dot = Callable[[Array, Array], Array]
 
-_CHUNK, _COLUMNS = MIN_SIDE, 32
+_CHUNK = MIN_SIDE
 
 
 def fits(state: DeltaState) -> bool:
@@ -42,11 +42,11 @@ def _dot_in_halves(a: Array, b: Array) -> Array:
 def _invert(dot: Dot, lower: Array) -> Array:
     """The inverse of 1 + `lower`, from blocks that double. A power series would cancel badly."""
     i, j = jnp.arange(_CHUNK)[:, None], jnp.arange(_CHUNK)[None, :]
-    inverse = jnp.where(i == j, 1.0, jnp.where(i ^ j == 1, -lower, 0))
-    for size in (2, 4, 8):
-        corner = jnp.where((i ^ j >= size) & (i ^ j < 2 * size), lower, 0)
-        inverse -= dot(dot(inverse, corner), inverse)
-    return inverse
+
+    def double(level: Array, inverse: Array) -> Array:
+        return inverse - dot(dot(inverse, jnp.where((i ^ j) >> level == 1, lower, 0)), inverse)
+
+    return jax.lax.fori_loop(1, 4, double, jnp.where(i == j, 1.0, jnp.where(i ^ j == 1, -lower, 0)))
 
 
 def _run_chunk(
@@ -99,7 +99,7 @@ def delta_net(
 ) -> tuple[Array, DeltaState]:
     """XLA prepares a row for every position after the settled ones, and a last one of zeros."""
     (heads, _, value_dim), slots = state.matrices.shape[2:], len(steps.counts)
-    busy, width, runs = min(len(x), slots), min(value_dim, _COLUMNS), steps.counts > 0
+    busy, width, runs = min(len(x), slots), min(value_dim, target.card.tiles.state_columns), steps.counts > 0
     counts = jnp.where(runs, steps.lengths - steps.settled, 0)
     ends, row = (
         jnp.cumsum(counts),

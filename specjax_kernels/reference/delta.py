@@ -49,7 +49,7 @@ def prepare(
     slots: Array,
     positions: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:
-    """At these positions of these sequences: queries and keys of length 1, values, write strengths, log decays."""
+    """Queries and keys of length 1, values, write strengths and log decays, at these places."""
     (taps, channels), (heads, dim, value_dim) = params.taps.shape, state.matrices.shape[2:]
     first_new, keys = (steps.lengths - steps.counts)[slots], (channels - heads * value_dim) // 2
 

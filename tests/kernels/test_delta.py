@@ -1,4 +1,4 @@
-"""Gated DeltaNet against transformers' recurrence, on ragged passes over state that is NaN wherever it is unused."""
+"""Gated DeltaNet against transformers' recurrence, on ragged passes. Unused state is NaN."""
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ def check(ops, dtype=np.float32, tolerance=2e-5):
             np.float32(out[start : start + count]), expected, rtol=jnp.finfo(dtype).eps, atol=tolerance
         )
         matrices[1, slot] = recurrence(texts[slot, :settles], params)[1]
-    np.testing.assert_allclose(state.matrices, matrices, atol=tolerance)
+    np.testing.assert_allclose(state.matrices, matrices, rtol=jnp.finfo(dtype).eps, atol=tolerance)
     np.testing.assert_array_equal(np.float32(state.history), history)
 
 

@@ -1,4 +1,4 @@
-"""Every family on four devices gives the text of one, with any draft, from the prefix cache and after preemption."""
+"""Every family on four devices gives the text of one, with drafts, prefix hits and preemption."""
 
 import exactness
 import families
