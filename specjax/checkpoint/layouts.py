@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -28,7 +29,7 @@ _RENAMES = [
     }.items()
 ]
 _FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?(_scale_inv|_scale)?")
-_FUSED_MLP = re.compile(r"(.*)\.gate_up_proj\.(.*)")
+_FUSED_MLP = re.compile(r"(.*)\.gate_up_proj\.weight")
 
 
 def plain_name(name: str) -> str:
@@ -42,36 +43,42 @@ def is_text(name: str) -> bool:
     return not _NOT_TEXT.match(name)
 
 
-def in_plain_layout(stored: Tensors) -> Tensors:
-    tensors: Tensors = {}
+def in_plain_layout(stored: Tensors, join_scales: Callable[[Tensors], Tensors] = dict) -> Tensors:
+    """Scales join their matrix before that is halved, since a block may lie across the middle."""
+    matrices: Tensors = {}
     for name, info in ((plain_name(name), info) for name, info in stored.items() if is_text(name)):
         if len(info.shape) == 3 and (match := _FUSED_EXPERTS.fullmatch(name)):
-            for expert in range(info.shape[0]):
-                parts = (
-                    _halves(info, expert) if match[2] == "gate_up" else {"down": _rows(info, expert, 0, 1)}
-                )
-                tensors |= {
-                    f"{match[1]}.{expert}.{kind}_proj.weight{match[3] or ''}": x for kind, x in parts.items()
-                }
-        elif len(info.shape) == 2 and (match := _FUSED_MLP.fullmatch(name)):
-            tensors |= {f"{match[1]}.{kind}_proj.{match[2]}": x for kind, x in _halves(info, None).items()}
+            names = (
+                f"{match[1]}.{index}.{match[2]}_proj.weight{match[3] or ''}" for index in range(info.shape[0])
+            )
+            matrices |= {name: _one_of(info, index) for index, name in enumerate(names)}
+        else:
+            matrices[name] = info
+    tensors: Tensors = {}
+    for name, info in join_scales(matrices).items():
+        if len(info.shape) == 2 and info.shape[0] % 2 == 0 and (match := _FUSED_MLP.fullmatch(name)):
+            tensors |= {
+                f"{match[1]}.{kind}_proj.weight": _half_of(info, i) for i, kind in enumerate(("gate", "up"))
+            }
         else:
             tensors[name] = info
     return tensors
 
 
-def _halves(info: TensorInfo, expert: int | None) -> Tensors:
-    return {"gate": _rows(info, expert, 0, 2), "up": _rows(info, expert, 1, 2)}
+def _view(info: TensorInfo, shape: tuple[int, ...], read: Callable[[Index], np.ndarray]) -> TensorInfo:
+    whole = functools.partial(read, tuple(slice(0, size) for size in shape))
+    return info._replace(shape=shape, read=whole, read_slices=read)
 
 
-def _rows(info: TensorInfo, expert: int | None, piece: int, pieces: int) -> TensorInfo:
-    """One of the equal runs of a matrix's rows. The matrix may be one of a stack."""
-    height, width = info.shape[-2] // pieces, info.shape[-1]
+def _one_of(stack: TensorInfo, which: int) -> TensorInfo:
+    return _view(stack, stack.shape[1:], lambda index: stack.piece((slice(which, which + 1), *index))[0])
 
-    def read(index: Index) -> np.ndarray:
-        within = slice(piece * height + index[0].start, piece * height + index[0].stop), index[1]
-        return info.piece(within) if expert is None else info.piece((slice(expert, expert + 1), *within))[0]
 
-    return TensorInfo(
-        (height, width), info.dtype, functools.partial(read, (slice(0, height), slice(0, width))), read
-    )
+def _half_of(info: TensorInfo, which: int) -> TensorInfo:
+    height, packed = info.shape[0] // 2, info.read_packed
+
+    def moved(index: Index) -> Index:
+        return slice(which * height + index[0].start, which * height + index[0].stop), index[1]
+
+    half = _view(info, (height, info.shape[1]), lambda index: info.piece(moved(index)))
+    return half._replace(read_packed=lambda index: packed(moved(index))) if packed else half

@@ -119,7 +119,10 @@ def list_pickled(path: Path) -> Tensors:
         folder = index.removesuffix("data.pkl")
         return {
             name: TensorInfo(
-                view.shape, _STORAGES[view.storage[1]][0], functools.partial(_read, path, folder, view)
+                view.shape,
+                _STORAGES[view.storage[1]][0],
+                functools.partial(_read, path, folder, view),
+                file=path,
             )
             for name, view in views.items()
             if isinstance(view, _View)

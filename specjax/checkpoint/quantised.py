@@ -41,6 +41,7 @@ _KINDS = {  # By the data's dtype, and whether the scales are exponents.
     ("F8_E4M3", False): _Kind("fp8_scaled", 1, np.float32),
     ("F8_E4M3", True): _Kind("fp8", 1, np.uint8),
     ("U8", True): _Kind("mxfp4", 2, np.uint8),
+    ("I8", False): _Kind("int8", 1, np.float16),
     ("I32", False): _Kind("int4", 8, np.float16),
 }
 
@@ -140,14 +141,23 @@ def _join(name: str, data: TensorInfo, scales: TensorInfo) -> TensorInfo:
 
     def read_packed(index: Index) -> Packed:
         rows, columns = index
-        codes = np.ascontiguousarray(data.piece((rows, slice(None)))).view(np.uint8)
+        codes = np.ascontiguousarray(data.piece((rows, slice(None)))).view(
+            np.int8 if kind.format == "int8" else np.uint8
+        )
         codes = codes[:, columns.start // per_byte : -(-columns.stop // per_byte)]
-        factors = scales.read().reshape(grid)
-        factors = factors.view(np.uint8) if scales.dtype in _BYTES else factors.astype(kind.scale_dtype)
-        blocks = np.arange(columns.start, columns.stop, BLOCK)
+        blocks, top = np.arange(columns.start, columns.stop, BLOCK), rows.start // height
+        if len(scales.shape) == 2:
+            factors = scales.piece((slice(top, -(-rows.stop // height)), slice(None)))
+        else:
+            factors = scales.read().reshape(grid)[top:]
+        factors = (
+            factors.view(np.uint8) if scales.dtype in _BYTES else factors.astype(kind.scale_dtype, copy=False)
+        )
+        factors = factors.repeat(height, axis=0)[rows.start % height :] if height > 1 else factors
+        padding = len(blocks) * BLOCK // per_byte - codes.shape[1]
         return Packed(
-            np.pad(codes, ((0, 0), (0, len(blocks) * BLOCK // per_byte - codes.shape[1]))),
-            factors[np.arange(rows.start, rows.stop)[:, None] // height, blocks // width],
+            np.pad(codes, ((0, 0), (0, padding))) if padding else codes,
+            factors[: len(codes)].take(blocks // width, axis=1),
             kind.format,
             columns.stop - columns.start,
         )
@@ -155,4 +165,4 @@ def _join(name: str, data: TensorInfo, scales: TensorInfo) -> TensorInfo:
     def read(index: Index = (slice(0, shape[0]), slice(0, shape[1]))) -> np.ndarray:
         return read_packed((index[0], slice(0, shape[1]))).values()[:, index[1]]
 
-    return TensorInfo(shape, "F32", read, read, kind.format, read_packed)
+    return TensorInfo(shape, "F32", read, read, kind.format, read_packed, data.file)

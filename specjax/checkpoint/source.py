@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import glob
 import json
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub
 from huggingface_hub.utils import disable_progress_bars
 
+from specjax.checkpoint.converted import MANIFEST, WEIGHTS, Manifest, list_converted
 from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.layouts import in_plain_layout, is_text, plain_name
 from specjax.checkpoint.pickled import list_pickled
@@ -23,12 +25,14 @@ from specjax.errors import CheckpointError
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt"]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_PICKLED = "pytorch_model.bin"
+_NO_GGUF = "specjax does not read that format. Give the model's safetensors release."
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Repair it, or download it again.") from error
     if not isinstance(content, dict):
         raise CheckpointError(f"{path} should hold a JSON object. Repair it, or download it again.")
@@ -78,6 +82,8 @@ class Checkpoint:
         path = Path(name).expanduser()
         if name and path.is_dir():
             return cls(name, path, remote=False, dummy=dummy)
+        if name.lower().endswith(".gguf"):
+            raise CheckpointError(f"{name} is a GGUF file. {_NO_GGUF}")
         if path.is_file():
             raise CheckpointError(
                 f"{name} is a file. Give the folder that holds config.json and the safetensors."
@@ -96,6 +102,8 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         if not (self.folder / "config.json").exists():
+            if any(self.folder.glob("*.gguf")) or "gguf" in self.name.lower().rpartition("/")[2]:
+                raise CheckpointError(f"{self.name} has GGUF files and no config.json. {_NO_GGUF}")
             raise CheckpointError(f"{self.name} has no config.json. Give a model in Hugging Face's format.")
         return read_json(self.folder / "config.json")
 
@@ -112,7 +120,31 @@ class Checkpoint:
 
     @cached_property
     def packing(self) -> Packing:
-        return declared_packing(self.name, self.text_config.get("quantization_config"))
+        if self.manifest is None:
+            return declared_packing(self.name, self.text_config.get("quantization_config"))
+        formats = {
+            name: info.format
+            for name, info in self._plain(list_converted(self.folder, self.manifest)).items()
+        }
+        return formats.get
+
+    @cached_property
+    def manifest(self) -> Manifest | None:
+        """Of a converted checkpoint."""
+        path = self.folder / MANIFEST
+        return Manifest.read(path, read_json(path)) if path.exists() else None
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether they are on this machine."""
+        if self.manifest:
+            return not self.remote
+        found = [(self.folder / name).exists() for name in self._shard_names("")]
+        return (all(found) if self.remote else any(found)) or (self.folder / _PICKLED).exists()
+
+    def files(self, patterns: list[str]) -> list[Path]:
+        folder = _download(self.name, self.revision, patterns, "*/*") if self.remote else self.folder
+        return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -140,10 +172,12 @@ class Checkpoint:
 
     def tensors_under(self, prefix: str) -> Tensors:
         """It downloads only the shards that have them."""
-        stored = {} if self.dummy else in_plain_layout(list_tensors(self._weight_files(prefix)))
-        return join_scales(
-            self.name, {name: info for name, info in stored.items() if name.startswith(prefix)}
-        )
+        tensors = {} if self.dummy else self._plain(self._list(prefix))
+        return {name: info for name, info in tensors.items() if name.startswith(prefix)}
+
+    def stored_tensors(self) -> Tensors:
+        """Every one, just as it is stored."""
+        return self._pickled() or self._list(None)
 
     def tensors_for(self, module: object) -> Tensors:
         return dummy_tensors(tensor_shapes(module)) if self.dummy else self.tensors
@@ -158,11 +192,23 @@ class Checkpoint:
 
     def tensors_of_either_format(self) -> Tensors:
         """Some drafters were released only as pytorch_model.bin."""
-        has_safetensors = (self.folder / _INDEX).exists() or self.optional_file(_SINGLE)
-        pickled = None if has_safetensors else self.optional_file("pytorch_model.bin")
-        return list_pickled(pickled) if pickled else self.tensors
+        return self._pickled() or self.tensors
 
-    def _weight_files(self, prefix: str) -> list[Path]:
+    def _pickled(self) -> Tensors:
+        has_better = self.manifest or (self.folder / _INDEX).exists() or self.optional_file(_SINGLE)
+        path = None if has_better else self.optional_file(_PICKLED)
+        return list_pickled(path) if path else {}
+
+    def _plain(self, stored: Tensors) -> Tensors:
+        return in_plain_layout(stored, functools.partial(join_scales, self.name))
+
+    def _list(self, prefix: str | None) -> Tensors:
+        if self.manifest is None:
+            return list_tensors(self._weight_files(prefix))
+        folder = _download(self.name, self.revision, [f"{WEIGHTS}/*"]) if self.remote else self.folder
+        return list_converted(folder, self.manifest)
+
+    def _weight_files(self, prefix: str | None) -> list[Path]:
         names = self._shard_names(prefix)
         folder = self.folder
         if self.remote and not all((folder / name).exists() for name in names):
@@ -179,7 +225,7 @@ class Checkpoint:
             )
         return [folder / name for name in names]
 
-    def _shard_names(self, prefix: str) -> list[str]:
+    def _shard_names(self, prefix: str | None) -> list[str]:
         if not (self.folder / _INDEX).exists():
             return [_SINGLE]
         shards = read_json(self.folder / _INDEX).get("weight_map")
@@ -189,7 +235,7 @@ class Checkpoint:
             {
                 str(file)
                 for name, file in shards.items()
-                if is_text(name) and plain_name(name).startswith(prefix)
+                if prefix is None or (is_text(name) and plain_name(name).startswith(prefix))
             }
         )
         for path in map(PurePosixPath, names):

@@ -27,6 +27,8 @@ DTYPES: dict[str, np.dtype[Any]] = {  # By their names in safetensors.
     "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
     "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
 }
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+FLOATS = "BF16", "F16", "F32"
 
 
 class TensorInfo(NamedTuple):
@@ -36,6 +38,11 @@ class TensorInfo(NamedTuple):
     read_slices: Callable[[Index], np.ndarray] | None = None  # Where a part can be read alone.
     format: Format | None = None  # Of a quantised matrix, whose values the two above give.
     read_packed: Callable[[Index], Packed] | None = None  # Its columns must start at a whole block.
+    file: Path | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> TensorInfo:
+        return cls(array.shape, DTYPE_NAMES[array.dtype], lambda: array)
 
     def clip(self, index: Index) -> Index:
         return tuple(slice(*edge.indices(size)[:2]) for edge, size in zip(index, self.shape, strict=True))
@@ -82,7 +89,7 @@ def list_tensors(paths: list[Path]) -> Tensors:
             read = functools.partial(
                 _read, path, start + header[name]["data_offsets"][0], DTYPES[dtype], shape
             )
-            tensors[name] = TensorInfo(shape, dtype, read, read)
+            tensors[name] = TensorInfo(shape, dtype, read, read, file=path)
     return tensors
 
 

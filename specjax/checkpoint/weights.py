@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoint.placeholders import Precision, Stored, tensor_shapes, weight_bytes
-from specjax.checkpoint.tensors import Tensors
+from specjax.checkpoint.tensors import FLOATS, Tensors
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
 from specjax_kernels import Backend, Format, Matrix, Placement, Weight, outline
@@ -38,7 +38,7 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
             raise CheckpointError(
                 f"{tensor} of {name} has shape {info.shape}; its config gives {shape}. {advice}"
             )
-        if info.dtype not in ("BF16", "F16", "F32"):
+        if info.dtype not in FLOATS:
             raise CheckpointError(f"{tensor} of {name} is {info.dtype}, and has no scales. {advice}")
 
 

@@ -39,3 +39,8 @@ def main(args: list[str] | None = None) -> None:
     except SpecjaxError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)
+
+
+def convert_main() -> None:
+    """`specjax-convert`."""
+    main(["convert", *sys.argv[1:]])

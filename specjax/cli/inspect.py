@@ -5,13 +5,16 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from specjax.cli.options import ENGINE_FLAGS, Json, Model, split_flags, with_flags
 from specjax.config import EngineConfig
 from specjax.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from specjax.engine.forecast import Forecast
 
 FORMAT_VERSION = 1
 
@@ -26,12 +29,12 @@ def inspect(
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Show the memory that MODEL would take, the sequences that fit and a roofline. It reads no weights."""
+    """Show what MODEL is, whether its drafter fits it, the memory that it would take and a roofline."""
     config = EngineConfig(model=model, load_format="dummy", **split_flags(flags)[0])
 
+    from specjax.drafters.identity import identify
     from specjax.engine import outline
     from specjax.engine.forecast import forecast
-    from specjax.engine.memory import describe_size
     from specjax_kernels import CARDS
     from specjax_kernels.platforms import describe_devices
 
@@ -39,20 +42,49 @@ def inspect(
     card = next((name for name in CARDS if name in words), None)
     if device is not None and card is None:
         raise InputError(f"Unknown --device {device!r}. {suggest(device, CARDS)}")
-    plan = outline(config, card=card)
-    result, name = forecast(plan, context), CARDS[card].name if card else describe_devices()[0]
-    if as_json:
+    found, drafter = [identify(model, config.revision)], config.speculative_config
+    if drafter and drafter.model and not (drafter.method or drafter.model).strip("[").startswith("ngram"):
+        found.append(identify(drafter.model, drafter.revision))
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, "checkpoints": found}
+    if not as_json:
+        print(*map(_describe, found), sep="\n", flush=True)
+    if not found[0]["method"] or "name" in found[0]["target"]:
+        plan = outline(config, card=card)
+        result, name = forecast(plan, context), CARDS[card].name if card else describe_devices()[0]
         settings = plan.config.model_dump(exclude_unset=True, exclude={"load_format"})
-        head = {"format_version": FORMAT_VERSION, "settings": settings, "device": name}
-        print(json.dumps(head | dataclasses.asdict(result), indent=2))
-        return
+        report |= {"settings": settings, "device": name, **dataclasses.asdict(result)}
+        if not as_json:
+            drafts = f". The drafter fits it, with {result.num_speculative_tokens} drafts a round" * bool(
+                plan.blueprint
+            )
+            print(f"\n{plan.config.model} on {config.tensor_parallel_size} x {name}{drafts}")
+            _show(result)
+    if as_json:
+        print(json.dumps(report, indent=2))
 
-    drafts = f", with {result.num_speculative_tokens} drafts a round" if plan.blueprint else ""
-    print(f"{plan.config.model} on {config.tensor_parallel_size} x {name}{drafts}\n")
+
+def _describe(facts: dict[str, Any]) -> str:
+    from specjax.engine.memory import describe_size
+
+    sizes = ", ".join(f"{describe_size(size)} of {kind}" for kind, size in facts["bytes"].items())
+    lines = [
+        f"{facts['name']} is {facts['kind']}, in the {facts['layout']} layout",
+        f"  {facts['parameters'] / 1e9:.4g}B parameters: {sizes}{' (by its config)' * facts['estimated']}",
+    ]
+    if origin := facts["origin"]:
+        lines.append(f"  converted from {origin.get('source')} by specjax {origin.get('specjax')}")
+    if needs := facts["target"]:
+        lines.append(f"  its target has {', '.join(f'{key} {value}' for key, value in needs.items())}")
+    return "\n".join(lines)
+
+
+def _show(result: Forecast) -> None:
+    from specjax.engine.memory import describe_size
+
     sizes = result.target
     active = f", {sizes.active_parameters / 1e9:.3g}B active" * (sizes.active_parameters < sizes.parameters)
     weights = describe_size(sizes.weight_bytes)
-    print(f"The target has {sizes.parameters / 1e9:.4g}B parameters{active}, in {weights}")
+    print(f"  the target has {sizes.parameters / 1e9:.4g}B parameters{active}, in {weights}")
     print(f"  {sizes.cache_bytes_per_token / 1024:g} KiB of cache a token")
     if fixed := sizes.fixed_bytes_per_sequence + sizes.convolution_bytes_per_sequence:
         extra = (

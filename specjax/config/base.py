@@ -20,6 +20,18 @@ def _quantization(value: Any) -> Any:
     return None if name in ("none", "compressed-tensors", "quark") else "fp8" if name == "mxfp8" else name
 
 
+def _dtype(value: Any) -> str:
+    name = str(getattr(value, "__name__", value)).lower().removeprefix("torch.")
+    return {
+        "half": "float16",
+        "fp16": "float16",
+        "bf16": "bfloat16",
+        "float": "float32",
+        "fp32": "float32",
+    }.get(name, name)
+
+
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 ModelName = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Quantization = Annotated[Literal["int8", "fp8", "int4", "mxfp4"] | None, BeforeValidator(_quantization)]

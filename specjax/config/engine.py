@@ -6,16 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from specjax.config.base import CacheDtype, ModelName, Positive, Quantization, Settings
+from specjax.config.base import CacheDtype, Dtype, ModelName, Positive, Quantization, Settings
 from specjax.config.speculative import SpeculativeConfig
-
-_DTYPE_NAMES = {
-    "half": "float16",
-    "fp16": "float16",
-    "bf16": "bfloat16",
-    "float": "float32",
-    "fp32": "float32",
-}
 
 
 class EngineConfig(Settings):
@@ -27,7 +19,7 @@ class EngineConfig(Settings):
     model: ModelName
     revision: str | None = None
     speculative_config: SpeculativeConfig | None = None
-    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    dtype: Dtype = "auto"
     quantization: Quantization = None
     kv_cache_dtype: CacheDtype = "auto"
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"
@@ -47,9 +39,3 @@ class EngineConfig(Settings):
     @classmethod
     def _parse(cls, value: Any) -> SpeculativeConfig | None:
         return SpeculativeConfig.parse(value)
-
-    @field_validator("dtype", mode="before")
-    @classmethod
-    def _dtype_name(cls, value: Any) -> str:
-        name = str(getattr(value, "__name__", value)).lower().removeprefix("torch.")
-        return _DTYPE_NAMES.get(name, name)

@@ -24,6 +24,7 @@ from specjax.layers.ragged import Ragged
 from specjax.models import Target
 
 MODEL_TYPE = "gemma4_assistant"
+SPARE = r"masked_embedding\..*|lm_head\.weight|model\.embed_tokens\.weight"
 _ORDER = "masked_embedding.token_ordering"
 
 
@@ -75,16 +76,18 @@ class Assistant(nnx.Module):
     uses_pick = True
 
     def __init__(
-        self, scope: Scope, config: AssistantConfig, target: Target, order: np.ndarray | None, max_len: int
+        self,
+        scope: Scope,
+        config: AssistantConfig,
+        claims: CacheClaims,
+        order: np.ndarray | None,
+        max_len: int,
     ) -> None:
-        body, wide, claims = (
-            config.text_config,
-            config.backbone_hidden_size,
-            CacheClaims.of(target.cache_spec),
-        )
+        body, wide = config.text_config, config.backbone_hidden_size
+
         self.ops, self.split, self.config, self.max_len = scope.ops, scope.vocab_split, config, max_len
         self.dtype, table = (
-            target.activation_dtype,
+            scope.ops.activation_dtype(scope.dtype),
             "model.embed_tokens" if config.tie_word_embeddings else "lm_head",
         )
         self.pre_projection = Linear(scope, 2 * wide, {"pre_projection": body.hidden_size})
@@ -135,7 +138,7 @@ class Assistant(nnx.Module):
         return jax.lax.fori_loop(0, draft.tokens.shape[1], extend, start)[0], memory
 
 
-def _read_config(checkpoint: Checkpoint) -> AssistantConfig:
+def read_config(checkpoint: Checkpoint) -> AssistantConfig:
     text = checkpoint.text_config
     shared = {"num_kv_shared_layers": text.get("num_hidden_layers"), "hidden_size_per_layer_input": 0}
     suppressed = checkpoint.generation_config.get("suppress_tokens") or ()
@@ -147,7 +150,7 @@ def _read_config(checkpoint: Checkpoint) -> AssistantConfig:
         raise CheckpointError(f"Cannot run the config.json of {checkpoint.name}: {explain(error)}") from None
 
 
-def _check_fit(name: str, config: AssistantConfig, target: Target) -> None:
+def check_fit(name: str, config: AssistantConfig, target: Target) -> None:
     def facts(body: GemmaConfig, width: int) -> dict[str, Any]:
         kinds = {kind: (body.of_layer(i), body.window(i)) for i, kind in enumerate(body.layer_types)}
         heads = {
@@ -169,7 +172,7 @@ def _check_fit(name: str, config: AssistantConfig, target: Target) -> None:
             )
 
 
-def _token_order(checkpoint: Checkpoint, config: AssistantConfig) -> np.ndarray:
+def token_order(checkpoint: Checkpoint, config: AssistantConfig) -> np.ndarray:
     ids = np.arange(config.text_config.vocab_size, dtype=np.int32)
     order = (
         checkpoint.tensors[_ORDER].read()
@@ -189,8 +192,8 @@ def _token_order(checkpoint: Checkpoint, config: AssistantConfig) -> np.ndarray:
 def prepare(setup: Setup) -> Blueprint:
     assert setup.config.model is not None
     checkpoint, target, split = setup.open(setup.config.model), setup.target, setup.placement.split
-    config = _read_config(checkpoint)
-    _check_fit(checkpoint.name, config, target)
+    config = read_config(checkpoint)
+    check_fit(checkpoint.name, config, target)
     config.text_config.check_split(checkpoint.name, split.count)
     if setup.config.draft_tensor_parallel_size not in (None, split.count):
         raise InputError(
@@ -198,15 +201,12 @@ def prepare(setup: Setup) -> Blueprint:
             "Remove draft_tensor_parallel_size."
         )
     precision = setup.precision(setup.files.dtype, checkpoint)
-    order = _token_order(checkpoint, config) if config.use_ordered_embeddings else None
+    order = token_order(checkpoint, config) if config.use_ordered_embeddings else None
     max_len = setup.config.max_model_len or target.cache_spec.max_len
-    drafter = Assistant(setup.target_scope, config, target, order, max_len)
+    drafter = Assistant(setup.target_scope, config, CacheClaims.of(target.cache_spec), order, max_len)
 
     def load() -> Drafter:
-        tensors, spare = (
-            checkpoint.tensors_for(drafter),
-            r"masked_embedding\..*|lm_head\.weight|model\.embed_tokens\.weight",
-        )
-        return load_weights(drafter, checkpoint.name, tensors, setup.ops, precision, spare, setup.placement)
+        tensors = checkpoint.tensors_for(drafter)
+        return load_weights(drafter, checkpoint.name, tensors, setup.ops, precision, SPARE, setup.placement)
 
     return Blueprint(drafter, load, precision, lambda depth: [drafter] * depth)

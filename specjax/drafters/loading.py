@@ -22,7 +22,13 @@ from specjax.drafters.base import Blueprint, Drafter, Setup
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.dspark import DSpark
 from specjax.drafters.eagle3 import Eagle3
-from specjax.drafters.published import DrafterConfig, fit_to_target, read_config, settle_norm_output
+from specjax.drafters.published import (
+    DrafterConfig,
+    fit_to_target,
+    read_config,
+    settle_norm_output,
+    with_target_habits,
+)
 from specjax.drafters.tapped import Extras, Tapped
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Scope, Vocabulary
@@ -35,15 +41,16 @@ CLASSES: dict[str, Callable[[DrafterConfig, Scope, Extras], Tapped]] = {
     "dspark": DSpark,
 }
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
-_SPARE = r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq"  # Training's, or derived.
+SPARE = r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq"  # Training's, or derived.
+
+
+def speculators_name(name: str) -> str:
+    return re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
 
 
 def drafter_tensors(checkpoint: Checkpoint) -> Tensors:
     """Under the names that speculators uses."""
-    return {
-        re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model.")): info
-        for name, info in checkpoint.tensors_of_either_format().items()
-    }
+    return {speculators_name(name): info for name, info in checkpoint.tensors_of_either_format().items()}
 
 
 def reduced_vocabulary(name: str, config: DrafterConfig, tensors: Tensors) -> np.ndarray | None:
@@ -104,14 +111,8 @@ def prepare(setup: Setup) -> Blueprint:
     _check_settings(setup, name, config)
 
     tensors, config = drafter_tensors(checkpoint), settle_norm_output(checkpoint, config)
-    if "dflash_config" in checkpoint.config:  # Z-Lab's drafters use Gemma's tables as Gemma does.
-        implied = {
-            "input_embedding_scale": target.embedding_scale,
-            "final_logit_softcapping": target.logit_cap or 0,
-        }
-        config = config.model_copy(
-            update={key: implied[key] for key in implied.keys() - config.model_fields_set}
-        )
+    if "dflash_config" in checkpoint.config:
+        config = with_target_habits(config, target)
     return blueprint(setup, checkpoint, config, tensors, functools.partial(CLASSES[config.method], config))
 
 
@@ -124,7 +125,7 @@ def blueprint(
     spare: str = "",
 ) -> Blueprint:
     """Settle which tables the drafter borrows, and check its tensors."""
-    given, target, name, spare = setup.config, setup.target, checkpoint.name, f"{_SPARE}|{spare}"
+    given, target, name, spare = setup.config, setup.target, checkpoint.name, f"{SPARE}|{spare}"
     if checkpoint.dummy:  # From the config alone: it borrows whatever it can.
         ids = (
             np.arange(config.head_rows, dtype=np.int32) if config.head_rows < config.body.vocab_size else None

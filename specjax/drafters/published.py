@@ -11,6 +11,7 @@ from specjax.config.base import explain
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.config import DecoderConfig
 from specjax.layers.latent import LatentConfig
+from specjax.models import Target
 from specjax.models.qwen3 import Qwen3Config
 from specjax_kernels import Mask
 
@@ -100,9 +101,18 @@ def _unsupported(name: str, what: str) -> CheckpointError:
 
 def declared_target(raw: dict[str, Any]) -> str | None:
     """The target that a speculators config names, or one of specjax's own."""
-    return raw.get("target_name") or _object(_object(raw.get("speculators_config")).get("verifier")).get(
+    name = raw.get("target_name") or _object(_object(raw.get("speculators_config")).get("verifier")).get(
         "name_or_path"
     )
+    return name if isinstance(name, str) else None
+
+
+def publisher_of(raw: dict[str, Any]) -> str:
+    if raw.get("speculators_model_type"):
+        return "speculators"
+    if "DFlash" in _architecture(raw):
+        return "Z-Lab"
+    return "DeepSpec" if "target_layer_ids" in raw else "EAGLE or SpecForge"
 
 
 def detect_method(checkpoint: Checkpoint) -> str | None:
@@ -281,13 +291,26 @@ def fit_to_target(name: str, config: DrafterConfig, target: DecoderConfig) -> Dr
             raise InputError(
                 f"The drafter {name} is for a target with {key} {ours}, but this one has {theirs}. {advice}"
             )
-    taps = config.taps or _default_taps(config, depth)
+    taps = with_default_taps(config, depth).taps or ()
     if not all(0 <= tap <= depth for tap in taps) and config.method != "mtp":
         raise InputError(
             f"The drafter {name} reads the states that enter layers {list(taps)}, but the target has {depth} "
             f"layers. {advice}"
         )
     return config.model_copy(update={"taps": taps})
+
+
+def with_default_taps(config: DrafterConfig, depth: int) -> DrafterConfig:
+    return config.model_copy(update={"taps": config.taps or _default_taps(config, depth)})
+
+
+def with_target_habits(config: DrafterConfig, target: Target) -> DrafterConfig:
+    """Z-Lab's drafters use Gemma's tables as Gemma does, unless their config says otherwise."""
+    implied = {
+        "input_embedding_scale": target.embedding_scale,
+        "final_logit_softcapping": target.logit_cap or 0,
+    }
+    return config.model_copy(update={key: implied[key] for key in implied.keys() - config.model_fields_set})
 
 
 def _default_taps(config: DrafterConfig, depth: int) -> tuple[int, ...]:

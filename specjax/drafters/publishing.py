@@ -1,4 +1,4 @@
-"""Writing a drafter in speculators' or Z-Lab's layout."""
+"""A drafter in speculators' or Z-Lab's layout."""
 
 from __future__ import annotations
 
@@ -10,15 +10,36 @@ from typing import Any
 import numpy as np
 import safetensors.numpy
 
-from specjax.checkpoint import Checkpoint, writing
+from specjax.checkpoint import Checkpoint, TensorInfo, Tensors, tensor_shapes, writing
 from specjax.drafters.loading import EMBEDDING, HEAD, drafter_tensors, read_table, reduced_vocabulary
-from specjax.drafters.published import FORMAT_KEY, FORMAT_VERSION, DrafterConfig, fit_to_target, read_config
+from specjax.drafters.published import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    DrafterConfig,
+    fit_to_target,
+    parse_config,
+    publisher_of,
+    read_config,
+    settle_norm_output,
+    with_target_habits,
+)
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
+from specjax.layers.latent import LatentConfig
 from specjax.models import Target, build_model
 from specjax_kernels import Backend
 
 Arrays = dict[str, np.ndarray]
+
+_ARCHITECTURES = {"eagle3": "Eagle3Speculator", "dflash": "DFlashDraftModel", "dspark": "DSparkDraftModel"}
+_BLOCK_KEYS = {"block_size", "sample_from_anchor", "mask_token_id"}
+_SPECULATORS_KEYS = {
+    "eagle3": {"norm_before_residual", "norm_before_fc", "fc_norm", "norm_output"},
+    "dflash": _BLOCK_KEYS,
+    "dspark": _BLOCK_KEYS
+    | {"markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov"},
+}
+_ZLAB_KEYS = {"input_embedding_scale", "output_multiplier", "final_logit_softcapping"}
 
 
 def vocabulary_maps(ids: np.ndarray | None, vocab: int) -> Arrays:
@@ -29,47 +50,175 @@ def vocabulary_maps(ids: np.ndarray | None, vocab: int) -> Arrays:
 
 def borrowed_tensors(
     config: DrafterConfig, ids: np.ndarray | None, files: Checkpoint, target: Target
-) -> Arrays:
+) -> Tensors:
     """The target's tensors that speculators writes into a drafter's file."""
     chain, tensors = config.trained_depth is None, {}
     if chain:
-        tensors[EMBEDDING] = read_table(files, target.tables.embedding)
-    if chain or ids is not None:
-        tensors[HEAD] = read_table(files, target.tables.head, ids)
+        tensors[EMBEDDING] = files.tensors[next(iter(tensor_shapes(target.tables.embedding)))]
+    if ids is not None:
+        tensors[HEAD] = TensorInfo.of(read_table(files, target.tables.head, ids))
+    elif chain:
+        tensors[HEAD] = files.tensors[next(iter(tensor_shapes(target.tables.head)))]
     return tensors
 
 
-def zlab_config(raw: dict[str, Any], config: DrafterConfig, target: Target) -> dict[str, Any]:
-    causal = {mask.causal for mask in config.masks}
-    by_type = all(mask.causal == (mask.window is not None) for mask in config.masks)
-    lacks = {
-        f"the method {config.method}": config.method != "dflash",
-        "sample_from_anchor": config.sample_from_anchor,
-        "a reduced vocabulary": config.head_rows < config.body.vocab_size,
-        "the last layer's output as a tap": target.config.num_hidden_layers in (config.taps or ()),
-        "this mix of masks": not by_type and len(causal) > 1,
+def _layers(config: DrafterConfig) -> dict[str, Any]:
+    """As transformers spells them."""
+    body, window = config.body, max(mask.window or 0 for mask in config.masks) or None
+    plain = body.rope.rope_type == "default"
+    rope = body.rope.model_dump(
+        exclude_defaults=True, exclude={"original_max_position_embeddings"} if plain else None
+    )
+    return body.model_dump(exclude={"rope"}) | {
+        "model_type": "qwen3" if config.qk_norm else "llama",
+        "num_key_value_heads": body.kv_heads,
+        "head_dim": body.head_size,
+        "tie_word_embeddings": False,
+        "rope_parameters": rope,
+        "use_sliding_window": window is not None,
+        "sliding_window": window,
+        "layer_types": ["sliding_attention" if mask.window else "full_attention" for mask in config.masks],
     }
-    for what in filter(lacks.__getitem__, lacks):
-        raise InputError(f"Z-Lab's layout cannot express {what}. Use the speculators layout.")
+
+
+def speculators_config(config: DrafterConfig, target: Target) -> dict[str, Any]:
+    proposal = {
+        "proposal_type": "greedy",
+        "speculative_tokens": config.speculative_tokens or config.trained_depth or 3,
+    }
+    chain = config.trained_depth is None
+    return {
+        "architectures": [_ARCHITECTURES[config.method]],
+        "speculators_model_type": config.method,
+        "draft_vocab_size": config.head_rows,
+        "target_hidden_size": config.target_hidden_size,
+        "eagle_" * chain + "aux_hidden_state_layer_ids": config.taps,
+        **config.model_dump(include=_SPECULATORS_KEYS[config.method]),
+        **(
+            {}
+            if chain
+            else {"sliding_window_non_causal": any(mask.window and not mask.causal for mask in config.masks)}
+        ),
+        "speculators_config": {
+            "algorithm": config.method,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": {"name_or_path": config.target_name, "architectures": []},
+        },
+        "transformer_layer_config": _layers(config),
+    }
+
+
+def zlab_config(config: DrafterConfig, target: Target) -> dict[str, Any]:
+    if config.method != "dflash":
+        raise InputError(
+            f"Z-Lab's layout cannot express the method {config.method}. Use the speculators layout."
+        )
+    by_type = all(mask.causal == (mask.window is not None) for mask in config.masks)
+    implied = with_target_habits(config.model_construct(), target)
     return {
         "architectures": ["DFlashDraftModel"],
         FORMAT_KEY: FORMAT_VERSION,
-        **raw["transformer_layer_config"],
-        "model_type": "qwen3",
+        **_layers(config),
         "block_size": config.block_size,
         "num_target_layers": target.config.num_hidden_layers,
         "dflash_config": {
             "mask_token_id": config.mask_token_id,
             "target_layer_ids": [tap - 1 for tap in config.taps or ()],
+            **{
+                key: getattr(config, key)
+                for key in sorted(_ZLAB_KEYS)
+                if getattr(config, key) != getattr(implied, key)
+            },
         },
-        **({} if by_type else {"is_causal": causal.pop()}),
+        **({} if by_type else {"is_causal": config.masks[0].causal}),
     }
 
 
-LAYOUTS: dict[str, Callable[[dict[str, Any], DrafterConfig, Target], dict[str, Any]]] = {
-    "speculators": lambda raw, config, target: raw,
-    "zlab": zlab_config,
+LAYOUTS: dict[str, tuple[str, Callable[[DrafterConfig, Target], dict[str, Any]]]] = {
+    "speculators": ("speculators", speculators_config),
+    "zlab": ("Z-Lab", zlab_config),
 }
+
+
+def _meaning(config: DrafterConfig, target: Target) -> dict[str, Any]:
+    """What decides a drafter's drafts, besides its weights."""
+    keys = {
+        *_SPECULATORS_KEYS[config.method],
+        *_ZLAB_KEYS,
+        "logit_scale",
+        "norm_before_head",
+        "masks",
+        "qk_norm",
+    }
+    reads_last = target.config.num_hidden_layers in (config.taps or ())
+    return config.model_dump(include=keys) | {
+        "draft_vocab_size": config.head_rows,
+        "target_hidden_size": config.tap_width,
+        "latent attention": isinstance(config.body, LatentConfig),
+        "the last layer's tap, which only Z-Lab's layout takes after the final norm": reads_last
+        and config.last_tap_is_normed,
+    }
+
+
+def config_in(layout: str, config: DrafterConfig, target: Target) -> dict[str, Any]:
+    """Refuses whatever would be read back with another meaning."""
+    publisher, write = LAYOUTS[layout]
+    raw = json.loads(json.dumps(write(config, target)))
+    read_back = parse_config(publisher, raw, config.method)
+    ours, theirs = (
+        _meaning(x, target)
+        for x in (config, with_target_habits(read_back, target) if layout == "zlab" else read_back)
+    )
+    if lost := [key for key in ours if ours[key] != theirs[key]]:
+        raise InputError(
+            f"The {publisher} layout cannot express this drafter's {'; '.join(lost)}. Keep it in its own "
+            "layout."
+        )
+    return raw
+
+
+def in_layout(checkpoint: Checkpoint, layout: str, target_name: str | None) -> tuple[dict[str, Any], Tensors]:
+    """A drafter's config and tensors, with those that it left to its target where the layout wants them."""
+    name, config = checkpoint.name, settle_norm_output(checkpoint, read_config(checkpoint))
+    if not (target_name := target_name or config.target_name):
+        raise InputError(f"{name} does not name its target. Give --target.")
+    files = Checkpoint.open(target_name)
+    target = build_model(files, Scope(Backend(), files.dtype))
+    config = fit_to_target(name, config, target.config).model_copy(
+        update={"target_name": config.target_name or target_name}
+    )
+    if "dflash_config" in checkpoint.config:
+        config = with_target_habits(config, target)
+    stays = publisher_of(checkpoint.config) == LAYOUTS[layout][0]
+    raw = checkpoint.config if stays else config_in(layout, config, target)
+    if not stays and checkpoint.optional_file("mask_embedding.pt"):
+        raise InputError(
+            f"The {LAYOUTS[layout][0]} layout cannot express a mask_embedding.pt. Keep {name} in its own "
+            "layout."
+        )
+
+    tensors = drafter_tensors(checkpoint)
+    ids = reduced_vocabulary(name, config, tensors)
+    if layout == "speculators":
+        maps = {key: TensorInfo.of(x) for key, x in vocabulary_maps(ids, config.body.vocab_size).items()}
+        tensors = (
+            (borrowed_tensors(config, ids, files, target) if {EMBEDDING, HEAD} - tensors.keys() else {})
+            | maps
+            | tensors
+        )
+    elif not stays:
+        for key, table in zip((EMBEDDING, HEAD), target.tables, strict=True):
+            if key in tensors and not np.array_equal(tensors.pop(key).read(), read_table(files, table)):
+                raise InputError(
+                    f"Z-Lab's layout cannot express a {key} of its own. Use the speculators layout."
+                )
+        tensors = {
+            key: info
+            for key, info in tensors.items()
+            if key not in ("d2t", "t2d") and not key.startswith("verifier_")
+        }
+    return {key: value for key, value in raw.items() if key != "quantization_config"}, tensors
 
 
 def write_drafter(folder: Path, raw: dict[str, Any], tensors: Arrays, card: str | None) -> None:
@@ -92,36 +241,3 @@ def check_unused(folder: Path) -> None:
         raise InputError(
             f"Writing to {folder} would overwrite what is there. Choose another folder, or empty it."
         )
-
-
-def export(source: str, out: Path, layout: str, target_name: str | None) -> None:
-    """Write a speculators drafter again, with the tensors that it left to its target."""
-    if layout not in LAYOUTS:
-        raise InputError(f"Unknown layout {layout!r}. Choose from: {', '.join(LAYOUTS)}.")
-    check_unused(out)
-    checkpoint = Checkpoint.open(source)
-    if not checkpoint.config.get("speculators_model_type"):
-        raise InputError(f"{source} is not a drafter in the speculators layout, the only kind that converts.")
-    config = read_config(checkpoint)
-    if not (target_name := target_name or config.target_name):
-        raise InputError(f"{source} does not name its target. Give --target.")
-    files = Checkpoint.open(target_name)
-    target = build_model(files, Scope(Backend(), files.dtype))
-    config = fit_to_target(source, config, target.config)
-    raw = LAYOUTS[layout](checkpoint.config, config, target)
-
-    found = drafter_tensors(checkpoint)
-    tensors = {name: info.read() for name, info in found.items()}
-    ids = reduced_vocabulary(source, config, found)
-    tensors = borrowed_tensors(config, ids, files, target) | tensors
-    for name, table in zip((EMBEDDING, HEAD), target.tables, strict=True):
-        if (
-            layout == "zlab"
-            and name in tensors
-            and not np.array_equal(tensors.pop(name), read_table(files, table))
-        ):
-            raise InputError(
-                f"Z-Lab's layout cannot express a {name} of its own. Use the speculators layout."
-            )
-    card = checkpoint.optional_file("README.md")
-    write_drafter(out, raw, tensors, card.read_text("utf-8", "replace") if card else None)

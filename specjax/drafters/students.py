@@ -41,7 +41,9 @@ def new_student(
     taps = sorted(set(settings.taps or [0, (depth + 2) // 4, depth * 3 // 5, max(depth - 2, 0)]))
     raw = new_config(settings, target.config, files.config.get("architectures"), taps, unused_token)
     config = fit_to_target(name, parse_config(name, raw, settings.method), target.config)
-    published = publishing.LAYOUTS[settings.format](raw, config, target)
+    published = (
+        raw if settings.format == "speculators" else publishing.config_in(settings.format, config, target)
+    )
     drafter, inherited = CLASSES[config.method](config, scope, extras), {}
     if settings.init:
         checkpoint = Checkpoint.open(settings.init)
@@ -54,7 +56,8 @@ def new_student(
         inherited = _fitting(drafter_tensors(checkpoint), drafter)
 
     def finish(weights: Arrays, ids: np.ndarray | None) -> Arrays:
-        return weights | ({} if settings.slim else publishing.borrowed_tensors(config, ids, files, target))
+        borrowed = {} if settings.slim else publishing.borrowed_tensors(config, ids, files, target)
+        return weights | {name: info.read() for name, info in borrowed.items()}
 
     return Student(drafter, published, settings.init, inherited, finish)
 

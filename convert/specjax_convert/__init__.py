@@ -1,0 +1,1 @@
+"""`specjax convert`. The public surface is that command and the format in docs/checkpoints.md."""

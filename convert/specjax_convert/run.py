@@ -1,0 +1,97 @@
+"""A conversion from start to end."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections import Counter
+from typing import Any
+
+import specjax
+from specjax.checkpoint import Checkpoint, Precision
+from specjax.checkpoint.converted import FORMAT_VERSION, MANIFEST
+from specjax.checkpoint.tensors import DTYPES
+from specjax.drafters.identity import sizes_by_format
+from specjax.errors import CheckpointError
+from specjax.progress import progress_bar
+from specjax_convert import staging, writers
+from specjax_convert.plan import Plan, check_request, make_plan
+from specjax_convert.settings import ConvertConfig
+
+
+def convert(settings: ConvertConfig, dry_run: bool = False) -> dict[str, Any]:
+    """Returns what was written, or would be."""
+    source = Checkpoint.open(settings.source, settings.revision)
+    contents = check_request(settings, source)
+    if not (settings.out / MANIFEST).exists():  # With one, this very conversion may be done already.
+        staging.check_place(source.folder, settings.out, settings.force)
+    if dry_run and source.remote and not source.has_weights:
+        precision = Precision(
+            source.dtype if settings.dtype == "auto" else settings.dtype, settings.quantize, source.packing
+        )
+        return {
+            "out": str(settings.out),
+            "kind": contents.kind,
+            "bytes": sizes_by_format(contents, precision),
+        }
+    plan = make_plan(settings, source)
+    if not (is_done := _is_done(settings, plan)):
+        staging.check_place(source.folder, settings.out, settings.force)
+    if not dry_run:
+        try:
+            if is_done:
+                staging.discard(settings.out)  # A kill may have come just before the end.
+            else:
+                _write(settings, plan)
+        except CheckpointError:  # No later run could finish it.
+            staging.discard(settings.out)
+            raise
+    sizes: Counter[str] = Counter()
+    for step in plan.steps:
+        sizes[step.format or DTYPES[step.dtype].name] += step.size
+    return {"out": str(settings.out), "kind": plan.contents.kind, "bytes": dict(sizes.most_common())}
+
+
+def _is_done(settings: ConvertConfig, plan: Plan) -> bool:
+    try:
+        manifest = json.loads((settings.out / MANIFEST).read_bytes())
+        return not settings.force and manifest["origin"]["fingerprint"] == plan.fingerprint
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
+def _write(settings: ConvertConfig, plan: Plan) -> None:
+    """config.json comes last, so nothing loads before all else is there."""
+    source = plan.source
+    with (
+        staging.staging(settings.out, plan.fingerprint) as stage,
+        progress_bar(f"Converting {source.name}", plan.size) as advance,
+    ):
+        stage.check_space(plan.size)
+        if settings.to == "specjax":
+            earlier = source.manifest
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "origin": {
+                    "source": source.name,
+                    "commit": source.folder.name if source.remote else None,
+                    "specjax": specjax.__version__,
+                    "fingerprint": plan.fingerprint,
+                    **settings.model_dump(include={"dtype", "quantize"}),
+                    **({"before": earlier.origin} if earlier else {}),
+                },
+                "quantised": [
+                    *(earlier.quantised if earlier else []),
+                    *(step.name for step in plan.steps if step.format),
+                ],
+                "tensors": writers.write_parts(stage, plan.steps, advance),
+            }
+            (stage.folder / MANIFEST).write_text(json.dumps(manifest))
+        else:
+            writers.write_shards(stage, plan.steps, advance)
+        for path in plan.files:
+            if path.name != "config.json":
+                shutil.copyfile(path, stage.folder / path.name)
+        # Other programs do not read a config with a byte order mark.
+        (stage.folder / "config.json").write_text(json.dumps(plan.config or source.config, indent=2) + "\n")
+        staging.check_place(source.folder, settings.out, settings.force)  # Hours may have passed.

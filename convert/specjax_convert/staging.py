@@ -1,0 +1,101 @@
+"""A result grows in a hidden folder beside OUT, which takes OUT's name once it is complete."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from specjax.errors import InputError
+
+
+def check_place(source: Path, out: Path, force: bool) -> None:
+    source, place = source.resolve(), out.resolve()
+    if place in (source, *source.parents) or source in place.parents:
+        raise InputError(f"OUT ({out}) is SOURCE, lies within it or holds it. Choose another folder.")
+    if not place.exists() or (place.is_dir() and not any(place.iterdir())):
+        return
+    if not (place / "config.json").is_file() or place in (Path.cwd(), *Path.cwd().parents):
+        raise InputError(
+            f"Writing to {out} would overwrite what is there, and that is no checkpoint or is in use. "
+            "Choose another folder."
+        )
+    if not force:
+        raise InputError(
+            f"Writing to {out} would overwrite the checkpoint there. Choose another folder, or add --force."
+        )
+
+
+def _sync(folder: Path) -> None:
+    for path in (*folder.rglob("*"), folder):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+class Stage:
+    """Work that an earlier run with the same `fingerprint` left is kept."""
+
+    def __init__(self, root: Path, fingerprint: str) -> None:
+        self.folder, self.notes = root / fingerprint, root / f"{fingerprint}.notes"
+        for other in set(root.iterdir()) - {self.folder, self.notes}:
+            shutil.rmtree(other)
+        self.folder.mkdir(exist_ok=True)
+        self.notes.mkdir(exist_ok=True)
+
+    def check_space(self, needed: int) -> None:
+        written = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
+        if needed - written > (free := shutil.disk_usage(self.folder).free):
+            raise InputError(
+                f"The result needs {(needed - written) / 1e9:.2f} GB more, but the disk of "
+                f"{self.folder.parents[1]} has "
+                f"{free / 1e9:.2f} GB free. Make room, or choose another OUT."
+            )
+
+    def note(self, name: str) -> str | None:
+        return (self.notes / name).read_text() if (self.notes / name).exists() else None
+
+    def record(self, name: str, written: Path, text: str = "") -> None:
+        """Note that `written` is complete, once it is on the disk."""
+        _sync(written)
+        (draft := self.notes / f"{name}.partial").write_text(text)
+        _sync(draft)
+        draft.replace(self.notes / name)
+
+
+@contextmanager
+def staging(out: Path, fingerprint: str) -> Iterator[Stage]:
+    out = out.resolve()
+    root, lock = out.with_name(f".{out.name}.partial"), None
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        lock = os.open(root, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(
+                f"Another conversion is writing {out}. Wait for it, or choose another folder."
+            ) from None
+        yield (stage := Stage(root, fingerprint))
+        _sync(stage.folder)
+        if out.exists():
+            out.rename(root / "replaced")
+        stage.folder.rename(out)
+        shutil.rmtree(root)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {out}: {error}. Check the folder and the free space; the same command resumes."
+        ) from error
+    finally:
+        if lock is not None:
+            os.close(lock)
+
+
+def discard(out: Path) -> None:
+    """Remove what was staged for `out`."""
+    shutil.rmtree(out.resolve().with_name(f".{out.resolve().name}.partial"), ignore_errors=True)

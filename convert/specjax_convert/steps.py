@@ -1,0 +1,121 @@
+"""Each tensor is checked, and then copied, cast or quantised, some rows at a time."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from specjax.checkpoint import TensorInfo
+from specjax.checkpoint.tensors import DTYPES, FLOATS, Index
+from specjax.errors import CheckpointError
+from specjax_kernels import BLOCK, Format, Packed, encode, stored_bytes
+
+_CHUNK = 1 << 24  # Elements that are in memory at a time.
+_CACHED = 1 << 18  # And in the L2 cache, while they are quantised.
+# Stored like the releases in each format, so that one reader serves both.
+_CODES: dict[Format, str] = {"int8": "I8", "int4": "I32", "fp8": "F8_E4M3", "mxfp4": "U8"}
+
+
+def _is_finite(array: np.ndarray) -> bool:
+    """From the bits, which is many times faster for the narrow types."""
+    if array.dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e8m0fnu, ml_dtypes.bfloat16):
+        bits = {"float8_e4m3fn": 0x7F, "float8_e8m0fnu": 0xFF, "bfloat16": 0x7F80}[array.dtype.name]
+        return bool((array.view(f"u{array.itemsize}") & bits).max() < bits)
+    return bool(np.isfinite(array).all())
+
+
+def expand(codes: TensorInfo, scales: TensorInfo) -> TensorInfo:
+    """The values of a tensor that a `Step` quantised."""
+    [format] = [format for format, dtype in _CODES.items() if dtype == codes.dtype]
+    shape = *codes.shape[:-1], scales.shape[-1] * BLOCK
+
+    def read(index: Index = (slice(None),)) -> np.ndarray:
+        rows = index[0], *[slice(None)] * (len(shape) - 1)
+        data, factors = (
+            np.ascontiguousarray(x.piece(rows)).reshape(-1, x.shape[-1]) for x in (codes, scales)
+        )
+        values = Packed(
+            data if format == "int8" else data.view(np.uint8), factors, format, shape[-1]
+        ).values()
+        return values.reshape(-1, *shape[1:])[(slice(None), *index[1:])]
+
+    return TensorInfo(shape, "F32", read, read, format, file=codes.file)
+
+
+class Step(NamedTuple):
+    name: str
+    source: TensorInfo
+    dtype: str  # Of the result, as safetensors names it.
+    format: Format | None = None
+
+    @property
+    def scale_name(self) -> str:
+        return f"{self.name}_scale"
+
+    @property
+    def size(self) -> int:
+        """Of the result, in bytes."""
+        shape = self.source.shape
+        if self.format:
+            return stored_bytes((math.prod(shape[:-1]), shape[-1]), self.format)
+        return math.prod(shape) * DTYPES[self.dtype].itemsize
+
+    def chunks(self) -> Iterator[range]:
+        """Runs of the first axis. A scalar has one row."""
+        rows, *rest = self.source.shape or (1,)
+        step = max(_CHUNK // max(math.prod(rest), 1), 1)
+        return (
+            range(start, min(start + step, rows)) for start in range(0, rows if math.prod(rest) else 0, step)
+        )
+
+    def run(self, rows: range) -> dict[str, np.ndarray]:
+        """By the names of the tensors that it becomes."""
+        info = self.source
+        array = (
+            info.piece((slice(rows.start, rows.stop), *[slice(None)] * (len(info.shape) - 1)))
+            if info.shape
+            else info.read()[None]
+        )
+        is_exponent = info.dtype == "U8" and "_scale" in self.name
+        if not _is_finite(array.view(ml_dtypes.float8_e8m0fnu) if is_exponent else array):
+            raise CheckpointError(
+                f"{self.name} in {info.file or 'the source'} holds NaN or infinity. Download it again."
+            )
+        with np.errstate(over="ignore", invalid="ignore"):
+            results = (
+                self._quantise(array)
+                if self.format
+                else {self.name: array.astype(DTYPES[self.dtype], copy=False)}
+            )
+        if (self.format or (self.dtype != info.dtype and info.dtype in FLOATS)) and not all(
+            map(_is_finite, results.values())
+        ):
+            raise CheckpointError(
+                f"{self.name} has values too large for {self.format or DTYPES[self.dtype]}. Choose a wider "
+                "format."
+            )
+        return results
+
+    def _quantise(self, array: np.ndarray) -> dict[str, np.ndarray]:
+        assert self.format
+        matrix, step, format = (
+            array.reshape(-1, array.shape[-1]),
+            max(_CACHED // array.shape[-1], 1),
+            self.format,
+        )
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
+            pieces = list(
+                pool.map(
+                    lambda start: encode(matrix[start : start + step], format), range(0, len(matrix), step)
+                )
+            )
+        codes, scales = (
+            np.concatenate(parts).reshape(*array.shape[:-1], -1) for parts in zip(*pieces, strict=True)
+        )
+        return {self.name: codes.view(DTYPES[_CODES[format]]), self.scale_name: scales}

@@ -1,0 +1,91 @@
+"""Running a source and its result on the same sample texts, one after the other, on one device."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from specjax.bench.forward import forward
+from specjax.bench.measure import Job, run_jobs
+from specjax.config import EngineConfig, SamplingParams
+from specjax.engine import Engine, Parts, encode_prompt, load_parts
+from specjax.outputs import SpeculationStats
+from specjax_convert.settings import ConvertConfig
+
+PROMPTS = [
+    "Explain why the seasons change.",
+    "Write a Python function that merges two sorted lists.",
+    "A train covers 150 km in 2.5 hours. How far does it go in 4 hours?",
+    "Traduis en anglais : le chat dort sur la table.",
+]
+_TOKENS = 48
+
+
+def _load(model: Any, **settings: Any) -> Parts:
+    gc.collect()  # The device may not have room for two.
+    return load_parts(
+        EngineConfig.of(
+            model=model,
+            max_num_seqs=len(PROMPTS),
+            max_num_batched_tokens=256,
+            num_gpu_blocks_override=64,
+            **settings,
+        )
+    )
+
+
+def _jobs(parts: Parts) -> list[Job]:
+    """Random ids, if there is no tokenizer."""
+    prompts: Sequence[Any] = (
+        np.random.default_rng(0).integers(parts.layout.vocab_size, size=(len(PROMPTS), 16)).tolist()
+    )
+    if parts.tokenizer:
+        prompts = [encode_prompt(parts.tokenizer, prompt, as_chat=True).token_ids for prompt in PROMPTS]
+    return [
+        (list(prompt)[-(parts.layout.max_len // 2) :], SamplingParams(temperature=0, max_tokens=_TOKENS))
+        for prompt in prompts
+    ]
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+
+
+def compare_targets(settings: ConvertConfig) -> dict[str, float]:
+    """Along the source's greedy answers."""
+    parts = _load(settings.source, revision=settings.revision)
+    jobs = _jobs(parts)
+    answers = [trace.token_ids for trace in run_jobs(Engine(parts), jobs, len(jobs)).traces]
+
+    def scores(parts: Parts) -> np.ndarray:
+        texts = zip(jobs, answers, strict=True)
+        return _log_softmax(
+            np.concatenate(
+                [forward(parts, [*prompt, *answer[:-1]])[0][-len(answer) :] for (prompt, _), answer in texts]
+            )
+        )
+
+    source = scores(parts)
+    del parts
+    result = scores(_load(settings.out))
+    return {
+        "positions": len(source),
+        "top1_agreement": float(np.mean(source.argmax(axis=1) == result.argmax(axis=1))),
+        "kl": float(np.mean((np.exp(source) * (source - result)).sum(axis=1))),
+    }
+
+
+def compare_drafters(settings: ConvertConfig, target: str) -> dict[str, float]:
+    def accepted(**drafter: Any) -> float:
+        parts = _load(target, speculative_config=drafter)
+        traces = run_jobs(Engine(parts), _jobs(parts), len(PROMPTS)).traces
+        return SpeculationStats.total(trace.stats for trace in traces).mean_accepted_length
+
+    return {
+        "source_accepted_length": accepted(model=settings.source, revision=settings.revision),
+        "accepted_length": accepted(model=settings.out),
+    }

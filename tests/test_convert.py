@@ -1,0 +1,235 @@
+"""`specjax convert`: what it writes runs like its source, and comes back out as it went in."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import families
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import published
+import pytest
+import safetensors.torch
+import test_mtp
+import test_quantised
+import tiny
+import torch
+
+import specjax
+from specjax.bench.drafts import draft_logits
+from specjax.checkpoint import Checkpoint
+from specjax.config import EngineConfig
+from specjax.engine import load_parts
+from specjax_convert import steps, writers
+
+FIXTURE = Path(__file__).parent / "converted-v1"
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch):
+    monkeypatch.setattr(steps, "_CHUNK", 7000)
+    monkeypatch.setattr(writers, "_PART_BYTES", 300_000)
+    monkeypatch.setattr(writers, "_SHARD_BYTES", 300_000)
+
+
+def assert_same_models(first, second):
+    """The same modules with the same bits, which is to say the same logits."""
+    ours, theirs = (load_parts(EngineConfig(**settings)).models for settings in (first, second))
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def tensors_in(folder):
+    files = [safetensors.torch.load_file(path) for path in folder.glob("*.safetensors")]
+    return {
+        name: (x.dtype, x.shape, x.ravel().view(torch.uint8).numpy().tobytes())
+        for file in files
+        for name, x in file.items()
+    }
+
+
+def assert_comes_back(run, source, converted, *flags):
+    run("convert", converted, converted.with_name("back"), *flags)
+    assert tensors_in(converted.with_name("back")) == tensors_in(source)
+    assert Checkpoint.open(str(converted.with_name("back"))).config == Checkpoint.open(str(source)).config
+
+
+@pytest.mark.parametrize("name", ["llama", *families.FAMILIES])
+def test_a_target_is_the_same_converted_and_comes_back_bit_for_bit(run, tmp_path, target, name):
+    source = (
+        target if name == "llama" else families.save_release(name, families.build(name), tmp_path / "source")
+    )
+    run("convert", source, tmp_path / "out")
+    assert_same_models({"model": source}, {"model": tmp_path / "out"})
+    assert_comes_back(run, source, tmp_path / "out", "--to", "hf")
+
+
+@pytest.mark.parametrize(
+    ("name", "format"),
+    [("qwen3.5-moe", "int8"), ("qwen3-moe", "int4"), ("gemma4-moe", "fp8"), ("deepseek", "mxfp4")],
+)
+def test_quantising_equals_quantising_at_load(run, tmp_path, name, format):
+    """All widths are whole blocks here; other matrices stay unquantised."""
+    sizes = {"moe_intermediate_size": 32} | {
+        "qwen3.5-moe": {"shared_expert_intermediate_size": 32},
+        "deepseek": {"v_head_dim": 16},
+    }.get(name, {})
+    model = families.build(name, **sizes)
+    source = families.save(tmp_path / "source", model.config.to_dict(), model.state_dict())
+    sizes = json.loads(run("convert", source, tmp_path / "out", "--quantize", format, "--json").out)["bytes"]
+    assert_same_models({"model": source, "quantization": format}, {"model": tmp_path / "out"})
+    assert sizes[format] > 0 < sizes["float32"]
+
+    run("convert", tmp_path / "out", tmp_path / "hf", "--to", "hf", "--dtype", "fp32")
+    [ours], theirs = (
+        test_quantised.run(tmp_path / "out", kernels="reference")[None],
+        tiny.oracle(tmp_path / "hf"),
+    )
+    expected = tiny.logits_of(theirs, test_quantised.TEXT)[: len(ours)]
+    np.testing.assert_allclose(ours[:, : expected.shape[1]], expected, atol=2e-4)
+
+
+def test_a_quantised_release_stays_as_it_is(run, tmp_path):
+    source = tmp_path / "packed"
+    test_quantised.compress(tiny.save_model(tmp_path / "source"), source, "W4A16", 32)
+    run("convert", source, tmp_path / "out")
+    assert_same_models({"model": source}, {"model": tmp_path / "out"})
+    assert_comes_back(run, source, tmp_path / "out", "--to", "hf")
+
+
+@pytest.mark.parametrize("kind", ["native", "assistant"])
+def test_mtp_is_converted_too(run, tmp_path, kind):
+    if kind == "native":
+        source = test_mtp.with_mtp("qwen3.5-moe", tmp_path / "source")[0]
+        engines = [
+            {"model": model, "speculative_config": {"method": "mtp"}} for model in (source, tmp_path / "out")
+        ]
+    else:
+        target, source = test_mtp.with_assistant("gemma4-small", tmp_path, True)[0], tmp_path / "assistant"
+        engines = [
+            {"model": target, "speculative_config": {"model": model}} for model in (source, tmp_path / "out")
+        ]
+    run("convert", source, tmp_path / "out")
+    assert_same_models(*engines)
+    assert_comes_back(run, source, tmp_path / "out", "--to", "hf")
+    run("convert", source, tmp_path / "out", "-q", "int8", "--force")
+    assert "int8" in str(load_parts(EngineConfig(**engines[1])).models.drafter.layers[0])
+
+
+INEXPRESSIBLE = {
+    "zlab-scales-last-layer": "input_embedding_scale",
+    "specforge-eagle3-options": "norm_before_head",
+}
+
+
+@pytest.mark.parametrize("case", published.cases())
+def test_a_drafter_is_the_same_converted_and_in_speculators_layout(run, tmp_path, deep, case):
+    source = published.save(case, tmp_path / "source")
+    run("convert", source, tmp_path / "out")
+    assert_same_models(
+        *({"model": deep, "speculative_config": {"model": x}} for x in (source, tmp_path / "out"))
+    )
+    arguments = "convert", tmp_path / "out", tmp_path / "moved", "--target", deep, "--to", "speculators"
+    if case.startswith("zlab"):
+        assert_comes_back(run, source, tmp_path / "out", "--to", "zlab", "--target", deep)
+    if case in INEXPRESSIBLE:
+        assert INEXPRESSIBLE[case] in run(*arguments, status=2).err and not (tmp_path / "moved").exists()
+    elif case.startswith("speculators"):
+        assert_comes_back(run, source, tmp_path / "out", *arguments[3:])
+    else:
+        run(*arguments)
+        config = {"model": tmp_path / "moved", "num_speculative_tokens": published.DEPTH}
+        parts = load_parts(EngineConfig(model=deep, speculative_config=config, dtype="float32"))
+        expected = published.recorded(case)
+        logits = draft_logits(parts, published.TEXT, published.ANCHORS)[0][:, : expected.shape[1]]
+        np.testing.assert_allclose(logits[..., published.DRAFT_IDS], expected, atol=1e-4)
+
+
+def test_a_drafter_goes_to_z_labs_layout_if_it_can(run, tmp_path, deep):
+    source, flags = published.save("zlab-non-causal-window", tmp_path / "source"), ("--target", deep, "--to")
+    run("convert", source, tmp_path / "there", *flags, "speculators")
+    run("convert", tmp_path / "there", tmp_path / "back", *flags, "Z-Lab")
+    assert tensors_in(tmp_path / "back") == tensors_in(source)
+    ours, theirs = (test_mtp.ours(deep, model=folder) for folder in (source, tmp_path / "back"))
+    np.testing.assert_array_equal(ours, theirs)
+    for case, says in (("speculators-dflash", "draft_vocab_size"), ("deepspec-dflash", "sample_from_anchor")):
+        assert (
+            says
+            in run(
+                "convert", published.save(case, tmp_path / case), tmp_path / "no", *flags, "zlab", status=2
+            ).err
+        )
+
+
+def test_verify_compares_a_result_with_its_source(run, tmp_path, target, deep, one_bucket):
+    found = json.loads(run("convert", target, tmp_path / "int4", "-q", "int4", "--verify", "--json").out)[
+        "verification"
+    ]
+    assert 0.3 < found["top1_agreement"] < 1 and 0.01 < found["kl"] < 2 and found["positions"] > 50
+    source = published.save("zlab", tmp_path / "drafter")
+    assert "Give --target" in run("convert", source, tmp_path / "out", "--verify", status=2).err
+    found = json.loads(run("convert", source, tmp_path / "out", "--verify", "--target", deep, "--json").out)[
+        "verification"
+    ]
+    assert found["accepted_length"] == found["source_accepted_length"] >= 1
+
+
+def test_it_is_self_contained_and_orbax_restores_it(run, tmp_path, target):
+    source = tiny.edited(target, tmp_path / "my model")
+    (source / "modeling.py").write_text("raise SystemExit")
+    (source / "config.json").write_bytes(
+        b"\xef\xbb\xbf" + (source / "config.json").read_bytes().replace(b"\n", b"\r\n")
+    )
+    (source / "model.safetensors").rename(tmp_path / "blob")
+    (source / "model.safetensors").symlink_to("../blob")
+    assert "Would write a llama target" in run("convert", source, tmp_path / "o ut", "--dry-run").out
+    assert {path.name for path in tmp_path.iterdir()} == {"my model", "blob"}
+    run("convert", source, out := tmp_path / "o ut", "--dtype", "half")
+    assert not any(path.is_symlink() or path.suffix == ".py" for path in out.rglob("*"))
+    llm = specjax.LLM(out)
+    assert llm._parts.files.dtype == "float16" and llm._parts.tokenizer.has_chat_template
+    chunks = json.loads((out / "specjax.json").read_text())["tensors"]["lm_head.weight"]["chunks"]
+    leaves = [
+        ocp.PyTreeCheckpointer().restore(out / "weights" / part)[leaf]
+        for part, leaf in (chunk["path"].split("/") for chunk in chunks)
+    ]
+    np.testing.assert_array_equal(
+        np.concatenate(leaves), safetensors.torch.load_file(tmp_path / "blob")["lm_head.weight"].half()
+    )
+    assert len(chunks) > 1
+
+
+def test_inspect_tells_what_a_checkpoint_is(run, tmp_path, target, deep):
+    source = published.save("deepspec-dspark-vanilla", tmp_path / "source")
+    run("convert", source, tmp_path / "out", "-q", "int8")
+    out = run("inspect", tmp_path / "out").out
+    assert all(
+        words in out
+        for words in ("drafter for dspark", "DeepSpec", "of int8", "converted from", "num_hidden_layers 8")
+    )
+    assert "The drafter fits it" in run("inspect", deep, "--spec-model", tmp_path / "out").out
+    out, err = run("inspect", target, "--spec-model", source, status=2)
+    assert "a llama target" in out and "num_hidden_layers 8, but this one has 2" in err
+
+
+def test_a_version_1_checkpoint_still_opens():
+    """A random Llama after `specjax convert -q int8`, with transformers' logits for its source."""
+    expected = np.load(FIXTURE / "expected.npy")
+    logits = test_quantised.run(FIXTURE)[: len(expected), : expected.shape[1]]
+    assert np.linalg.norm(logits - expected) < 0.03 * np.linalg.norm(expected)
+
+
+def test_the_example_runs_on_real_weights(tmp_path):
+    script, path = (
+        Path(__file__).parents[1] / "examples" / "convert.sh",
+        f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+    )
+    result = subprocess.run(
+        ["sh", script], cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"PATH": path}
+    )
+    assert result.returncode == 0, result.stderr
+    assert all(words in result.stdout for words in ("the top token agrees in 9", "MiB of int8", "Paris"))
