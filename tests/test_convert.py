@@ -81,7 +81,8 @@ def test_quantising_equals_quantising_at_load(run, tmp_path, name, format):
     model = families.build(name, **sizes)
     source = families.save(tmp_path / "source", model.config.to_dict(), model.state_dict())
     sizes = json.loads(run("convert", source, tmp_path / "out", "--quantize", format, "--json").out)["bytes"]
-    assert_same_models({"model": source, "quantization": format}, {"model": tmp_path / "out"})
+    engine = {"model": source, "kernels": "reference"}  # The CPU's tiles have padding, which may differ.
+    assert_same_models(engine | {"quantization": format}, engine | {"model": tmp_path / "out"})
     assert sizes[format] > 0 < sizes["float32"]
 
     run("convert", tmp_path / "out", tmp_path / "hf", "--to", "hf", "--dtype", "fp32")
@@ -126,7 +127,17 @@ INEXPRESSIBLE = {
 }
 
 
-@pytest.mark.parametrize("case", published.cases())
+QUICK = [
+    "speculators-eagle3",
+    "speculators-dspark",
+    "zlab",
+    "specforge-eagle3",
+    "deepspec-dspark-gated",
+    *INEXPRESSIBLE,
+]
+
+
+@pytest.mark.parametrize("case", tiny.crossed(published.cases(), quick=[(case,) for case in QUICK]))
 def test_a_drafter_is_the_same_converted_and_in_speculators_layout(run, tmp_path, deep, case):
     source = published.save(case, tmp_path / "source")
     run("convert", source, tmp_path / "out")
@@ -146,7 +157,8 @@ def test_a_drafter_is_the_same_converted_and_in_speculators_layout(run, tmp_path
         parts = load_parts(EngineConfig(model=deep, speculative_config=config, dtype="float32"))
         expected = published.recorded(case)
         logits = draft_logits(parts, published.TEXT, published.ANCHORS)[0][:, : expected.shape[1]]
-        np.testing.assert_allclose(logits[..., published.DRAFT_IDS], expected, atol=1e-4)
+        ids = published.DRAFT_IDS if expected.shape[2] < tiny.VOCAB else slice(None)
+        np.testing.assert_allclose(logits[..., ids], expected, atol=1e-4)
 
 
 def test_a_drafter_goes_to_z_labs_layout_if_it_can(run, tmp_path, deep):

@@ -141,7 +141,7 @@ FORKER = """
 import os, sys, orbax.checkpoint
 from specjax.cli import main
 from specjax_convert import run, writers
-writers._PART_BYTES = writers._SHARD_BYTES = 60_000
+writers._PART_BYTES = writers._SHARD_BYTES = 120_000
 for line in sys.stdin:
     if not (child := os.fork()):
         sys.stdout = sys.stderr
@@ -151,7 +151,9 @@ for line in sys.stdin:
 """
 
 
-@pytest.mark.parametrize("flags", ["--quantize int8", "--to hf --force"])
+@pytest.mark.parametrize(
+    "flags", ["--quantize int8", pytest.param("--to hf --force", marks=pytest.mark.slow)]
+)
 def test_kills_at_random_moments_end_in_the_same_checkpoint(source, tmp_path, flags):
     rng, pipes = random.Random(0), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", FORKER], **pipes) as forker:

@@ -42,18 +42,28 @@ def fresh(drafter: Tapped, frozen: Arrays, corpus: Corpus, seed: int) -> Start:
     [fc], [norm] = tensor_shapes(drafter.fc), tensor_shapes(drafter.norm)
     count = shapes[fc][1] // width
     params[fc] = np.tile(np.eye(width), count) / count**0.5
-    body = config.body
+    body, pairs = (
+        config.body,
+        count > len(drafter.taps),
+    )  # Whether it fuses a token's embedding with one state.
+    if (
+        pairs
+    ):  # Both point at that very token, which the head would then predict. Rotations hide them from it.
+        turns = [np.linalg.qr(rng.normal(size=(width, width)))[0] for _ in range(count)]
+        params[fc] = np.concatenate(turns, axis=1) / count**0.5
     for name in [name for name in shapes if name.endswith("self_attn.v_proj.weight")]:
         prefix = name.removesuffix("v_proj.weight")
         if (
             shapes[f"{prefix}q_proj.weight"][0] == body.num_attention_heads * body.head_size
         ):  # It has no gates.
             _teach_copying(params, prefix, body)
+            if pairs:
+                params[f"{prefix}o_proj.weight"] = turns[0].T @ params[f"{prefix}o_proj.weight"] / 4
 
     # A text's first state is left out: it is an attention sink, thousands of times the size of the rest.
     states = np.concatenate([corpus[index].features[1:-1] for index in range(min(len(corpus), 32))])
     sizes = _rms(states, axis=0).reshape(-1, width)
-    if len(sizes) < count:  # It fuses a token's embedding with one state, each after a norm.
+    if pairs:  # Each has had a norm.
         sizes = np.concatenate([np.ones_like(sizes), sizes / _rms(sizes)])
     sample = frozen[HEAD][:: max(len(frozen[HEAD]) // 4096, 1)].astype(np.float32)
     centred = sample - sample.mean(axis=0)
