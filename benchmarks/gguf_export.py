@@ -12,7 +12,7 @@ from specjax.layers.config import DecoderConfig
 
 
 def export(model: str, kind: str) -> Path:
-    """A SmolLM2 checkpoint as F16 or Q8_0 GGUF. Kept for the next run."""
+    """A SmolLM2 checkpoint as F16, Q8_0 or Q4_0 GGUF. Kept for the next run."""
     root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     path = root / "specjax" / "gguf" / f"{model.strip('/').replace('/', '--')}.{kind}.gguf"
     if path.exists():
@@ -49,7 +49,8 @@ def export(model: str, kind: str) -> Path:
         values = info.read().astype(np.float32)
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             values = values.reshape(-1, config.head_size, config.hidden_size)[:, paired].reshape(info.shape)
-        number = gguf.GGMLQuantizationType[kind if values.ndim > 1 else "F32"]
+        wanted = "Q8_0" if kind == "Q4_0" and "embed" in name else kind  # A tied table is the head too.
+        number = gguf.GGMLQuantizationType[wanted if values.ndim > 1 else "F32"]
         writer.add_tensor(
             f"{names[name.removesuffix('.weight')]}.weight", gguf.quantize(values, number), raw_dtype=number
         )
