@@ -151,7 +151,7 @@ def test_generate_checks_its_settings_before_it_looks_for_the_model():
         ("\ud800", {}, "not valid Unicode"),
         (None, {}, "A prompt is text"),
         ([{"role": "user"}], {}, "A message looks like"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "must be text"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text in messages"),
     ],
 )
 def test_a_bad_request_is_refused_before_any_of_its_batch_starts(llms, prompt, settings, message):

@@ -122,12 +122,12 @@ def test_the_engine_survives_an_interrupt_that_loses_its_state(llms, monkeypatch
 def test_a_pool_uses_blank_pages_first_then_evicts_a_prefix_from_its_end():
     pool, digests = PagePool(4), []
     extend_digests(digests, list(range(50)))
-    table = pool.start([])
+    table = pool.start([], 0)
     assert pool.grow(table, 50)
     pool.publish(table, digests, committed=47)
     assert pool.count_hits(digests) == 2
     pool.release(table)
-    other = pool.start([])
+    other = pool.start([], 0)
     for tokens, hits in [(32, 2), (48, 1), (64, 0)]:
         assert pool.grow(other, tokens)
         assert pool.count_hits(digests) == hits

@@ -92,7 +92,9 @@ def test_taps_that_are_off_by_one_do_not_match(deep, case, shift, tmp_path):
         pytest.param("zlab-default-taps-window", "reference", marks=pytest.mark.slow),
     ],
 )
-def test_drafts_after_any_history_equal_drafts_from_scratch(deep, case, kernels, tmp_path, one_bucket):
+def test_drafts_after_any_history_equal_drafts_from_scratch(
+    deep, case, kernels, tmp_path, one_bucket, monkeypatch
+):
     """Through rejections, chunked prefill, prefix hits, preemption, short drafts and rounds without any."""
     config = {
         "model": published.save(case, tmp_path),

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from specjax.checkpoint import Checkpoint, Precision, Tensors, check_tensors
 from specjax.checkpoint.converted import MANIFEST
 from specjax.checkpoint.layouts import in_plain_layout
-from specjax.checkpoint.placeholders import placeholders
+from specjax.checkpoint.placeholders import placeholders, tensor_shapes
 from specjax.checkpoint.tensors import FLOATS
 from specjax.drafters import publishing
 from specjax.drafters.identity import Contents, contents_of
@@ -42,10 +42,14 @@ class Plan(NamedTuple):
 
 def _formats(contents: Contents, stored: Tensors, quantize: str | None) -> dict[str, Format]:
     """Of the stored tensors that loading with this `quantization` would quantise."""
-    precision, wanted = Precision("float32", quantize), {}
+    precision = Precision("float32", quantize)
+    wanted: dict[str | None, Format] = {}
     for weight in placeholders(contents.modules) if quantize else ():
         if weight.can_stay_packed and not any(contents.tensors[name].format for name in weight.parts):
             wanted |= dict.fromkeys(weight.parts, precision.format(weight))
+    if "lm_head.weight" not in tensor_shapes(contents.modules) and "model.embed_tokens.weight" in wanted:
+        # A stored copy of a tied head must stay equal to the embedding, or transformers unties them.
+        wanted["lm_head.weight"] = wanted["model.embed_tokens.weight"]
     formats = {}
     for name, info in stored.items():
         parts = {wanted.get(contents.rename(part)) for part in in_plain_layout({name: info})}

@@ -65,10 +65,10 @@ def test_linear_matches_the_reference(native, format, outputs, inputs):
             ops.linear(normal(56, width), ops.load_weight(matrix, format), live=live, **options)[:53]
             for ops in (native, REFERENCE)
         )
-        assert relative_error(actual, expected) < (0.01 if format in ("int8", "mxfp4") else 5e-6)
+        assert relative_error(actual, expected) < (0.01 if format in ("int8", "int4", "mxfp4") else 5e-6)
 
 
-@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4"])
 def test_quantised_linear_is_exact_on_activations_that_need_no_rounding(native, format):
     x = np.random.default_rng(0).integers(-63, 64, (5, 64)).astype(np.float32)
     x[:, ::32], x[:, 1::32] = 127, -127  # No two neighbours add up to more, which AVX2 would scale for.

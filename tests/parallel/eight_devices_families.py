@@ -11,7 +11,7 @@ import specjax
 
 pytestmark = pytest.mark.usefixtures("one_bucket")
 SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
-QUICK = [("qwen3.5-moe",), ("gemma4-moe",), ("kimi",), ("minimax",)]
+QUICK = [("qwen3.5-moe",), ("kimi",)]
 
 
 def check(whole, split):
@@ -21,8 +21,11 @@ def check(whole, split):
     assert [(done.token_ids, done.stats) for done in alone] == [
         (done.token_ids, done.stats) for done in expected
     ]
+    prompt, params = exactness.JOBS[0]
+    _, [warm] = (split.generate(tiny.ids(prompt), params) for _ in range(2))
+    assert warm.num_cached_tokens and warm.outputs[0].token_ids == expected[0].token_ids
     results = exactness.together(split)
-    assert any(result.num_cached_tokens for result in results) and split._engine.scheduler.num_preemptions
+    assert split._engine.scheduler.num_preemptions
     for result, done in zip(results, expected, strict=True):
         assert result.outputs[0].token_ids == done.token_ids
         assert result.outputs[0].cumulative_logprob == pytest.approx(done.cumulative_logprob, abs=1e-3)

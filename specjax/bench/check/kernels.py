@@ -107,7 +107,8 @@ class Bench:
                 return jnp.stack([ops.grouped_linear(x, weight, counts) for weight in weights])
             return jnp.stack([ops.linear(x, weight, live=jnp.int32(len(x))) for weight in weights])
 
-        loaded = {load: load(matrix, format) for load in {self._ops.load_weight, self._reference.load_weight}}
+        loaders = {self._ops.load_weight, self._reference.load_weight}
+        loaded = {load: load(matrix, format, groups or 1) for load in loaders}
         inputs = [
             (
                 self._random(0, 8, width),

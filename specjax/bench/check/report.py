@@ -56,7 +56,7 @@ def run_checks(
             result["share_of_bandwidth"] = 1e9 * result["gigabytes_per_second"] / (ops.bandwidth or measured)
         longest = max(longest, time.monotonic() - began)
         report["checks"][name], report["seconds"] = result, time.monotonic() - start
-        progress(f"{name:50}{describe(result)}")
+        progress(f"{name:56} {describe(result)}")
         return not result.keys() & {"error", "skipped"}
 
     for name, case in kernels.Bench(ops, sizes).cases():
