@@ -159,9 +159,13 @@ def test_kills_at_random_moments_end_in_the_same_checkpoint(source, tmp_path, fl
     with subprocess.Popen([sys.executable, "-c", FORKER], **pipes) as forker:
 
         def attempt(out, seconds=None):
-            """Its exit status, and how long it ran."""
+            """Its exit status, and how long it ran. Times count from when it starts to write."""
             print("convert", source, tmp_path / out, flags, file=forker.stdin, flush=True)
-            child, began = int(forker.stdout.readline()), time.monotonic()
+            child, deadline = int(forker.stdout.readline()), time.monotonic() + 60
+            while not any((tmp_path / name).exists() for name in (out, f".{out}.partial")):
+                assert time.monotonic() < deadline
+                time.sleep(0.002)
+            began = time.monotonic()
             if seconds is not None:
                 time.sleep(seconds)
                 with suppress(ProcessLookupError):
@@ -171,8 +175,8 @@ def test_kills_at_random_moments_end_in_the_same_checkpoint(source, tmp_path, fl
         status, whole = attempt("unbroken")
         expected, interrupted = contents(tmp_path / "unbroken"), 0
         for out in ("first", "second", "third"):
-            for _ in range(4):
-                attempt(out, rng.uniform(0, whole))
+            for share in (0.02, 0.3, 1, 1):
+                attempt(out, rng.uniform(0, share * whole))
                 interrupted += (tmp_path / f".{out}.partial").exists()
                 assert not (tmp_path / out).exists() or contents(tmp_path / out) == expected
             assert attempt(out)[0] == status == 0 and contents(tmp_path / out) == expected

@@ -160,6 +160,7 @@ def test_a_slim_drafter_converts_to_the_whole_one(target, home, arguments, capsy
     assert "cannot express the method" in run(capsys, [*convert[:2], str(home / "z"), "--to", "zlab"])[2]
 
 
+@pytest.mark.slow
 def test_zlabs_layout_and_starting_from_another_drafter(target, home, arguments, capsys):
     options = {
         "taps": "0,1",
@@ -254,7 +255,10 @@ def test_two_processes_and_two_devices_match_one(home, arguments, capsys):
         ({"drafter_config": '{"num_layers": 2}'}, "Did you mean 'num_hidden_layers'"),
         ({"drafter_config": '{"num_key_value_heads": 3}'}, "must divide"),
         ({"format": "zlab"}, "cannot express the method eagle3"),
-        ({"method": "dflash", "format": "zlab", "draft_vocab_size": 50}, "a reduced vocabulary"),
+        (
+            {"method": "dflash", "format": "zlab", "draft_vocab_size": 50},
+            "cannot express this drafter's draft_vocab_size",
+        ),
         ({"max_model_len": 10}, "at least two different prompts"),
         ({"max_model_len": 500}, "exceeds the model's 128"),
         ({"num_processes": 2}, "Give coordinator"),
