@@ -138,7 +138,7 @@ class Model:
         for index, prompt in enumerate(order.prompts):
             ids = self.encode(prompt)
             try:
-                self.engine.check_length(len(ids))  # Before each of millions of ids is looked at.
+                self.engine.intake.check_length(len(ids))  # Before each of millions of ids is looked at.
                 request = self.engine.prepare(ids, params, listener(index))
             except InputError as error:
                 where = f"{prompt.field}[{index}]: " if len(order.prompts) > 1 else ""

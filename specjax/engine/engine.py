@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import logging
-import operator
-import random
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import jax
@@ -16,14 +13,13 @@ import numpy as np
 from specjax.config import SamplingParams
 from specjax.decoding.round import Plan, Report
 from specjax.engine.devices import explaining_exhaustion
+from specjax.engine.intake import Intake
 from specjax.engine.loading import Parts
-from specjax.engine.request import Request, Sample
+from specjax.engine.request import Request
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler, Turn
 from specjax.engine.totals import Totals
 from specjax.engine.watch import AcceptanceWatch
-from specjax.errors import InputError
-from specjax.outputs import Delta
 from specjax.progress import progress_bar
 
 log = logging.getLogger("specjax")
@@ -42,7 +38,8 @@ class Engine:
         self.runner = Runner(parts.layout, parts.models)
         self.scheduler = Scheduler(parts.layout, parts.config.enable_prefix_caching)
         self.totals = Totals.zero(parts.layout.depth)
-        self._seeds = random.Random(parts.config.seed)
+        self.intake = Intake(parts)
+        self.prepare = self.intake.prepare
         self._flight: _Flight | None = None
         self._aborted: deque[Request] = deque()
         drafter = parts.models.drafter
@@ -55,38 +52,6 @@ class Engine:
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
-
-    def prepare(
-        self, prompt: Iterable[int], params: SamplingParams, on_delta: Callable[[Delta], None] | None = None
-    ) -> Request:
-        """Check a request without starting it. The device would clamp a bad id or length in silence."""
-        tokens, max_len = self.token_ids("prompt", prompt), self.layout.max_len
-        self.check_length(len(tokens))
-        if params.stop and self.parts.tokenizer is None:
-            raise InputError(
-                "Stop strings need a tokenizer, and this model has none. Use stop_token_ids.", "stop"
-            )
-        self.token_ids("logit_bias", params.logit_bias)
-        stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
-        if not params.ignore_eos:
-            stop_ids |= self.parts.eos_token_ids
-        max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
-        cap = params.max_speculative_tokens
-        depth = self.layout.depth if cap is None else min(cap, self.layout.depth)
-        request = Request(tokens, params, max_length, depth, stop_ids, self.parts.tokenizer, on_delta)
-        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
-        request.samples = [Sample(request, index, seed, self.layout.depth) for index in range(params.n)]
-        return request
-
-    def check_length(self, length: int) -> None:
-        if not length:
-            raise InputError("The prompt is empty. Give at least one token.", "prompt")
-        if length >= (max_len := self.layout.max_len):
-            raise InputError(
-                f"The prompt has {length} tokens, which leaves no room for output in a context of "
-                f"{max_len}. Shorten it, or raise max_model_len if the model allows.",
-                "prompt",
-            )
 
     def submit(self, request: Request) -> None:
         self.scheduler.waiting.extend(request.samples)
@@ -129,20 +94,6 @@ class Engine:
 
     def reset_prefix_cache(self) -> None:
         self.scheduler.forget_prefixes()
-
-    def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
-        """`values`, if each is in the vocabulary."""
-        name = "The prompt" if field == "prompt" else field
-        try:
-            tokens = [operator.index(value) for value in values]
-        except TypeError:
-            raise InputError(f"{name} must be a flat list of whole numbers, as token ids.", field) from None
-        vocab = self.layout.vocab_size
-        if (bad := next((token for token in tokens if not 0 <= token < vocab), None)) is not None:
-            raise InputError(
-                f"{name} has the token id {bad}, but this model's ids run from 0 to {vocab - 1}.", field
-            )
-        return tokens
 
     def _drop_aborted(self) -> None:
         while self._aborted:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+from llguidance import LLMatcher
 
 from specjax.checkpoint import Tokenizer
 from specjax.config import SamplingParams
@@ -34,6 +35,7 @@ class Request:
     samples: list[Sample] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     num_cached_tokens: int = 0
+    matcher: LLMatcher | None = None  # Its grammar, before any output. It is only ever copied.
 
     @property
     def finished(self) -> bool:

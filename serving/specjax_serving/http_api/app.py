@@ -102,7 +102,7 @@ def build_app(service: Service) -> FastAPI:
         if len(body.tokens) > model.max_len:
             raise Invalid(f"tokens may hold at most {model.max_len} ids, the model's context.", "tokens")
         text = await service.off_loop(
-            lambda: model.tokenizer.decode(model.engine.token_ids("tokens", body.tokens))
+            lambda: model.tokenizer.decode(model.engine.intake.token_ids("tokens", body.tokens))
         )
         return JSONResponse({"prompt": text})
 

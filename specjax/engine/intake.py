@@ -1,0 +1,65 @@
+"""Checking a request against a model, before it runs. Any thread may do that."""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections.abc import Callable, Iterable
+
+from specjax.config import SamplingParams
+from specjax.engine.loading import Parts
+from specjax.engine.request import Request, Sample
+from specjax.errors import InputError
+from specjax.outputs import Delta
+
+
+class Intake:
+    def __init__(self, parts: Parts) -> None:
+        self.parts, self.layout = parts, parts.layout
+        self._seeds = random.Random(parts.config.seed)
+
+    def prepare(
+        self, prompt: Iterable[int], params: SamplingParams, on_delta: Callable[[Delta], None] | None = None
+    ) -> Request:
+        """Check a request without starting it. The device would clamp a bad id or length in silence."""
+        tokens, max_len = self.token_ids("prompt", prompt), self.layout.max_len
+        self.check_length(len(tokens))
+        if params.stop and self.parts.tokenizer is None:
+            raise InputError(
+                "Stop strings need a tokenizer, and this model has none. Use stop_token_ids.", "stop"
+            )
+        self.token_ids("logit_bias", params.logit_bias)
+        stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
+        if not params.ignore_eos:
+            stop_ids |= self.parts.eos_token_ids
+        max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
+        cap = params.max_speculative_tokens
+        depth = self.layout.depth if cap is None else min(cap, self.layout.depth)
+        request = Request(tokens, params, max_length, depth, stop_ids, self.parts.tokenizer, on_delta)
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        request.samples = [Sample(request, index, seed, self.layout.depth) for index in range(params.n)]
+        return request
+
+    def check_length(self, length: int) -> None:
+        if not length:
+            raise InputError("The prompt is empty. Give at least one token.", "prompt")
+        if length >= (max_len := self.layout.max_len):
+            raise InputError(
+                f"The prompt has {length} tokens, which leaves no room for output in a context of "
+                f"{max_len}. Shorten it, or raise max_model_len if the model allows.",
+                "prompt",
+            )
+
+    def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
+        """`values`, if each is in the vocabulary."""
+        name = "The prompt" if field == "prompt" else field
+        try:
+            tokens = [operator.index(value) for value in values]
+        except TypeError:
+            raise InputError(f"{name} must be a flat list of whole numbers, as token ids.", field) from None
+        vocab = self.layout.vocab_size
+        if (bad := next((token for token in tokens if not 0 <= token < vocab), None)) is not None:
+            raise InputError(
+                f"{name} has the token id {bad}, but this model's ids run from 0 to {vocab - 1}.", field
+            )
+        return tokens
