@@ -5,7 +5,7 @@ The names here are the public surface. Everything in a submodule is internal.
 
 from typing import TYPE_CHECKING, Any
 
-from specjax.config import SamplingParams
+from specjax.config import SamplingParams, StructuredOutputsParams
 from specjax.errors import CheckpointError, DeviceError, InputError, SpecjaxError
 from specjax.outputs import Completion, Delta, Logprob, RequestOutput, SpeculationStats
 
@@ -24,6 +24,7 @@ __all__ = [
     "SamplingParams",
     "SpecjaxError",
     "SpeculationStats",
+    "StructuredOutputsParams",
     "generate",
 ]
 

@@ -65,6 +65,11 @@ class Tokenizer:
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return self._inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
+    def to_json(self) -> str:
+        """As a tokenizer.json, without the padding and truncation that one may ask for."""
+        self.encode("a")  # transformers turns them off in its first call.
+        return self._inner.backend_tokenizer.to_str()
+
     def render_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain text instead of messages.")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from specjax.config.base import Positive, Settings
+from specjax.config.structured import StructuredOutputsParams
 from specjax.errors import InputError
 
 MAX_LOGPROBS = 20
@@ -19,9 +20,7 @@ _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 class SamplingParams(Settings):
     """vLLM's sampling parameters, with its defaults. `docs/usage.md` describes each."""
 
-    unsupported = frozenset(
-        {"allowed_token_ids", "bad_words", "structured_outputs", "truncate_prompt_tokens"}
-    )
+    unsupported = frozenset({"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
 
     n: Annotated[int, Field(ge=1, le=16384)] = 1
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
@@ -43,6 +42,12 @@ class SamplingParams(Settings):
     logprobs: _LogprobCount | None = None
     prompt_logprobs: _LogprobCount | None = None
     max_speculative_tokens: Annotated[int, Field(ge=0)] | None = None  # Caps N; 0 is plain decoding.
+    structured_outputs: StructuredOutputsParams | None = None
+
+    @field_validator("structured_outputs", mode="before")
+    @classmethod
+    def _as_constraint(cls, value: Any) -> Any:
+        return StructuredOutputsParams.parse(value)
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod

@@ -11,12 +11,17 @@ from specjax.engine.loading import Parts
 from specjax.engine.request import Request, Sample
 from specjax.errors import InputError
 from specjax.outputs import Delta
+from specjax.replies.compiler import Compiler
+from specjax.replies.grammar import Grammar
 
 
 class Intake:
     def __init__(self, parts: Parts) -> None:
         self.parts, self.layout = parts, parts.layout
         self._seeds = random.Random(parts.config.seed)
+        self.compiler = parts.tokenizer and Compiler(
+            parts.tokenizer, self.layout.vocab_size, parts.eos_token_ids
+        )
 
     def prepare(
         self, prompt: Iterable[int], params: SamplingParams, on_delta: Callable[[Delta], None] | None = None
@@ -30,12 +35,20 @@ class Intake:
             )
         self.token_ids("logit_bias", params.logit_bias)
         stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
-        if not params.ignore_eos:
+        if not params.ignore_eos or params.structured_outputs:
             stop_ids |= self.parts.eos_token_ids
         max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
         cap = params.max_speculative_tokens
         depth = self.layout.depth if cap is None else min(cap, self.layout.depth)
         request = Request(tokens, params, max_length, depth, stop_ids, self.parts.tokenizer, on_delta)
+        if params.structured_outputs and self.compiler:
+            grammar = Grammar()
+            try:
+                request.matcher = self.compiler.matcher(
+                    grammar.dump(grammar.constraint(params.structured_outputs))
+                )
+            except InputError as error:
+                raise InputError(f"Cannot use structured_outputs: {error}.", "structured_outputs") from None
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request.samples = [Sample(request, index, seed, self.layout.depth) for index in range(params.n)]
         return request

@@ -1,0 +1,64 @@
+"""What a reply must look like."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from specjax.errors import InputError, suggest
+
+FIELD = "structured_outputs"
+_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_TYPES: dict[str, tuple[Any, str]] = {
+    "json": (str | Mapping, "a JSON schema, as a dict, as text or as a pydantic class"),
+    "choice": (list | tuple, "a list of strings"),
+    **dict.fromkeys(("regex", "grammar", "whitespace_pattern"), (str, "text")),
+    **dict.fromkeys(
+        ("json_object", "disable_any_whitespace", "disable_additional_properties"), (bool, "true or false")
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class StructuredOutputsParams:
+    """One of `json`, `regex`, `choice`, `grammar` and `json_object`. `docs/tools.md` describes each."""
+
+    json: Any = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False
+    whitespace_pattern: str | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.json, type) and issubclass(self.json, BaseModel):
+            object.__setattr__(self, "json", self.json.model_json_schema())
+        for name, (kind, description) in _TYPES.items():
+            if (value := getattr(self, name)) is not None and not isinstance(value, kind):
+                raise InputError(f"{FIELD}.{name} must be {description}, not {value!r:.60}.", FIELD)
+        given = [name for name in _KINDS if getattr(self, name) not in (None, False)]
+        if len(given) != 1:
+            found = " and ".join(given) or "none"
+            raise InputError(f"{FIELD} takes exactly one of {', '.join(_KINDS)}, but has {found}.", FIELD)
+        if self.choice is not None and not (self.choice and all(isinstance(c, str) for c in self.choice)):
+            raise InputError(f"{FIELD}.choice must be a list of one or more strings.", FIELD)
+        if self.disable_any_whitespace and self.whitespace_pattern is not None:
+            raise InputError(f"{FIELD} has disable_any_whitespace and whitespace_pattern. Remove one.", FIELD)
+
+    @classmethod
+    def parse(cls, value: Any) -> StructuredOutputsParams | None:
+        if value is None or isinstance(value, cls):
+            return value
+        if not isinstance(value, Mapping):
+            raise InputError(f'{FIELD} looks like {{"regex": "[0-9]+"}}, not {value!r:.60}.', FIELD)
+        given = {name: item for name, item in value.items() if item is not None}
+        for name in given.keys() - _TYPES.keys():
+            if name == "structural_tag":
+                raise InputError(f"specjax does not support {FIELD}.{name}. Use a grammar, or tools.", FIELD)
+            raise InputError(f"{FIELD} has no field {name!r:.60}. {suggest(str(name)[:60], _TYPES)}", FIELD)
+        return cls(**given) if given else None

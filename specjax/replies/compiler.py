@@ -1,0 +1,76 @@
+"""From a grammar to a matcher over one model's tokens."""
+
+from __future__ import annotations
+
+import functools
+import subprocess
+import sys
+import threading
+from collections.abc import Collection
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from specjax.checkpoint import Tokenizer
+from specjax.errors import InputError
+
+TRIAL_SECONDS = 5
+
+_LIMITS = LLParserLimits(verbose_errors=False)  # Or an error quotes the output, which is never logged.
+_SMALL = 4096  # Characters, which cannot nest deeply enough to overflow a stack.
+_TRIAL = """
+import sys, threading, llguidance
+threading.stack_size(2 << 20)
+threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.read()]).start()
+"""
+
+
+class Compiler:
+    """Any thread may use it. llguidance drops the GIL while it compiles a grammar."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+        self._compiled = functools.lru_cache(32)(self._compile)
+
+    def vocabulary(self) -> LLTokenizer:
+        """The first call holds the GIL for a second or so, so a server makes it before it takes requests."""
+        with self._lock:
+            if self._vocabulary is None:
+                if not self._eos_ids:
+                    raise InputError("this model names no end-of-text token, which a grammar needs")
+                try:
+                    self._vocabulary = LLTokenizer(self._tokenizer.to_json(), self._vocab_size, self._eos_ids)
+                except ValueError as error:
+                    raise InputError(f"llguidance cannot read this model's tokenizer: {error}") from None
+            return self._vocabulary
+
+    def matcher(self, grammar: str) -> LLMatcher:
+        return self._compiled(grammar).deep_copy()
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        if len(grammar) > _SMALL:
+            _try_apart(grammar)
+        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # Some faults show only here.
+        if matcher.is_error():
+            reason = matcher.get_error().replace("<non-verbose/>", "")
+            if reason.startswith("NoExtension"):
+                raise InputError("no text can match it")
+            if "coerce_one_of" in reason:
+                raise InputError("oneOf works only where its options cannot overlap, so use anyOf")
+            lines = (line.strip() for line in reason.splitlines())
+            raise InputError(" ".join(line[:160] for line in lines if line.strip("^"))[:400])
+        return matcher
+
+
+def _try_apart(grammar: str) -> None:
+    """llguidance cannot be interrupted, and a long chain of rules overflows its stack, killing the process."""
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    try:
+        trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=TRIAL_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise InputError(f"it takes over {TRIAL_SECONDS} s to compile") from None
+    if trial.returncode:
+        detail = trial.stderr.decode(errors="replace").strip()[-200:]
+        raise InputError(f"its trial failed: {detail}" if trial.returncode == 1 else "it nests too deeply")
