@@ -1,4 +1,4 @@
-"""Timing an engine on a list of prompts, and comparing two engines in turns."""
+"""Timing an engine on a list of prompts, and comparing engines in turns."""
 
 from __future__ import annotations
 
@@ -7,15 +7,45 @@ import itertools
 import statistics
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from specjax.config import SamplingParams
-from specjax.engine import Engine
+from specjax.engine import Engine, encode_prompt
+from specjax.errors import InputError
 from specjax.outputs import Delta, SpeculationStats
 from specjax.progress import progress_bar
 
 Job = tuple[Sequence[int], SamplingParams]
+Item = TypeVar("Item")
+
+
+def make_jobs(
+    engines: Sequence[Engine],
+    dataset: str,
+    prompts: Sequence[Any],
+    samplings: Sequence[Mapping[str, Any]],
+    template_options: Mapping[str, Any],
+    raw: bool,
+) -> list[Job]:
+    """A job for each prompt, which all the engines of this one target can take."""
+    parts, jobs = engines[0].parts, []
+    for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True), 1):
+        params = parts.sampling_params(sampling)
+        try:
+            tokens = encode_prompt(parts.tokenizer, prompt, template_options, as_chat=not raw).token_ids
+            for engine in engines:
+                engine.prepare(tokens, params)
+        except InputError as error:
+            raise InputError(f"Prompt {number} of {dataset}: {error}") from None
+        jobs.append((tokens, params))
+    return jobs
+
+
+def at_least(count: int, items: Sequence[Item]) -> list[Item]:
+    """All the items, going round again if they are fewer than `count`."""
+    return list(itertools.islice(itertools.cycle(items), max(len(items), count)))
 
 
 @dataclass
@@ -83,6 +113,9 @@ class Spread:
     def of(cls, values: Sequence[float]) -> Spread:
         return cls(statistics.median(values), min(values), max(values))
 
+    def describe(self, digits: int = 2) -> str:
+        return f"{self.median:.{digits}f} ({self.low:.{digits}f}-{self.high:.{digits}f})"
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -111,33 +144,50 @@ class Level:
     round_cost_in_plain_steps: float | None = None
     identical_outputs: int | None = None  # Requests whose tokens were plain decoding's in every repeat.
 
+    @classmethod
+    def of(cls, concurrency: int, plain: list[Run], drafted: list[Run] | None = None) -> Level:
+        """From the runs of each repeat."""
+        requests = len(plain[0].traces)
+        if drafted is None:
+            return cls(concurrency, requests, Speed.of(plain))
+        pairs = list(zip(plain, drafted, strict=True))
+        stats = SpeculationStats.total(trace.stats for trace in drafted[0].traces)
+        rounds = [(a.seconds_per_round, b.seconds_per_round) for a, b in pairs]
+        costs = [b / a for a, b in rounds if a and b]
+        same = [
+            all(a.traces[i].token_ids == b.traces[i].token_ids for a, b in pairs) for i in range(requests)
+        ]
+        return cls(
+            concurrency,
+            requests,
+            Speed.of(plain),
+            Speed.of(drafted),
+            Spread.of([b.tokens_per_second / a.tokens_per_second for a, b in pairs]),
+            stats.mean_accepted_length,
+            stats.per_position_acceptance_rate,
+            statistics.median(costs) if costs else None,
+            sum(same),
+        )
+
+
+def take_turns(
+    contenders: Sequence[tuple[Engine, list[Job]]], concurrency: int, repeats: int
+) -> list[list[Run]]:
+    """Each contender's run in each repeat. They have the same prompts, and their order turns round."""
+    count = len(contenders[0][1])
+    batches = [slice(i, i + 1) for i in range(count)] if concurrency == 1 else [slice(count)]
+    runs = [[Run() for _ in range(repeats)] for _ in contenders]
+    with progress_bar(f"Concurrency {concurrency}", repeats * len(batches) * len(contenders)) as advance:
+        for turn, (repeat, batch) in enumerate(itertools.product(range(repeats), batches)):
+            for index in range(len(contenders))[:: -1 if turn % 2 else 1]:
+                engine, jobs = contenders[index]
+                engine.reset_prefix_cache()  # A lookup would find the reply that it gave a turn ago.
+                runs[index][repeat].add(run_jobs(engine, jobs[batch], concurrency))
+                advance(1)
+    return runs
+
 
 def compare(engines: Sequence[Engine], jobs: list[Job], concurrency: int, repeats: int) -> Level:
-    """`engines` is the plain one, then perhaps the speculative one. They take turns at going first."""
-    jobs = list(itertools.islice(itertools.cycle(jobs), max(len(jobs), concurrency)))
-    batches = [[job] for job in jobs] if concurrency == 1 else [jobs]
-    runs = [[Run() for _ in range(repeats)] for _ in engines]
-    with progress_bar(f"Concurrency {concurrency}", repeats * len(batches)) as advance:
-        for turn, (repeat, batch) in enumerate(itertools.product(range(repeats), batches)):
-            for index in range(len(engines))[:: -1 if turn % 2 else 1]:
-                runs[index][repeat].add(run_jobs(engines[index], batch, concurrency))
-            advance(1)
-    if len(engines) == 1:
-        return Level(concurrency, len(jobs), Speed.of(runs[0]))
-
-    pairs = list(zip(*runs, strict=True))
-    stats = SpeculationStats.total(trace.stats for trace in runs[1][0].traces)
-    rounds = [(plain.seconds_per_round, drafted.seconds_per_round) for plain, drafted in pairs]
-    costs = [drafted / plain for plain, drafted in rounds if plain and drafted]
-    same = [all(a.traces[i].token_ids == b.traces[i].token_ids for a, b in pairs) for i in range(len(jobs))]
-    return Level(
-        concurrency,
-        len(jobs),
-        Speed.of(runs[0]),
-        Speed.of(runs[1]),
-        Spread.of([drafted.tokens_per_second / plain.tokens_per_second for plain, drafted in pairs]),
-        stats.mean_accepted_length,
-        stats.per_position_acceptance_rate,
-        statistics.median(costs) if costs else None,
-        sum(same),
-    )
+    """`engines` is the plain one, then perhaps the speculative one."""
+    jobs = at_least(concurrency, jobs)
+    return Level.of(concurrency, *take_turns([(engine, jobs) for engine in engines], concurrency, repeats))

@@ -26,16 +26,19 @@ from specjax.config import EngineConfig
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax.bench.measure import Level, Spread
+    from specjax.bench.measure import Level
 
 FORMAT_VERSION = 1
+
+Dataset = Annotated[
+    str, typer.Option(help=f"A JSONL, JSON, CSV, Parquet or text file, or {', '.join(HUB_SETS)}.")
+]
+PromptColumn = Annotated[str | None, typer.Option(help="The field that holds the prompt, if it is unusual.")]
 
 
 @with_setting_flags(without=["n", "max_num_seqs"])
 def bench(
-    dataset: Annotated[
-        str, typer.Option(help=f"A JSONL, JSON, CSV, Parquet or text file, or {', '.join(HUB_SETS)}.")
-    ],
+    dataset: Dataset,
     model: Annotated[
         str | None,
         typer.Argument(metavar="MODEL", help="A Hugging Face id or folder; optional with --endpoint."),
@@ -49,9 +52,7 @@ def bench(
     ] = None,
     api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="The endpoint's.")] = None,
     ca_certs: Annotated[Path | None, typer.Option(help="A PEM file that vouches for the endpoint.")] = None,
-    prompt_column: Annotated[
-        str | None, typer.Option(help="The field that holds the prompt, if it is unusual.")
-    ] = None,
+    prompt_column: PromptColumn = None,
     num_prompts: Annotated[
         int, typer.Option(min=0, help="How many of the first prompts to use; 0 is all.")
     ] = 8,
@@ -66,17 +67,13 @@ def bench(
     **flags: Any,
 ) -> None:
     """Time plain and speculative decoding in turns, or a server. By default greedy, to 128 tokens."""
-    settings, sampling = split_flags({"max_tokens": 128} | {k: v for k, v in flags.items() if v is not None})
-    if not re.fullmatch(r"\s*[1-9]\d{0,4}([\s,]+[1-9]\d{0,4})*[\s,]*", concurrency or "1"):
-        raise InputError(f"--concurrency takes positive whole numbers, such as 1,4,16, not {concurrency!r}.")
-    levels = [int(level) for level in re.findall(r"\d+", concurrency or "1")]
+    settings, sampling = split_timing_flags(flags)
+    levels = whole_numbers("--concurrency", concurrency or "1")
     if request_rate is not None and not (endpoint and request_rate > 0):
         raise InputError("--request-rate takes a positive number, and needs --endpoint.")
     template = json_object("--chat-template-kwargs", template_options)
     prompts = load_prompts(dataset, prompt_column)[: num_prompts or None]
-    samplings = [
-        {"temperature": 0, **sampling, "seed": sampling.get("seed", 0) + i} for i in range(len(prompts))
-    ]
+    samplings = seeded(sampling, len(prompts))
 
     if endpoint:
         for name in settings:
@@ -100,29 +97,21 @@ def bench(
                 )
             )
         else:
-            _show(f"{endpoint} on {dataset}", columns)
+            show_table(f"{endpoint} on {dataset}", columns)
         return
     if model is None:
         raise InputError("There is nothing to time. Give a MODEL, or --endpoint.")
     config = EngineConfig(model=model, **settings, max_num_seqs=max(levels), enable_prefix_caching=False)
 
-    from specjax.bench.measure import compare
-    from specjax.engine import Engine, encode_prompt, load_parts, resolve_target
+    from specjax.bench.measure import compare, make_jobs
+    from specjax.engine import Engine, load_parts, resolve_target
     from specjax_kernels.platforms import describe_devices
 
     config = resolve_target(config)
     drafts = config.speculative_config is not None
     parts = load_parts(config, engines=1 + drafts)
     engines = [Engine(parts.without_drafter()), *([Engine(parts)] if drafts else [])]
-    jobs = []
-    for index, prompt in enumerate(prompts):
-        params = parts.sampling_params(samplings[index])
-        try:
-            tokens = encode_prompt(parts.tokenizer, prompt, template, as_chat=not raw).token_ids
-            engines[0].prepare(tokens, params)
-        except InputError as error:
-            raise InputError(f"Prompt {index + 1} of {dataset}: {error}") from None
-        jobs.append((tokens, params))
+    jobs = make_jobs(engines, dataset, prompts, samplings, template, raw)
     for engine in engines:
         engine.warm_up()
     results = [compare(engines, jobs, level, repeats) for level in levels]
@@ -143,22 +132,33 @@ def bench(
     else:
         title = f"{model} on {dataset}\n{'; '.join(machine.values())}"
         title += f"\nMedians of {repeats} repeats, with their range"
-        _show(title, {str(level.concurrency): _column(level) for level in results})
+        show_table(title, {str(level.concurrency): _column(level) for level in results})
 
 
-def _spread(spread: Spread, digits: int) -> str:
-    return f"{spread.median:.{digits}f} ({spread.low:.{digits}f}-{spread.high:.{digits}f})"
+def split_timing_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    return split_flags({"max_tokens": 128} | {k: v for k, v in flags.items() if v is not None})
+
+
+def whole_numbers(flag: str, text: str) -> list[int]:
+    if not re.fullmatch(r"\s*[1-9]\d{0,4}([\s,]+[1-9]\d{0,4})*[\s,]*", text):
+        raise InputError(f"{flag} takes positive whole numbers, such as 1,4,16, not {text!r}.")
+    return [int(number) for number in re.findall(r"\d+", text)]
+
+
+def seeded(sampling: dict[str, Any], count: int) -> list[dict[str, Any]]:
+    """The settings of each prompt: greedy unless asked otherwise, and the same text in every repeat."""
+    return [{"temperature": 0, **sampling, "seed": sampling.get("seed", 0) + i} for i in range(count)]
 
 
 def _column(level: Level) -> dict[str, str]:
     cells = {"Requests": str(level.requests)}
     for name, speed in (("Plain", level.plain), ("Speculative", level.speculative)):
         if speed:
-            cells[f"{name} tokens/s"] = _spread(speed.tokens_per_second, 1)
+            cells[f"{name} tokens/s"] = speed.tokens_per_second.describe(1)
             cells[f"{name} first token, ms"] = f"{speed.time_to_first_token_ms:.0f}"
     if level.speedup:
         cost = level.round_cost_in_plain_steps
-        cells["Speedup"] = _spread(level.speedup, 2)
+        cells["Speedup"] = level.speedup.describe()
         cells["Mean accepted length"] = f"{level.mean_accepted_length:.2f}"
         cells["Acceptance by position"] = " ".join(
             f"{rate:.2f}" for rate in level.per_position_acceptance_rate or []
@@ -168,7 +168,7 @@ def _column(level: Level) -> dict[str, str]:
     return cells
 
 
-def _show(title: str, columns: dict[str, dict[str, str]]) -> None:
+def show_table(title: str, columns: dict[str, dict[str, str]]) -> None:
     """`columns` has the cells of each concurrency."""
     table = Table("Concurrency", *columns, box=None, pad_edge=False)
     for name in next(iter(columns.values())):
