@@ -18,14 +18,14 @@ from specjax import SamplingParams
 from specjax.bench.measure import run_jobs
 from specjax.decoding.round import Plan
 from specjax.drafters import Context, Draft, Memory, Pick
-from specjax.drafters.ngram import Ngram
+from specjax.drafters.lookup import NoModel
 from specjax.engine import Engine, Parts
 
 CONTEXT, ROUNDS, REPEATS = 512, 32, 9
 PROMPT = np.random.default_rng(0).integers(1000, 40000, CONTEXT).tolist()
 
 
-class FreeDrafts(Ngram):
+class FreeDrafts(NoModel):
     """Always offers a full block of token 0, at no cost. The context then grows as in plain decoding."""
 
     def propose(
@@ -61,7 +61,7 @@ def bare_loop(engine: Engine) -> float:
         pool.grow(table, CONTEXT + (ROUNDS + 3) * block)
     engine.runner.admit(seat)  # Again, now with every page that it will need.
     plan = Plan.blank(engine.layout)
-    plan.grant[seat.slot], plan.depth[seat.slot] = CONTEXT - seat.cached, block - 1
+    plan.grant[seat.slot], plan.depth[seat.slot] = CONTEXT - seat.held[0], block - 1
     engine.runner.run(plan, int(plan.grant.sum()), 1)
     engine.runner.wait()
     plan.grant[seat.slot] = block
@@ -96,7 +96,7 @@ def main() -> None:
         free = replace(
             alone,
             layout=replace(alone.layout, depth=tokens - 1),
-            models=alone.models._replace(drafter=FreeDrafts(1, 1)),
+            models=alone.models._replace(drafter=FreeDrafts()),
         )
         cases[f"Verify {tokens} tokens"] = functools.partial(through_engine, warm_engine(free))
     cases["Drafted round"] = lambda: through_engine(drafted)

@@ -63,7 +63,7 @@ def test_the_cache_is_never_copied(llms, kernels, drafter, dtype):
             for width in programs.token_buckets[::3]
         ),
         programs.build("propose", 1).lower(*programs.imagined_arguments("propose")),
-        programs.admit.lower(runner.state, 0, *row, 0),
+        programs.admit.lower(runner.state, 0, *row, runner.state.wanted[:2]),
     ]:
         memory = lowered.compile().memory_analysis()
         assert memory.temp_size_in_bytes < one_layer / 4

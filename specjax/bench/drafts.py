@@ -20,7 +20,11 @@ def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> t
     """Logits `[anchor, N, V]` and confidences `[anchor, N]`, if each draft were the text's next token."""
     layout, tokens = parts.layout, jnp.asarray(text)
 
-    def force(draft: Draft, step: Array | int, logits: Array, rows: Ragged) -> Draft:
+    def force(
+        draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
+    ) -> Draft:
+        if confidence is not None:
+            draft = draft._replace(confidence=draft.confidence.at[0, step].set(confidence[0]))
         assert draft.probs is not None
         return draft._replace(probs=draft.probs.at[0, step].set(logits[0]))
 
@@ -34,10 +38,14 @@ def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> t
         seen = Observed(rows, step.positions, target(tokens, step, drafter.taps), rows.counts)
         context = Context(target, step.commit(rows.counts), tokens[None], anchor[None] + 1)
         memory = drafter.observe(Memory(theirs[0] if theirs else None, drafter.new_carry(1)), context, seen)
-        shape = 1, layout.depth
-        following = tokens[anchor + 1 + jnp.arange(layout.depth)][None]
+        shape = 1, layout.reach
+        following = tokens[anchor + 1 + jnp.arange(layout.reach)][None]
         blank = Draft(
-            following, jnp.full(1, layout.depth), jnp.zeros((*shape, layout.vocab_size)), jnp.ones(shape)
+            following,
+            jnp.full(1, layout.reach),
+            jnp.zeros((*shape, layout.vocab_size)),
+            jnp.ones(shape),
+            0 * following,
         )
         draft, _ = drafter.propose(memory, context, blank, force, 1)
         assert draft.probs is not None

@@ -43,7 +43,11 @@ def inspect(
     if device is not None and card is None:
         raise InputError(f"Unknown --device {device!r}. {suggest(device, CARDS)}")
     found, drafter = [identify(model, config.revision)], config.speculative_config
-    if drafter and drafter.model and not (drafter.method or drafter.model).strip("[").startswith("ngram"):
+    if (
+        drafter
+        and drafter.model
+        and not (drafter.method or drafter.model).strip("[").startswith(("ngram", "suffix"))
+    ):
         found.append(identify(drafter.model, drafter.revision))
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "checkpoints": found}
     if not as_json:

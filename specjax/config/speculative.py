@@ -9,17 +9,20 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from specjax.config.base import CacheDtype, ModelName, Positive, Quantization, Settings, log
 from specjax.errors import InputError
 
+_SCHEDULE = TypeAdapter(list[tuple[int, int, int]])
+
 
 class SpeculativeConfig(Settings):
-    ignored = frozenset({"attention_backend", "enforce_eager", "parallel_drafting"})
-    unsupported = frozenset(
-        {"enable_adaptive_verification", "num_speculative_tokens_per_batch_size", "subfolder"}
+    ignored = frozenset(
+        {"attention_backend", "enforce_eager", "parallel_drafting"}
+        | {"suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"}
     )
+    unsupported = frozenset({"subfolder"})
 
     method: str | None = None
     model: ModelName | None = None
@@ -36,6 +39,46 @@ class SpeculativeConfig(Settings):
     dspark_draft_topk: Positive | None = None
     prompt_lookup_min: Annotated[int, Field(ge=1, le=64)] | None = None
     prompt_lookup_max: Annotated[int, Field(ge=1, le=64)] | None = None
+    num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = None
+    enable_adaptive_verification: bool = False
+    enable_lookup: bool = True  # Beside a drafter, with automatic N.
+    suffix_decoding_max_tree_depth: Annotated[int, Field(ge=1, le=64)] = 24
+    suffix_decoding_corpus_tokens: Annotated[int, Field(ge=0, le=2**26)] = 2**20
+    suffix_decoding_max_cached_requests: Annotated[int, Field(ge=0)] = 10_000
+
+    @property
+    def automatic(self) -> bool:
+        """Whether the engine chooses N. Synthetic acceptance is for timing a given one."""
+        given = self.num_speculative_tokens or self.num_speculative_tokens_per_batch_size
+        return not given and self.rejection_sample_method != "synthetic"
+
+    @field_validator("enable_adaptive_verification", mode="before")
+    @classmethod
+    def _unset(cls, value: Any) -> Any:
+        return False if value in (None, "auto") else value
+
+    @field_validator("num_speculative_tokens_per_batch_size", mode="before")
+    @classmethod
+    def _read_schedule(cls, value: Any) -> Any:
+        if value in (None, False, "auto", [], ()):
+            return None
+        try:
+            ranges = sorted(
+                _SCHEDULE.validate_python(read_loose_json(value) if isinstance(value, str) else value)
+            )
+        except ValidationError:
+            ranges = []
+        apart = all(earlier[1] < later[0] for earlier, later in itertools.pairwise(ranges))
+        if not (
+            ranges and ranges[0][0] == 1 and apart and all(lo <= hi and 0 <= n < 64 for lo, hi, n in ranges)
+        ):
+            raise InputError(
+                "num_speculative_tokens_per_batch_size takes ranges [lowest, highest, N] that start at 1 "
+                "and do not overlap, with N from 0 to 63, such as [[1, 8, 4], [9, 64, 0]], "
+                f"not {value!r:.80}.",
+                "num_speculative_tokens_per_batch_size",
+            )
+        return ranges
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int
 
 from specjax.decoding.sampling import ACCEPT_NOISE, TARGET_NOISE, Spots, distribution
 from specjax.decoding.state import Layout
+from specjax.decoding.steering import COPIED
 from specjax.drafters import Draft
 from specjax_kernels import Filters, uniform
 
@@ -34,12 +35,23 @@ def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
     tokens, cutoffs = layout.ops.sample(
         logits, spots.filters, spots.keys(TARGET_NOISE), live=spots.rows.live, split=layout.sampling_split
     )
+    verdict, matches = match(tokens[block], draft.tokens, drafted), spots.requests.guided
     if layout.synthetic_rates is not None:
         coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :1]]
-        return _keep(draft, leading(drafted & (coins < jnp.array(layout.synthetic_rates))), tokens[block])
-    if layout.draft_method != "probabilistic":
-        return match(tokens[block], draft.tokens, drafted)
-    return _reject(layout, distribution(logits, spots.filters, tokens, cutoffs), spots, draft, block, drafted)
+        other = _keep(draft, leading(drafted & (coins < jnp.array(layout.synthetic_rates))), tokens[block])
+    elif layout.draft_method == "probabilistic":
+        p = distribution(logits, spots.filters, tokens, cutoffs)
+        other, matches = (
+            _reject(layout, p, spots, draft, block, drafted),
+            matches | (draft.grades[:, 0] >= COPIED),
+        )
+    else:
+        return verdict
+    # Matching is exact whoever chose the drafts, so it serves those that a grammar cut or a lookup found.
+    return Verdict(
+        jnp.where(matches[:, None], verdict.tokens, other.tokens),
+        jnp.where(matches, verdict.accepted, other.accepted),
+    )
 
 
 def match(chosen: Int[Array, "S N+1"], drafts: Int[Array, "S N"], drafted: Bool[Array, "S N"]) -> Verdict:

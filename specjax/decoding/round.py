@@ -17,8 +17,10 @@ from jaxtyping import Float, Int
 
 from specjax.config import MAX_LOGPROBS
 from specjax.decoding.acceptance import Verdict, judge, leading
+from specjax.decoding.copying import copy_drafts
 from specjax.decoding.sampling import Spots, pick_draft, with_adjusted
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests, State
+from specjax.decoding.steering import FIRST_GUESSES, UNGRADED, Steering, share_out
 from specjax.drafters import Context, Draft, Drafter, Observed
 from specjax.layers.cache import CachePass
 from specjax.layers.ragged import Ragged
@@ -35,14 +37,33 @@ class Plan(NamedTuple):
     """The host's orders. It has not seen the previous round yet, so they are upper bounds."""
 
     grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
-    depth: Int[Array, " S"]  # Drafts that it may have in the next.
+    depth: Int[Array, " S"]  # Drafts that the drafter may make for the next.
     new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
+    span: Int[Array, " S"] | None  # Drafts that a lookup may find instead.
+    excerpts: Int[Array, "S E"] | None  # Of earlier replies, where the text may go on alike. -1 is padding.
+    steering: Steering | None  # Without it, every draft is verified.
 
     @classmethod
     def blank(cls, layout: Layout) -> Plan:
-        slots, zeros = layout.num_slots, cast(Any, np.zeros)  # A plan is NumPy until it is sent.
-        new_pages = zeros((len(layout.pools), layout.pages_per_round, 3), np.int32)
-        return cls(zeros(slots, np.int32), zeros(slots, np.int32), new_pages)
+        slots, full = layout.num_slots, cast(Any, np.full)  # A plan is NumPy until it is sent.
+        steering = None
+        if layout.adaptive:
+            shapes = (
+                (slots, len(FIRST_GUESSES)),
+                layout.max_logit_rows,
+                (slots, layout.depth),
+                layout.depth,
+                slots,
+            )
+            steering = Steering(*(full(shape, 0, np.float32) for shape in shapes))
+        return cls(
+            full(slots, 0, np.int32),
+            full(slots, 0, np.int32),
+            full((len(layout.pools), layout.pages_per_round, 3), 0, np.int32),
+            full(slots, 0, np.int32) if layout.lookup else None,
+            full((slots, layout.excerpt_size), -1, np.int32) if layout.excerpt_size else None,
+            steering,
+        )
 
 
 class Report(NamedTuple):
@@ -56,6 +77,8 @@ class Report(NamedTuple):
     first_score: Int[Array, " S"]  # A slot's first row in `scores`.
     scores: TopLogprobs
     confidence: Float[Array, "S N"]  # The drafter's, in the drafts that were verified.
+    drafts: Int[Array, "S N"]  # These two cover those that were not verified, too.
+    grades: Int[Array, "S N"]
 
 
 def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
@@ -63,7 +86,11 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
     state = state.with_tables(_map_pages, plan.new_pages)
     requests = state.requests
     pending = requests.length - state.cache.length
-    rows = Ragged.pack(jnp.minimum(plan.grant * requests.running, pending + state.draft.counts), width)
+    grant = plan.grant * requests.running
+    counts = jnp.minimum(state.draft.counts, jnp.maximum(grant - pending, 0))
+    if plan.steering is not None:
+        counts = share_out(plan.steering, state.draft.grades, counts)
+    rows = Ragged.pack(jnp.minimum(grant, pending + counts), width)
     ran = rows.counts > 0
     samples = ran & (rows.counts >= pending)
     draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
@@ -73,7 +100,9 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
             layout.ops, state.cache, rows, settles=state.cache.length + rows.counts - draft.counts
         )
         taps = () if models.drafter is None else models.drafter.taps
-        hidden = models.target(_token_at(requests, draft, rows.slots, step.positions), step, taps)
+        hidden = models.target(
+            _context(models, state).token_at(draft, rows.slots, step.positions), step, taps
+        )
         needed = jnp.where(requests.scores_prompt, rows.counts, samples * (draft.counts + 1))
         outs = Ragged.pack(needed, min(width, layout.max_logit_rows))
         source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
@@ -82,38 +111,60 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
     with jax.named_scope("accept"):
         spots = Spots(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])
         verdict = with_adjusted(
-            layout, logits, spots, draft.tokens, lambda logits: judge(layout, logits, spots, draft)
+            layout,
+            logits,
+            spots,
+            draft.tokens,
+            lambda logits: judge(layout, logits, spots, draft),
+            state.allowed,
         )
         requests, emitted = _append(requests, verdict, samples)
         scores = _score(layout, logits, spots._replace(requests=requests), spots.positions)
 
     with jax.named_scope("commit"):
         kept = jnp.where(samples, pending + emitted - 1, rows.counts)
-        room = requests.max_length - requests.length - 1  # A block yields one token more than its drafts.
-        state = state._replace(
-            requests=requests,
-            cache=step.commit(kept),
-            draft=state.draft._replace(counts=jnp.where(ran, 0, state.draft.counts)),
-            wanted=jnp.where(samples & requests.running, jnp.minimum(plan.depth, room), 0),
+        # A block yields one token more than its drafts.
+        room = jnp.where(samples & requests.running, requests.max_length - requests.length - 1, 0)
+        spent = state.draft._replace(
+            counts=jnp.where(ran, 0, state.draft.counts),
+            grades=jnp.where(ran[:, None], UNGRADED, draft.grades),
         )
+        wanted = jnp.minimum(plan.depth, room)
+        state = state._replace(requests=requests, cache=step.commit(kept), draft=spent, wanted=wanted)
+        if plan.span is not None:
+            state = copy_drafts(
+                layout, width, state, jnp.minimum(plan.span, room), plan.excerpts, plan.steering
+            )
         if models.drafter is not None:
-            seen = Observed(rows, step.positions, hidden, kept)
+            follows = (jnp.where(samples, state.wanted, plan.depth) > 0) if layout.lags else True
+            seen = Observed(rows, step.positions, hidden, kept, follows)
             state = state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
 
     cached = jnp.stack([cache.length for cache in state.caches], axis=1)
-    return state, Report(
-        verdict.tokens, emitted, draft.counts, verdict.accepted, cached, outs.starts, scores, draft.confidence
-    )
+    figures = emitted, draft.counts, verdict.accepted, cached, outs.starts, scores
+    return state, Report(verdict.tokens, *figures, draft.confidence, draft.tokens, draft.grades)
 
 
-def propose(layout: Layout, width: int, models: Models, state: State) -> State:
+def propose(layout: Layout, width: int, models: Models, state: State, steering: Steering | None) -> State:
     """Draft for the slots that `verify` marked, of which there are at most `width`."""
     assert models.drafter is not None
-    pick = functools.partial(pick_draft, layout, state.requests)
-    blank = state.draft._replace(counts=state.wanted)
-    draft, memory = models.drafter.propose(state.memory, _context(models, state), blank, pick, width)
-    count = jnp.where(state.wanted > 0, draft.counts, state.draft.counts)
-    return state._replace(memory=memory, draft=draft._replace(counts=count))
+    pick, old, reach = (
+        functools.partial(pick_draft, layout, state.requests, steering),
+        state.draft,
+        layout.reach,
+    )
+    blank = Draft(
+        old.tokens[:, :reach], state.wanted, old.probs, old.confidence[:, :reach], old.grades[:, :reach]
+    )
+    new, memory = models.drafter.propose(state.memory, _context(models, state), blank, pick, width)
+    draft = Draft(
+        old.tokens.at[:, :reach].set(new.tokens),
+        jnp.where(state.wanted > 0, new.counts, old.counts),
+        new.probs,
+        old.confidence.at[:, :reach].set(new.confidence),
+        old.grades.at[:, :reach].set(new.grades),
+    )
+    return state._replace(memory=memory, draft=draft)
 
 
 def _context(models: Models, state: State) -> Context:
@@ -123,11 +174,6 @@ def _context(models: Models, state: State) -> Context:
 def _map_pages(table: Array, new: Array) -> Array:
     slot, index, page = new.T
     return table.at[jnp.where(page > 0, slot, len(table)), index].set(page, mode="drop")
-
-
-def _token_at(requests: Requests, draft: Draft, slots: Array, positions: Array) -> Array:
-    beyond = positions - requests.length[slots]
-    return jnp.where(beyond < 0, requests.tokens[slots, positions], draft.tokens[slots, beyond.clip(0)])
 
 
 def _append(requests: Requests, verdict: Verdict, samples: Array) -> tuple[Requests, Array]:

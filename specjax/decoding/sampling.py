@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,9 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests
+from specjax.decoding.steering import UNGRADED, Steering, grade_confidence, survival
 from specjax.drafters import Draft
-from specjax.layers.ragged import Ragged
+from specjax.layers.ragged import Ragged, for_live_rows
 from specjax_kernels import Filters, Split, derive_keys
 
 Result = TypeVar("Result")
@@ -46,31 +48,52 @@ class Spots(NamedTuple):
         return keys if stream == TARGET_NOISE else derive_keys(keys, 4 * self.depth + stream)
 
 
-def _adjust(split: Split, logits: Array, spots: Spots, drafts: Array) -> Array:
-    requests, slots = spots.requests, spots.rows.slots
-    earlier = jnp.arange(drafts.shape[1]) < spots.depth[:, None]
+def _adjust(
+    split: Split,
+    requests: Requests,
+    drafts: Array,
+    allowed: Array | None,
+    logits: Array,
+    slots: Array,
+    depth: Array,
+) -> Array:
+    earlier = jnp.arange(drafts.shape[1]) < depth[:, None]
     drafted = jnp.arange(len(slots))[:, None], split.local(drafts[slots], logits.shape[1])
-    marks = split.share(requests.marks)[slots].at[drafted].add(GENERATED * earlier, mode="drop")
+    marks = split.share(requests.marks[slots]).at[drafted].add(GENERATED * earlier, mode="drop")
     repetition, frequency, presence = (values[slots, None] for values in requests.penalties)
-    logits += split.share(requests.bias)[slots]
+    logits += split.share(requests.bias[slots])
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition).clip(-1e30, 1e30)
     logits = jnp.where(marks > STOPS, penalised, logits)
     logits -= frequency * (marks // GENERATED) + presence * (marks >= GENERATED)
-    too_early = spots.positions < requests.min_length[slots]
-    return jnp.where(too_early[:, None] & (marks & STOPS > 0), -jnp.inf, logits)
+    too_early = requests.length[slots] + depth < requests.min_length[slots]
+    banned = too_early[:, None] & (marks & STOPS > 0)
+    if allowed is not None:  # A grammar that can only end overrules min_tokens.
+        bits = allowed[slots, depth.clip(0), :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        forbidden = split.share(bits.reshape(len(slots), -1)[:, : requests.marks.shape[1]] == 0)
+        banned = jnp.where(requests.guided[slots, None], forbidden, banned)
+    return jnp.where(banned, -jnp.inf, logits)
 
 
 def with_adjusted(
-    layout: Layout, logits: Array, spots: Spots, drafts: Array, use: Callable[[Array], Result]
+    layout: Layout,
+    logits: Array,
+    spots: Spots,
+    drafts: Array,
+    use: Callable[[Array], Result],
+    allowed: Array | None = None,
 ) -> Result:
-    """Call `use` on the logits after bias, penalties and min_tokens; earlier drafts count as output.
+    """Call `use` on the logits after bias, penalties, min_tokens and grammars. Drafts count as output.
 
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
     """
-    requests = spots.requests
-    needed = (spots.rows.counts > 0) & (requests.adjusts | (requests.length < requests.min_length))
+    requests, rows = spots.requests, spots.rows
+    needed = requests.adjusts | (requests.length < requests.min_length)
+    needed |= allowed is not None and requests.guided
+    adjust = functools.partial(_adjust, layout.sampling_split, requests, drafts, allowed)
     return jax.lax.cond(
-        needed.any(), lambda: use(_adjust(layout.sampling_split, logits, spots, drafts)), lambda: use(logits)
+        (needed & (rows.counts > 0)).any(),
+        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, spots.depth)),
+        lambda: use(logits),
     )
 
 
@@ -82,23 +105,42 @@ def distribution(logits: Array, filters: Filters, tokens: Array, cutoffs: Array)
 
 
 def pick_draft(
-    layout: Layout, requests: Requests, draft: Draft, step: Array | int, logits: Array, rows: Ragged
+    layout: Layout,
+    requests: Requests,
+    steering: Steering | None,
+    draft: Draft,
+    step: Array | int,
+    logits: Array,
+    rows: Ragged,
+    confidence: Array | None = None,
 ) -> Draft:
     """Choose draft `step` as the target would choose its own token there."""
-    spots = Spots(requests, rows, jnp.full(len(logits), step))
-    filters = spots.filters
+    spots, split = Spots(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
+    filters, logits = spots.filters, layout.for_sampling(logits)
     if layout.draft_method == "greedy":
         filters = filters._replace(temperature=jnp.zeros(len(logits)))
     keys = spots.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
-        tokens, cutoffs = layout.ops.sample(
-            logits, filters, keys, live=rows.live, split=layout.sampling_split
-        )
+        tokens, cutoffs = layout.ops.sample(logits, filters, keys, live=rows.live, split=split)
         return tokens, None if draft.probs is None else distribution(logits, filters, tokens, cutoffs)
 
-    tokens, probs = with_adjusted(layout, layout.for_sampling(logits), spots, draft.tokens, choose)
-    return draft._replace(
-        tokens=draft.tokens.at[rows.owners, step].set(tokens, mode="drop"),
-        probs=None if draft.probs is None else draft.probs.at[rows.owners, step].set(probs, mode="drop"),
+    def put(whole: Array, values: Any) -> Array:
+        return whole.at[rows.owners, step].set(values, mode="drop")
+
+    tokens, probs = with_adjusted(layout, logits, spots, draft.tokens, choose)
+    draft = draft._replace(
+        tokens=put(draft.tokens, tokens), probs=None if draft.probs is None else put(draft.probs, probs)
     )
+    if confidence is not None:
+        draft = draft._replace(confidence=put(draft.confidence, confidence))
+    if steering is None:
+        return draft
+    if confidence is None:
+        # Under rejection sampling, a token must have no say in whether it is verified.
+        scored = jnp.where(rows.mask, tokens if probs is None else logits.argmax(axis=1), -1)
+        confidence = jnp.exp(layout.ops.top_logprobs(logits, scored, top=0, split=split).logprobs[:, 0])
+    made = step < draft.counts
+    grades = put(draft.grades, jnp.where(made[rows.slots], grade_confidence(confidence), UNGRADED))
+    stops = made & (survival(steering.chances, grades)[:, step] < steering.floors[:, step])
+    return draft._replace(grades=grades, counts=jnp.where(stops, step + 1, draft.counts))

@@ -6,14 +6,16 @@ import functools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
-from specjax.drafters import Draft, Drafter, Memory
+from specjax.decoding.steering import UNGRADED
+from specjax.drafters import Draft, Drafter, Lookup, Memory
 from specjax.layers.cache import Cache
 from specjax.layers.cache_spec import CacheSpec, Group, pages_for
 from specjax_kernels import WHOLE, Backend, Filters, Placement, Split
@@ -46,11 +48,28 @@ class Layout:
     num_slots: int
     max_tokens: int  # In one pass.
     vocab_size: int
-    depth: int = 0  # N.
+    depth: int = 0  # N, or the most that it can be.
     num_snapshots: int = 0  # Of the recurrent state, for the prefix cache.
     draft_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
     rejection_method: Literal["standard", "block", "synthetic"] = "standard"
     synthetic_rates: tuple[float, ...] | None = None
+    automatic: bool = False  # Whether the engine chooses how much to draft.
+    adaptive: bool = False  # Whether it chooses how much of that to verify.
+    usual_depth: int | None = None  # The drafts that every slot has room to verify at once, if not `depth`.
+    limit: int | None = None  # Of the drafter's own drafts. A lookup may go further.
+    stepwise: bool = True  # Whether the drafter makes its drafts one by one, and so gains by stopping early.
+    lookup: Lookup | None = None
+    lags: bool = False  # Whether the drafter's cache falls behind while it does not draft.
+
+    @property
+    def reach(self) -> int:
+        """The most that the drafter itself proposes."""
+        return self.depth if self.limit is None else min(self.limit, self.depth)
+
+    @property
+    def excerpt_size(self) -> int:
+        """A match, the block that the host has not seen yet, and a draft."""
+        return self.lookup.longest + 2 * self.depth + 1 if self.lookup and self.lookup.corpus_tokens else 0
 
     @property
     def max_len(self) -> int:
@@ -110,7 +129,7 @@ class Layout:
     @property
     def max_logit_rows(self) -> int:
         """Enough for every slot to verify a block, and for prompt logprobs to move at a fair pace."""
-        return min(self.max_tokens, max(self.num_slots * (self.depth + 1), 64))
+        return min(self.max_tokens, max(self.num_slots * ((self.usual_depth or self.depth) + 1), 64))
 
     @property
     def pages_per_round(self) -> int:
@@ -141,6 +160,7 @@ class Requests(NamedTuple):
     marks: Int[Array, "S V"]
     bias: Float[Array, "S V"]
     adjusts: Bool[Array, " S"]  # Whether it has a bias or a penalty.
+    guided: Bool[Array, " S"]  # Whether it has a grammar.
     scores_output: Bool[Array, " S"]
     scores_prompt: Bool[Array, " S"]
 
@@ -151,6 +171,9 @@ class State(NamedTuple):
     memory: Memory
     draft: Draft  # For the next pass to verify.
     wanted: Int[Array, " S"]  # How many tokens the drafter is to propose next.
+    allowed: UInt32[
+        Array, "S N+1 V/32"
+    ]  # A bit for each token that a grammar allows, at each row of a block.
 
     @property
     def caches(self) -> list[Cache]:
@@ -189,11 +212,12 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
         marks=zeros(jnp.int32, vocab),
         bias=zeros(jnp.float32, vocab),
         adjusts=flag,
+        guided=flag,
         scores_output=flag,
         scores_prompt=flag,
     )
     keeps_probs = drafter is not None and drafter.uses_pick and layout.draft_method == "probabilistic"
-    probs = zeros(jnp.float32, layout.depth, vocab) if keeps_probs else None
+    probs = zeros(jnp.float32, layout.reach, vocab) if keeps_probs else None
     caches = [
         Cache.empty(
             layout.ops,
@@ -208,24 +232,60 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
     memory = Memory(None, None if drafter is None else drafter.new_carry(slots))
     # Without a drafter there is still one column, since XLA cannot index an empty axis.
     columns = max(layout.depth, 1)
-    draft = Draft(zeros(jnp.int32, columns), count, probs, zeros(jnp.float32, columns) + 1)
-    return State(requests, caches[0], memory, draft, count).with_caches(caches)
+    tokens = zeros(jnp.int32, columns)
+    draft = Draft(tokens, count, probs, zeros(jnp.float32, columns) + 1, tokens + UNGRADED)
+    allowed = zeros(jnp.uint32, layout.depth + 1, -(-vocab // 32))
+    return State(requests, caches[0], memory, draft, count, allowed).with_caches(caches)
 
 
 def admit(state: State, slot: Array, request: Requests, tables: list[Array], cached: Array) -> State:
-    """Put one request into `slot`. Its first `cached` positions are in the caches already."""
+    """Put one request into `slot`. `cached` has the positions that each cache holds already."""
     state = state.with_tables(lambda table, row: table.at[slot].set(row), tables)
     caches = [
-        cache._replace(length=cache.length.at[slot].set(cached), settled=cache.settled.at[slot].set(cached))
-        for cache in state.caches
+        cache._replace(length=cache.length.at[slot].set(held), settled=cache.settled.at[slot].set(held))
+        for cache, held in zip(state.caches, cached, strict=True)
     ]
     return state._replace(
         requests=jax.tree.map(lambda rows, row: rows.at[slot].set(row), state.requests, request),
         memory=state.memory._replace(
             carry=jax.tree.map(lambda rows: rows.at[slot].set(0), state.memory.carry)
         ),
-        draft=state.draft._replace(counts=state.draft.counts.at[slot].set(0)),
+        draft=state.draft._replace(
+            counts=state.draft.counts.at[slot].set(0), grades=state.draft.grades.at[slot].set(UNGRADED)
+        ),
     ).with_caches(caches)
+
+
+class Guidance(NamedTuple):
+    """A slot's next block, as its grammar leaves it."""
+
+    tokens: Int[Array, " N"]
+    grades: Int[Array, " N"]
+    count: Int[Array, ""]
+    intact: Int[Array, ""]  # The leading drafts that are still the drafter's.
+    allowed: UInt32[Array, "N+1 V/32"]
+
+    @classmethod
+    def blank(cls, layout: Layout) -> Guidance:
+        """In NumPy, to be filled in."""
+        columns, words = max(layout.depth, 1), -(-layout.vocab_size // 32)
+        tokens, grades = np.zeros(columns, np.int32), np.full(columns, UNGRADED, np.int32)
+        return cast(Any, cls)(
+            tokens, grades, np.int32(0), np.int32(0), np.zeros((layout.depth + 1, words), np.uint32)
+        )
+
+
+def guide(state: State, slot: Array, block: Guidance) -> State:
+    draft, memory = state.draft, state.memory
+    if (cache := memory.cache) is not None:  # It must forget the drafts that it fed itself, if they are gone.
+        length = cache.length.at[slot].min(state.requests.length[slot] + block.intact)
+        memory = memory._replace(cache=cache._replace(length=length))
+    draft = draft._replace(
+        tokens=draft.tokens.at[slot].set(block.tokens),
+        counts=draft.counts.at[slot].set(block.count),
+        grades=draft.grades.at[slot].set(block.grades),
+    )
+    return state._replace(memory=memory, draft=draft, allowed=state.allowed.at[slot].set(block.allowed))
 
 
 def copy_recurrent(state: State, source: Array, destination: Array) -> State:

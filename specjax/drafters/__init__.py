@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
-from specjax.drafters import assistant, draft_model, loading, mtp, ngram
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
+from specjax.drafters import assistant, draft_model, loading, lookup, mtp
+from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Lookup, Memory, Observed, Pick, Setup
 from specjax.drafters.published import declared_target, detect_method
 from specjax.errors import InputError, suggest
 
@@ -16,6 +16,7 @@ __all__ = [
     "Context",
     "Draft",
     "Drafter",
+    "Lookup",
     "Memory",
     "Observed",
     "Pick",
@@ -35,10 +36,11 @@ METHODS: dict[str, Callable[[Setup], Blueprint]] = {
     "mtp": _either_mtp,
     **dict.fromkeys(loading.CLASSES, loading.prepare),
     "draft_model": draft_model.prepare,
-    "ngram": ngram.prepare,
-    "ngram_gpu": ngram.prepare,
+    "ngram": lookup.prepare_ngram,
+    "ngram_gpu": lookup.prepare_ngram,
+    "suffix": lookup.prepare_suffix,
 }
-_ONLY_IN_VLLM = {"eagle", "medusa", "suffix"}
+_ONLY_IN_VLLM = {"eagle", "medusa"}
 _ALIASES = dict.fromkeys(["deepseek_mtp", "gemma4_mtp", "qwen3_5_mtp", "qwen3_next_mtp"], "mtp")
 
 
@@ -46,8 +48,8 @@ def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Set
     method = _ALIASES.get(config.method or "", config.method)
     if method is None and config.model is None:
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "mtp" or "ngram".')
-    if method is None and config.model in ("ngram", "[ngram]"):
-        method = "ngram"
+    if method is None and config.model in ("ngram", "[ngram]", "suffix"):
+        method = config.model.strip("[]")
     if method in (None, "draft_model") and config.model is not None:
         detected = detect_method(Checkpoint.open(config.model, config.revision, dummy))
         method = detected or "draft_model"  # `prepare` explains a method that is not the checkpoint's.
@@ -59,7 +61,13 @@ def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Set
         raise InputError(f"Unknown speculative method {method!r}. {suggest(str(method), METHODS)}")
     if config.dspark_draft_topk and method != "dspark":
         raise InputError(f"dspark_draft_topk is for dspark, not {method}. Remove it.")
-    return METHODS[method]
+    prepare = METHODS[method]
+
+    def with_lookup(setup: Setup) -> Blueprint:
+        blueprint = prepare(setup)
+        return blueprint._replace(lookup=blueprint.lookup or lookup.suffix_rule(config))
+
+    return with_lookup if config.automatic and config.enable_lookup else prepare
 
 
 def target_of(checkpoint: Checkpoint) -> str | None:

@@ -13,7 +13,7 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from specjax.checkpoint import Checkpoint, load_weights
 from specjax.config.base import explain
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
+from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, each_step
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
@@ -106,8 +106,7 @@ class Assistant(nnx.Module):
         return jnp.zeros((num_slots, self.config.backbone_hidden_size), self.dtype)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        last = seen.hidden.final[seen.rows.starts + seen.kept - 1]
-        return memory._replace(carry=jnp.where((seen.kept > 0)[:, None], last, memory.carry))
+        return memory._replace(carry=seen.rows.last_of(seen.hidden.final, seen.kept, memory.carry))
 
     def propose(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
@@ -119,8 +118,8 @@ class Assistant(nnx.Module):
             rows.live,
         )
 
-        def extend(index: Array, loop: tuple[Draft, Array, Array]) -> tuple[Draft, Array, Array]:
-            draft, tokens, state = loop
+        def extend(index: Array, draft: Draft, state: Array) -> tuple[Draft, Array]:
+            tokens = context.newest(draft, index)[rows.slots]
             embedded = target.tables.embedding.embed(tokens, live) * self.config.backbone_hidden_size**0.5
             x = self.pre_projection(jnp.concatenate([embedded, state], axis=1), live)
             for layer in self.layers:
@@ -131,11 +130,9 @@ class Assistant(nnx.Module):
                 logits = logits.at[:, self.split.local(jnp.array(suppressed), logits.shape[1])].set(
                     -jnp.inf, mode="drop"
                 )
-            draft = pick(draft, index, logits, rows)
-            return draft, draft.tokens[rows.slots, index], self.post_projection(final, live)
+            return pick(draft, index, logits, rows), self.post_projection(final, live)
 
-        start = draft, context.tokens[rows.slots, context.length[rows.slots] - 1], memory.carry[rows.slots]
-        return jax.lax.fori_loop(0, draft.tokens.shape[1], extend, start)[0], memory
+        return each_step(extend, draft, memory.carry[rows.slots])[0], memory
 
 
 def read_config(checkpoint: Checkpoint) -> AssistantConfig:

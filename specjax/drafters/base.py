@@ -2,11 +2,12 @@
 
 A round calls `observe` after the target's pass, then `propose`. Between them they cover every kind:
 
-- one with its own model feeds it the new tokens, then loops over single steps;
+- one with its own model loops over single steps, and catches up in `observe` if it is behind;
 - one that pairs the target's states with the next token (EAGLE-3, MTP) reads `Observed.hidden`;
 - a block drafter (DFlash, DSpark) stores context in `observe` and proposes in one pass;
-- one that shares the target's cache (Gemma's assistant) reads `Context.cache` and has none;
-- a lookup searches `Context.tokens` and remembers nothing.
+- one that shares the target's cache (Gemma's assistant) reads `Context.cache` and has none.
+
+A lookup needs neither: its `Blueprint` has a `Lookup`, which the round applies itself.
 """
 
 from __future__ import annotations
@@ -15,8 +16,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
+import jax
+import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from specjax.checkpoint import Checkpoint, Precision
 from specjax.config import EngineConfig, SpeculativeConfig
@@ -34,6 +37,7 @@ class Draft(NamedTuple):
     counts: Int[Array, " S"]  # Positions from here on are padding.
     probs: Float[Array, "S N V"] | None  # Kept only for rejection sampling; None stands for certainty.
     confidence: Float[Array, "S N"]  # Of each token, if those before it stand. 1 without a head for it.
+    grades: Int[Array, "S N"]  # See `decoding.steering`. They are the round's to set.
 
 
 class Memory(NamedTuple):
@@ -51,6 +55,15 @@ class Context(NamedTuple):
     tokens: Int[Array, "S max_len"]
     length: Int[Array, " S"]
 
+    def token_at(self, draft: Draft, slots: Array, positions: Array) -> Array:
+        """In the text with its drafts after it."""
+        beyond = positions - self.length[slots]
+        return jnp.where(beyond < 0, self.tokens[slots, positions], draft.tokens[slots, beyond.clip(0)])
+
+    def newest(self, draft: Draft, step: Array | int) -> Int[Array, " S"]:
+        """The token that draft `step` follows."""
+        return self.token_at(draft, jnp.arange(len(self.length)), self.length + step - 1)
+
 
 class Observed(NamedTuple):
     """A pass of the target, prefill and verify alike. Of each slot's rows, the first `kept` stand."""
@@ -59,11 +72,34 @@ class Observed(NamedTuple):
     positions: Int[Array, " T"]
     hidden: Hidden
     kept: Int[Array, " S"]
+    drafts_next: Bool[Array, " S"] | bool = True  # Where this is False, a drafter that catches up may lag.
 
 
-# pick(draft, step, logits, rows) fills position `step` of the slots in `rows`, from logits over this
-# device's run of the target's vocabulary. It applies each request's sampling settings and noise.
-Pick = Callable[[Draft, Array | int, Array, Ragged], Draft]
+class Pick(Protocol):
+    def __call__(
+        self, draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
+    ) -> Draft:
+        """Fill position `step` of the slots in `rows`, by each request's sampling settings and noise.
+
+        `logits` are over this device's run of the target's vocabulary, and `confidence` is a head's. It
+        lowers the count of a slot for which further drafts would not pay.
+        """
+
+
+def each_step(extend: Callable[..., tuple[Any, ...]], draft: Draft, *carry: Any) -> tuple[Any, ...]:
+    """Repeat `draft, *carry = extend(step, draft, *carry)` while a slot wants another draft."""
+    return jax.lax.while_loop(
+        lambda loop: loop[0] < loop[1].counts.max(),
+        lambda loop: (loop[0] + 1, *extend(*loop)),
+        (0, draft, *carry),
+    )[1:]
+
+
+class Lookup(NamedTuple):
+    shortest: int
+    longest: int
+    corpus_tokens: int = 0  # Of earlier replies, which are searched too.
+    corpus_replies: int = 0
 
 
 class Setup(NamedTuple):
@@ -108,7 +144,7 @@ class Drafter(Protocol):
 
     taps: tuple[int, ...]  # The target's hidden states that `observe` needs.
     cache_spec: CacheSpec | None
-    default_depth: int  # N, when the user leaves it out.
+    default_depth: int  # A fair N. With automatic N, a full batch has room to verify as many.
     uses_pick: bool  # False if its drafts are certain, given the text.
 
     def new_carry(self, num_slots: int) -> Any: ...
@@ -132,3 +168,6 @@ class Blueprint(NamedTuple):
     load: Callable[[], Drafter]
     precision: Precision = Precision("float32", None)
     reads: Callable[[int], object] = lambda depth: ()  # The modules that N drafts read whole, with repeats.
+    limit: int | None = None  # The drafts in its block. None if it drafts one by one, and can stop anywhere.
+    catches_up: bool = False  # Whether it can fill its cache later, from the tokens alone.
+    lookup: Lookup | None = None

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
+from specjax.drafters.base import Context, Draft, Memory, Observed, Pick, each_step
 from specjax.drafters.tapped import Guess, Tapped
 from specjax.layers.attention import Pass
 from specjax.layers.cache import Cache, CachePass
@@ -16,7 +15,7 @@ from specjax.models import Tables
 
 
 class Chain(Tapped):
-    """Its carry is the residual stream of the last row, the one that holds the anchor."""
+    """Its carry is the state of the last row, the one that holds the anchor."""
 
     lookahead = 1
 
@@ -38,40 +37,34 @@ class Chain(Tapped):
         return jnp.zeros((num_slots, self.config.body.hidden_size), self.dtype)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        """Rows that `propose` wrote came from guessed states, so those of accepted drafts are redone too."""
+        """Only keys and values are made, so a round without drafts costs next to nothing.
+
+        Rows that `propose` wrote came from guessed states, so those of accepted drafts are redone too.
+        """
         step, features = self.kept_rows(memory, context, seen)
-        rows, tables = step.rows, context.target.tables
-        x = self.forward(
-            tables, context.tokens[rows.slots, step.positions + 1], self.fuse(features, step.live), step
-        )
-        last = x[rows.starts + rows.counts - 1]
-        return Memory(step.commit(rows.counts), jnp.where((rows.counts > 0)[:, None], last, memory.carry))
+        rows, states = step.rows, self.fuse(features, step.live)
+        following = context.tokens[rows.slots, step.positions + 1]
+        self.forward(context.target.tables, following, states, step, as_context=True)
+        return Memory(step.commit(rows.counts), rows.last_of(states, rows.counts, memory.carry))
 
     def propose(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
     ) -> tuple[Draft, Memory]:
+        """The first step runs the last committed row again, now in full."""
         assert memory.cache is not None
-        draft, tables = self.within_context(context, draft), context.target.tables
+        tables, length = context.target.tables, memory.cache.length
 
-        def choose(
-            draft: Draft, index: Array | int, x: Array, rows: Ragged, states: Array
-        ) -> tuple[Draft, Array]:
-            logits, state = self.predict(tables, x, rows.live)
-            return pick(draft, index, self.widen(logits), rows), states.at[rows.owners].set(
-                state, mode="drop"
-            )
-
-        def extend(index: Array, loop: tuple[Draft, Array, Cache]) -> tuple[Draft, Array, Cache]:
-            draft, states, cache = loop
+        def extend(index: Array, draft: Draft, states: Array, cache: Cache) -> tuple[Draft, Array, Cache]:
             rows = Ragged.pack(draft.counts > index, width)
             step = CachePass(self.ops, cache, rows)
-            x = self.forward(tables, draft.tokens[rows.slots, index - 1], states[rows.slots], step)
-            return *choose(draft, index, x, rows, states), step.commit(rows.counts)
+            x = self.forward(tables, context.newest(draft, index)[rows.slots], states[rows.slots], step)
+            logits, state = self.predict(tables, x, rows.live)
+            states = states.at[rows.owners].set(state, mode="drop")
+            return pick(draft, index, self.widen(logits), rows), states, step.commit(rows.counts)
 
-        rows = Ragged.pack(draft.counts > 0, width)
-        start = *choose(draft, 0, memory.carry[rows.slots], rows, memory.carry), memory.cache
-        draft, _, cache = jax.lax.fori_loop(1, draft.tokens.shape[1], extend, start)
-        return draft, memory._replace(cache=cache._replace(length=memory.cache.length))
+        rewound = memory.cache._replace(length=length - 1)
+        draft, _, cache = each_step(extend, self.within_context(context, draft), memory.carry, rewound)
+        return draft, memory._replace(cache=cache._replace(length=length))
 
     def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
         """The training-time test: each step takes the true token, but the state that the last one made."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
+from specjax.drafters.base import Context, Draft, Memory, Observed, Pick, each_step
 from specjax.drafters.published import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess, Tapped
 from specjax.layers.attention import Pass
@@ -49,7 +49,7 @@ class DFlash(Tapped):
             draft.tokens.shape[1],
         )
         counts = draft.counts
-        anchors = context.tokens[jnp.arange(len(counts)), context.length - 1]
+        anchors = context.newest(draft, 0)
         block = Ragged.pack(counts + self.unused_rows * (counts > 0), width * (depth + self.unused_rows))
         step = CachePass(self.ops, memory.cache, block)
         outs = Ragged.pack(counts, width * depth)
@@ -58,19 +58,14 @@ class DFlash(Tapped):
         logits = self.head(tables, final, outs.live)
         rows = Ragged.pack(counts > 0, width)
 
-        def choose(index: Array, loop: tuple[Draft, Array, Any]) -> tuple[Draft, Array, Any]:
-            draft, previous, state = loop
+        def choose(index: Array, draft: Draft, state: Any) -> tuple[Draft, Any]:
             at = (outs.starts + jnp.minimum(index, counts - 1))[rows.slots]
+            previous = context.newest(draft, index)[rows.slots]
             guess, state = self.refine(logits[at], final[at], previous, state, rows.live)
-            draft = pick(draft, index, self.widen(guess.logits), rows)
-            if guess.confidence is not None:
-                scores = draft.confidence.at[rows.owners, index].set(
-                    jax.nn.sigmoid(guess.confidence), mode="drop"
-                )
-                draft = draft._replace(confidence=scores)
-            return draft, draft.tokens[rows.slots, index], state
+            confidence = None if guess.confidence is None else jax.nn.sigmoid(guess.confidence)
+            return pick(draft, index, self.widen(guess.logits), rows, confidence), state
 
-        draft, _, _ = jax.lax.fori_loop(0, depth, choose, (draft, anchors[rows.slots], self.new_state(width)))
+        draft, _ = each_step(choose, draft, self.new_state(width))
         return draft, memory._replace(cache=step.commit(0 * counts))
 
     def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:

@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from specjax.checkpoint import load_weights
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup
+from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, each_step
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.layers.cache import Cache, CachePass
@@ -17,10 +17,10 @@ from specjax.layers.ragged import Ragged
 from specjax.models import Target, build_model
 from specjax_kernels import Backend
 
+_CATCH_UP_ROWS = 128  # In one pass, at least.
+
 
 class DraftModel(nnx.Module):
-    """Its carry is the hidden state of the last token that it consumed."""
-
     taps: tuple[int, ...] = ()
     default_depth = 4
     uses_pick = True
@@ -29,42 +29,48 @@ class DraftModel(nnx.Module):
         self.model, self.ops, self.max_len = model, ops, max_len
         self.cache_spec: CacheSpec | None = model.cache_spec._replace(max_len=max_len)
 
-    def new_carry(self, num_slots: int) -> Array:
-        return jnp.zeros((num_slots, self.model.config.hidden_size), self.model.activation_dtype)
+    def new_carry(self, num_slots: int) -> None:
+        return None
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        """Consume what the target has, and the anchor. This pass is also the first step of the next draft."""
+        """Consume what the target has, unless that is one token, which the first draft step takes along."""
         assert memory.cache is not None
-        ran = seen.rows.counts > 0
+        ran, goal = seen.rows.counts > 0, context.cache.length
         # Accepted drafts are in the cache already. The anchor never is: it replaced a draft, or followed all.
         valid = jnp.where(ran, jnp.minimum(memory.cache.length, context.length - 1), memory.cache.length)
-        goal = jnp.where(context.cache.length + 1 == context.length, context.length, context.cache.length)
-        tokens, slots = len(seen.positions), len(ran)
-        wanted = jnp.where(ran & (context.length < self.max_len), jnp.maximum(goal - valid, 0), 0)
-        rows = Ragged.pack(wanted, tokens + min(tokens, slots))
-        step = CachePass(self.ops, memory.cache._replace(length=valid), rows)
-        final = self.model(context.tokens[rows.slots, step.positions], step).final
-        last = final[rows.starts + rows.counts - 1]
-        return Memory(step.commit(rows.counts), jnp.where((rows.counts > 0)[:, None], last, memory.carry))
+        behind = goal - valid > (goal + 1 == context.length)
+        follows = ran & behind & seen.drafts_next & (context.length < self.max_len)
+
+        def missing(cache: Cache) -> Array:
+            return jnp.where(follows, goal - cache.length, 0)
+
+        def consume(cache: Cache) -> Cache:
+            rows = Ragged.pack(missing(cache), max(len(seen.positions), _CATCH_UP_ROWS))
+            step = CachePass(self.ops, cache, rows)
+            self.model(context.tokens[rows.slots, step.positions], step)
+            return step.commit(rows.counts)
+
+        start = memory.cache._replace(length=valid)
+        return Memory(jax.lax.while_loop(lambda cache: missing(cache).any(), consume, start), None)
 
     def propose(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
     ) -> tuple[Draft, Memory]:
         assert memory.cache is not None
-        room = jnp.where(memory.cache.length == context.length, self.max_len - context.length, 0)
-        draft = draft._replace(counts=jnp.minimum(draft.counts, room))
-        rows = Ragged.pack(draft.counts > 0, width)
-        draft = pick(draft, 0, self.model.logits(memory.carry[rows.slots], rows.live), rows)
+        room = jnp.where(memory.cache.length + 2 >= context.length, self.max_len - context.length, 0)
 
-        def extend(index: Array, state: tuple[Draft, Cache]) -> tuple[Draft, Cache]:
-            draft, cache = state
-            rows = Ragged.pack(draft.counts > index, width)
-            step = CachePass(self.ops, cache, rows, settles=cache.settled)
-            final = self.model(draft.tokens[rows.slots, index - 1], step).final
-            return pick(draft, index, self.model.logits(final, rows.live), rows), step.commit(rows.counts)
+        def extend(index: Array, draft: Draft, cache: Cache) -> tuple[Draft, Cache]:
+            outs = Ragged.pack(draft.counts > index, width)
+            rows = Ragged.pack(outs.counts * (context.length + index - cache.length), 2 * width)
+            step = CachePass(self.ops, cache, rows, settles=context.length)
+            tokens = context.token_at(draft, rows.slots, step.positions)
+            final = self.model(tokens, step).final[(rows.starts + rows.counts - 1)[outs.slots]]
+            return pick(draft, index, self.model.logits(final, outs.live), outs), step.commit(rows.counts)
 
-        draft, cache = jax.lax.fori_loop(1, draft.tokens.shape[1], extend, (draft, memory.cache))
-        return draft, memory._replace(cache=cache)
+        draft, cache = each_step(
+            extend, draft._replace(counts=draft.counts.clip(0, room.clip(0))), memory.cache
+        )
+        return draft, Memory(cache, None)
 
 
 def prepare(setup: Setup) -> Blueprint:
@@ -89,4 +95,4 @@ def prepare(setup: Setup) -> Blueprint:
             drafter, checkpoint.name, tensors, setup.ops, precision, model.spare_tensors, setup.placement
         )
 
-    return Blueprint(drafter, load, precision, lambda depth: [model.read_each_pass] * depth)
+    return Blueprint(drafter, load, precision, lambda depth: [model.read_each_pass] * depth, catches_up=True)

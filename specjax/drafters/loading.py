@@ -165,4 +165,6 @@ def blueprint(
     drafter = build()
     if not checkpoint.dummy:
         check_tensors(drafter, name, tensors, spare)
-    return Blueprint(drafter, load, precision, lambda depth: drafter.reads(target.tables, depth))
+    return Blueprint(
+        drafter, load, precision, lambda depth: drafter.reads(target.tables, depth), config.trained_depth
+    )

@@ -5,12 +5,15 @@ from specjax.engine.loading import Parts, load_parts, outline, resolve_target
 from specjax.engine.prompts import encode_prompt
 from specjax.engine.replicas import Replicas
 from specjax.engine.request import Request
+from specjax.engine.trace import Block, RoundTrace
 
 __all__ = [
+    "Block",
     "Engine",
     "Parts",
     "Replicas",
     "Request",
+    "RoundTrace",
     "encode_prompt",
     "load_parts",
     "outline",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,13 +13,20 @@ import numpy as np
 
 from specjax.config import SamplingParams
 from specjax.decoding.round import Plan, Report
+from specjax.decoding.state import Guidance
+from specjax.decoding.steering import COPIED
+from specjax.engine.auto import AutoPilot
+from specjax.engine.corpus import Corpus
 from specjax.engine.devices import explaining_exhaustion
+from specjax.engine.guide import GrammarFailed
 from specjax.engine.intake import Intake
 from specjax.engine.loading import Parts
+from specjax.engine.pilot import Outcome, Pilot, Timing
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Scheduler, Turn
+from specjax.engine.scheduler import Schedule, Scheduler, Turn
 from specjax.engine.totals import Totals
+from specjax.engine.trace import Block, RoundTrace
 from specjax.engine.watch import AcceptanceWatch
 from specjax.progress import progress_bar
 
@@ -28,6 +36,7 @@ log = logging.getLogger("specjax")
 class _Flight(NamedTuple):
     turns: list[Turn]
     report: Report
+    timing: Timing | None
 
 
 class Engine:
@@ -40,6 +49,12 @@ class Engine:
         self.totals = Totals.zero(parts.layout.depth)
         self.intake = Intake(parts)
         self.prepare = self.intake.prepare
+        self.pilot = (
+            AutoPilot(parts, self.runner.programs.token_buckets) if parts.layout.adaptive else Pilot(parts)
+        )
+        self.tracer: Callable[[RoundTrace], None] | None = None  # While it is set, no round runs ahead.
+        lookup = parts.layout.lookup
+        self._corpus = Corpus(lookup) if lookup and lookup.corpus_tokens else None
         self._flight: _Flight | None = None
         self._aborted: deque[Request] = deque()
         drafter = parts.models.drafter
@@ -66,10 +81,18 @@ class Engine:
     def step(self) -> None:
         """Advance by one round. If that fails or is interrupted, every request is aborted."""
         try:
+            began = time.perf_counter()
             self._drop_aborted()
+            if self._flight and any(turn.seat.guide and turn.gain for turn in self._flight.turns):
+                self._read(self._flight)  # A grammar has to know the text so far.
+                self._flight = None
             earlier, self._flight = self._flight, self._launch()
             if earlier:
                 self._read(earlier)
+            if self.tracer and self._flight:
+                self._trace(self.tracer, self._flight, began)
+            if not self.busy:
+                self.pilot.rest()
         except BaseException:
             self._restart()
             raise
@@ -85,6 +108,7 @@ class Engine:
                 advance(1)
             if self.layout.num_snapshots:
                 self.runner.copy_recurrent(0, 0)
+            self.runner.guide(0, Guidance.blank(self.layout))
             self.runner.wait()
         request = self.prepare([0], SamplingParams(max_tokens=1, seed=0))
         self.submit(request)
@@ -93,7 +117,10 @@ class Engine:
         self.totals = Totals.zero(self.layout.depth)
 
     def reset_prefix_cache(self) -> None:
+        """Forget earlier requests: their pages, and the replies that a lookup would draft from."""
         self.scheduler.forget_prefixes()
+        if self._corpus:
+            self._corpus.clear()
 
     def _drop_aborted(self) -> None:
         while self._aborted:
@@ -104,27 +131,57 @@ class Engine:
 
     def _launch(self) -> _Flight | None:
         # A preempted sample resumes from the tokens that the host knows, so none may be in flight.
-        schedule = self.scheduler.schedule(may_preempt=self._flight is None)
+        scheduler = self.scheduler
+        schedule = scheduler.schedule(self._flight is None, self.pilot.allot)
         if schedule is None:
             return None
         for seat in schedule.admitted:
             self.runner.admit(seat)
             if seat.sample.first_scheduled is None:
                 seat.sample.first_scheduled = time.monotonic()
-                self.totals.count_prompt(len(seat.sample.tokens), seat.cached)
-        turns = schedule.turns
-        drafting = sum(turn.gain > 0 and turn.seat.depth > 0 for turn in turns)
-        report = self.runner.run(schedule.plan, sum(turn.rows for turn in turns), drafting)
+                self.totals.count_prompt(len(seat.sample.tokens), seat.held[0])
+        plan, turns = schedule.plan, schedule.turns
+        self._guide([turn for turn in turns if turn.seat.guide and turn.gain])
+        self.pilot.steer(
+            schedule, min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
+        )
+        if self._corpus and plan.excerpts is not None:
+            for seat, _, gain in turns:
+                if gain and seat.drafts:
+                    self._corpus.excerpt(seat.sample.tokens, plan.excerpts[seat.slot])
+        drafting = sum(gain > 0 and plan.depth[seat.slot] > 0 for seat, _, gain in turns)
+        if self.tracer or self.pilot.wants_timing:
+            flight = self._run_timed(schedule, drafting)
+        else:
+            flight = _Flight(turns, self.runner.run(plan, schedule.rows, drafting), None)
         for slot, row in schedule.snapshots:
             self.runner.copy_recurrent(slot, row)
-        return _Flight(turns, report)
+        return flight
 
-    def _read(self, flight: _Flight) -> None:
-        turns = [turn for turn in flight.turns if not turn.seat.sample.completion]
+    def _guide(self, turns: list[Turn]) -> None:
         if not turns:
             return
-        report = flight.report
+        draft = self.runner.state.draft
+        tokens, counts, grades = (
+            np.array(array).tolist() for array in (draft.tokens, draft.counts, draft.grades)
+        )
+        for seat, _, gain in turns:
+            assert seat.guide is not None
+            try:
+                block = seat.guide.walk(tokens[seat.slot][: counts[seat.slot]], grades[seat.slot], gain - 1)
+                self.runner.guide(seat.slot, block)
+            except GrammarFailed as error:
+                log.warning("A request was aborted, because its grammar failed: %s", error)
+                self.scheduler.remove(seat.sample)
+                seat.sample.abort()
+
+    def _read(self, flight: _Flight) -> list[Outcome]:
+        turns = [turn for turn in flight.turns if not turn.seat.sample.completion]
+        if not turns:
+            return []
+        report, outcomes = flight.report, []
         tokens, emitted, verified, accepted, cached = (np.asarray(array).tolist() for array in report[:5])
+        drafts, grades = (np.asarray(array) for array in (report.drafts, report.grades))
         if any(
             turn.seat.scores_prompt or turn.seat.sample.request.params.logprobs is not None for turn in turns
         ):
@@ -141,17 +198,56 @@ class Engine:
                     report.scores, first, prompt_rows, params.prompt_logprobs
                 )
             if emitted[slot]:
-                logprobs = None
+                logprobs, block = None, (tokens[slot][: emitted[slot]], verified[slot], accepted[slot])
                 if params.logprobs is not None:
                     first = int(report.first_score[slot]) + prompt_rows
                     logprobs = request.read_logprobs(report.scores, first, emitted[slot], params.logprobs)
                 self.totals.count_draft(verified[slot], accepted[slot])
-                sample.extend(tokens[slot][: emitted[slot]], verified[slot], accepted[slot], logprobs)
-            if self._watch and verified[slot]:
+                sample.extend(*block, logprobs)
+                outcomes.append(Outcome(seat, *block, drafts[slot].tolist(), grades[slot].tolist()))
+            if self._watch and verified[slot] and grades[slot, 0] < COPIED:
                 self._watch.count(accepted[slot])
             self.scheduler.publish(seat, cached[slot])
             if sample.completion:
                 self.scheduler.remove(sample)
+                if self._corpus:
+                    self._corpus.add(sample.tokens[len(request.prompt) :])
+        self.pilot.learn(outcomes)
+        return outcomes
+
+    def _run_timed(self, schedule: Schedule, drafting: int) -> _Flight:
+        runner, compiled, moments = self.runner, self.runner.programs.num_compiled, []
+
+        def mark() -> None:
+            runner.wait()
+            moments.append(time.perf_counter())
+
+        mark()
+        report = runner.run(schedule.plan, schedule.rows, drafting, mark)
+        mark()
+        wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
+        emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
+        decoding = sum(emitted[seat.slot] > 0 for seat, rows, gain in schedule.turns if rows == gain)
+        timing = Timing(
+            *np.diff(moments).tolist(),
+            width=runner.width_for(schedule.rows),
+            rows=int(schedule.prompt_rows + decoding + verified.sum()),
+            prompt_rows=schedule.prompt_rows,
+            requests=len(schedule.turns),
+            drafted=counts[wanted > 0].tolist(),
+        )
+        if compiled == runner.programs.num_compiled:
+            self.pilot.timed(timing)
+        return _Flight(schedule.turns, report, timing)
+
+    def _trace(self, tracer: Callable[[RoundTrace], None], flight: _Flight, began: float) -> None:
+        self._flight, timing = None, flight.timing
+        assert timing is not None
+        blocks = [
+            Block(o.seat.sample, o.drafts[: o.verified], o.accepted, o.tokens) for o in self._read(flight)
+        ]
+        host = time.perf_counter() - began - timing.verify_seconds - timing.draft_seconds
+        tracer(RoundTrace(timing.verify_seconds, timing.draft_seconds, host, timing.prompt_rows, blocks))
 
     def _restart(self) -> None:
         """The state may have been donated to a call that never returned, so nothing of it can be trusted."""

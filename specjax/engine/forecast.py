@@ -69,14 +69,14 @@ def _sizes(plan: Outline) -> Sizes:
 def forecast(plan: Outline, context: int) -> Forecast:
     budget = plan.budget()
     layout, drafter = memory.fit(plan.config, plan.shape, budget), plan.blueprint
-    context, roofline = min(context, layout.max_len), None
+    context, roofline, depth = min(context, layout.max_len), None, layout.usual_depth or layout.depth
     if bandwidth := layout.ops.bandwidth:
         own, *others = (spec.sequence_bytes(context) + 2 * spec.state_bytes(0) for spec in layout.caches)
         step, whole = (
-            weight_bytes(plan.target.read_each_pass, plan.precision, n) + own for n in (1, layout.depth + 1)
+            weight_bytes(plan.target.read_each_pass, plan.precision, n) + own for n in (1, depth + 1)
         )
         if drafter:
-            whole += weight_bytes(drafter.reads(layout.depth), drafter.precision, 1) + sum(others)
+            whole += weight_bytes(drafter.reads(depth), drafter.precision, 1) + sum(others)
         roofline = Roofline(bandwidth, 1e3 * step / bandwidth, 1e3 * whole / bandwidth if drafter else None)
     costs = budget.costs(layout)
     for pool in layout.pools:
@@ -93,7 +93,7 @@ def forecast(plan: Outline, context: int) -> Forecast:
         _sizes(plan),
         budget.usable,
         costs,
-        layout.depth,
+        depth,
         layout.max_len,
         layout.num_slots,
         min(pool.pages for pool in layout.pools if not pool.group.window) * PAGE_SIZE,

@@ -48,9 +48,10 @@ class Parts:
         return SamplingParams(**{"max_tokens": None, **self.sampling_defaults, **given})
 
     def without_drafter(self) -> Parts:
-        plain: dict[str, Any] = {"depth": 0, "draft_method": "coupled", "synthetic_rates": None}
-        plain["num_snapshots"] = self.layout.num_snapshots * (self.layout.caches[0].recurrence is not None)
-        layout = replace(self.layout, caches=self.layout.caches[:1], **plain)
+        old, caches = self.layout, self.layout.caches[:1]
+        sizes = old.num_pages, old.num_slots, old.max_tokens, old.vocab_size
+        snapshots = old.num_snapshots * (caches[0].recurrence is not None)
+        layout = Layout(old.ops, old.placement, caches, *sizes, num_snapshots=snapshots)
         return replace(self, layout=layout, models=Models(self.models.target, None))
 
 
@@ -154,7 +155,7 @@ def outline(
         blueprint = prepare_drafter(
             Setup(speculative or SpeculativeConfig(), config, target, files, scope, placements[0])
         )
-    shape = memory.shape(config, ops, placements[0], target, blueprint.drafter if blueprint else None)
+    shape = memory.shape(config, ops, placements[0], target, blueprint)
     return Outline(config, files, placements, target, precision, blueprint, shape)
 
 

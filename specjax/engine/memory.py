@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from specjax.config import EngineConfig
 from specjax.decoding.state import Layout
-from specjax.drafters import Drafter
+from specjax.drafters import Blueprint
 from specjax.errors import DeviceError, InputError
 from specjax.layers.cache_spec import pages_for
 from specjax.models import Target
@@ -16,6 +16,7 @@ from specjax_kernels import PAGE_SIZE, Backend, Placement
 
 _HOST_CACHE_BYTES = 4 << 30  # The host's memory has other uses; a GPU's is all ours.
 _SLACK = 0.02  # Of the usable memory, for fragments and the compiler's autotuning.
+_MOST_DRAFTS = 15  # With automatic N. Only a long match or a very sure drafter gets that far.
 
 
 class Budget(NamedTuple):
@@ -106,7 +107,7 @@ def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
 
 
 def shape(
-    config: EngineConfig, ops: Backend, placement: Placement, target: Target, drafter: Drafter | None
+    config: EngineConfig, ops: Backend, placement: Placement, target: Target, blueprint: Blueprint | None
 ) -> Layout:
     """The layout, but for the number of pages."""
     spec = target.cache_spec
@@ -116,9 +117,9 @@ def shape(
         )
     caches = [spec._replace(max_len=config.max_model_len or spec.max_len)]
     depth, speculative = 0, config.speculative_config
-    if drafter is not None:
-        depth = (speculative and speculative.num_speculative_tokens) or drafter.default_depth
-        caches += filter(None, [drafter.cache_spec])
+    if blueprint is not None:
+        depth = _usual_depth(speculative, blueprint.drafter.default_depth)
+        caches += filter(None, [blueprint.drafter.cache_spec])
 
     slots = config.max_num_seqs or (16 if ops.on_host else 256)
     tokens = config.max_num_batched_tokens or max(512 if ops.on_host else 4096, slots * (depth + 1))
@@ -130,25 +131,47 @@ def shape(
     layout = Layout(ops, placement, tuple(caches), 0, slots, tokens, target.config.vocab_size, depth)
     if config.enable_prefix_caching and any(cache.recurrence for cache in caches):
         layout = _with_slots(replace(layout, num_snapshots=1), slots)
-    if speculative is None:
+    if speculative is None or blueprint is None:
         return layout
-    return replace(
+    varies = speculative.automatic or bool(speculative.num_speculative_tokens_per_batch_size)
+    # Pages that lie behind a window, and a recurrent state's snapshots, cannot wait for a drafter.
+    keeps_all = not any(own.recurrence or any(group.window for group in own.groups) for own in caches[1:])
+    layout = replace(
         layout,
         draft_method=speculative.draft_sample_method,
         rejection_method=speculative.rejection_sample_method,
         synthetic_rates=speculative.synthetic_rates(depth),
+        adaptive=speculative.enable_adaptive_verification,
+        limit=0 if blueprint.limit == 0 else None,
+        stepwise=blueprint.limit is None,
+        lookup=blueprint.lookup,
+        lags=varies and blueprint.catches_up and keeps_all,
     )
+    if not speculative.automatic:
+        return layout
+    # Rejection sampling keeps a distribution for each of the drafter's tokens.
+    limit = depth if blueprint.limit is None and layout.draft_method == "probabilistic" else blueprint.limit
+    most = max(min(_MOST_DRAFTS, tokens - 1), depth) if blueprint.lookup or limit is None else depth
+    return replace(layout, automatic=True, adaptive=True, depth=most, usual_depth=depth, limit=limit)
+
+
+def _usual_depth(config: SpeculativeConfig | None, default: int) -> int:
+    if config is None:
+        return default
+    scheduled = [max(count, 1) for _, _, count in config.num_speculative_tokens_per_batch_size or ()]
+    return config.num_speculative_tokens or max(scheduled, default=default)
 
 
 def estimate_working_bytes(layout: Layout, target: Target) -> int:
     logit_rows = 2 * layout.num_slots + 3 * layout.max_logit_rows // layout.sampling_split.count
     if layout.draft_method == "probabilistic":
-        logit_rows += layout.num_slots * layout.depth + 3 * layout.max_logit_rows
+        logit_rows += layout.num_slots * layout.reach + 3 * layout.max_logit_rows
     inner = 3 * target.config.intermediate_size // layout.placement.split.count
     if getattr(config := target.config, "num_experts", 0):  # Each choice of an expert is a row.
         inner += config.num_experts_per_tok * (2 * config.hidden_size + 3 * config.moe_intermediate_size)
     activations = layout.max_tokens * (inner + 8 * target.config.hidden_size)
-    return 4 * (logit_rows * layout.vocab_size + layout.num_slots * layout.max_len + activations)
+    per_slot = layout.max_len + (layout.depth + 1) * layout.vocab_size // 32
+    return 4 * (logit_rows * layout.vocab_size + layout.num_slots * per_slot + activations)
 
 
 def describe_size(count: float) -> str:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.decoding import round as rounds
 from specjax.decoding.round import Models, Plan
-from specjax.decoding.state import Layout, State, admit, copy_recurrent, new_state
+from specjax.decoding.state import Layout, State, admit, copy_recurrent, guide, new_state
 from specjax.drafters import Memory
 from specjax.layers.cache import Cache
 from specjax_kernels import AXIS, DeltaState, spec_of
@@ -35,11 +35,11 @@ def _state_specs(layout: Layout) -> State:
         for spec in layout.caches
     ]
     cache, memory = caches[0], Memory([*caches, None][1], P())
-    return cast(Any, State)(requests=P(), cache=cache, memory=memory, draft=P(), wanted=P())
+    return cast(Any, State)(requests=P(), cache=cache, memory=memory, draft=P(), wanted=P(), allowed=P())
 
 
 class Programs:
-    """`verify` takes the weights, the state and a plan, and `propose` the first two."""
+    """Both calls take the weights and the state; then `verify` takes a plan, and `propose` its steering."""
 
     def __init__(self, layout: Layout, models: Models) -> None:
         self._layout, self._specs = layout, _state_specs(layout)
@@ -47,13 +47,19 @@ class Programs:
         self.weights, self._structure = jax.tree.flatten(models)
         self._ready: dict[tuple[str, int], Any] = {}
         growth = 8 if layout.ops.skips_padding else 2
-        self.token_buckets = _buckets(layout.depth + 1, layout.max_tokens, growth)
-        self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.depth else []
+        least = 1 if layout.adaptive and not layout.ops.skips_padding else layout.depth + 1
+        self.token_buckets = _buckets(least, layout.max_tokens, growth)
+        self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.reach else []
         self.admit = self._jit(admit, (self._specs, *[P()] * 4), self._specs, donate_argnums=0)
         self.copy_recurrent = self._jit(
             copy_recurrent, (self._specs, P(), P()), self._specs, donate_argnums=0
         )
+        self.guide = self._jit(guide, (self._specs, P(), P()), self._specs, donate_argnums=0)
         self.new_state = self._jit(functools.partial(new_state, layout, models.drafter), (), self._specs)
+
+    @property
+    def num_compiled(self) -> int:
+        return len(self._ready)
 
     def run(self, name: str, width: int, *args: Any) -> Any:
         if program := self._ready.get((name, width)):
@@ -69,7 +75,7 @@ class Programs:
         flat.__name__, shared = name, ([spec_of(array) for array in self.weights], self._specs)
         if name == "verify":
             return self._jit(flat, (*shared, P()), (self._specs, P()), donate_argnums=1)
-        return self._jit(flat, shared, self._specs, donate_argnums=1)
+        return self._jit(flat, (*shared, P()), self._specs, donate_argnums=1)
 
     def imagined_arguments(self, name: str) -> tuple[Any, ...]:
         def place(spec: P, tree: Any) -> Any:
@@ -77,7 +83,8 @@ class Programs:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
         state = jax.tree.map(place, self._specs, jax.eval_shape(self.new_state))
-        return (self.weights, state, Plan.blank(self._layout))[: 3 if name == "verify" else 2]
+        plan = Plan.blank(self._layout)
+        return self.weights, state, plan if name == "verify" else plan.steering
 
     def working_bytes(self) -> int:
         """What each device needs besides weights and caches, as the compiler lays out the largest calls."""

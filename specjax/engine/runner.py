@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -13,6 +14,7 @@ from specjax.decoding.state import (
     GENERATED,
     IN_PROMPT,
     STOPS,
+    Guidance,
     Layout,
     Penalties,
     Requests,
@@ -47,7 +49,7 @@ class Runner:
                 row[: len(table.pages)] = table.pages
         request = _describe(seat, self._layout, self.state.requests)
         self.state = self.programs.admit(
-            self.state, np.int32(seat.slot), request, tables, np.int32(seat.cached)
+            self.state, np.int32(seat.slot), request, tables, np.array(seat.held, np.int32)
         )
         if seat.snapshot is not None:
             self.copy_recurrent(seat.snapshot, seat.slot)
@@ -55,14 +57,23 @@ class Runner:
     def copy_recurrent(self, source: int, destination: int) -> None:
         self.state = self.programs.copy_recurrent(self.state, np.int32(source), np.int32(destination))
 
-    def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
+    def guide(self, slot: int, block: Guidance) -> None:
+        self.state = self.programs.guide(self.state, np.int32(slot), block)
+
+    def width_for(self, tokens: int) -> int:
+        return self.programs.token_buckets[bisect.bisect_left(self.programs.token_buckets, tokens)]
+
+    def run(
+        self, plan: Plan, tokens: int, drafting: int, between: Callable[[], None] | None = None
+    ) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
         programs = self.programs
-        width = programs.token_buckets[bisect.bisect_left(programs.token_buckets, tokens)]
-        self.state, report = programs.run("verify", width, self.state, plan)
+        self.state, report = programs.run("verify", self.width_for(tokens), self.state, plan)
+        if between:
+            between()
         if drafting and programs.request_buckets:
             width = programs.request_buckets[bisect.bisect_left(programs.request_buckets, drafting)]
-            self.state = programs.run("propose", width, self.state)
+            self.state = programs.run("propose", width, self.state, plan.steering)
         return report
 
 
@@ -94,6 +105,7 @@ def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:
         marks=marks,
         bias=bias,
         adjusts=bool(params.logit_bias) or penalties != (1, 0, 0),
+        guided=seat.guide is not None,
         scores_output=params.logprobs is not None,
         scores_prompt=seat.scores_prompt,
     )

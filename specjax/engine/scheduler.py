@@ -6,11 +6,13 @@ The scheduler plans a round while the one before is still running, so it works w
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specjax.decoding.round import Plan
 from specjax.decoding.state import Layout
+from specjax.engine.guide import Guide
 from specjax.engine.pages import PagePool, Table, extend_digests
 from specjax.engine.request import Sample
 from specjax.engine.snapshots import Snapshots
@@ -25,14 +27,17 @@ class Seat:
     slot: int
     tables: list[Table | None]  # For each pool; None if the sample had outgrown its context on arrival.
     digests: list[bytes]
-    cached: int  # Tokens that the prefix cache supplied.
+    held: list[
+        int
+    ]  # The positions in each cache, as last reported. At first, what the prefix cache supplied.
     unfed: int  # Known tokens that no planned round has taken yet. 0 once it is decoding.
     scores_prompt: bool
     snapshot: int | None = None  # The row of recurrent state from which it starts.
-    stops: list[int] = field(
-        default_factory=list
-    )  # Lengths at which to pause its prompt and take a snapshot.
+    # Lengths at which to pause its prompt and take a snapshot.
+    stops: list[int] = field(default_factory=list)
     ahead: int = 0  # The most tokens that the rounds in flight can add.
+    drafts: int = 0  # The most that wait for its next round.
+    guide: Guide | None = None
 
     @property
     def depth(self) -> int:
@@ -55,12 +60,21 @@ class Schedule:
     admitted: list[Seat]
     turns: list[Turn]
     snapshots: list[tuple[int, int]]  # Slots to copy after the round, and the rows to copy them to.
+    rows: int  # The most that the pass has.
+    draft_rows: int  # Those of them that are kept for drafts, which the device divides.
+    prompt_rows: int
 
 
 class Scheduler:
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
         self._layout, self._prefix_caching = layout, prefix_caching
         self.pools = [PagePool(pool.pages, pool.group.window) for pool in layout.pools]
+        # A drafter that can catch up takes what it finds of a prefix, and does not shorten the hit.
+        self._resuming = [
+            pool
+            for pool, spec in zip(self.pools, layout.pools, strict=True)
+            if not (spec.cache and layout.lags)
+        ]
         self._snapshots = Snapshots(range(layout.num_slots, layout.num_slots + layout.num_snapshots))
         self._has_windows = any(pool.window for pool in self.pools)
         self.waiting: deque[Sample] = deque()
@@ -68,16 +82,17 @@ class Scheduler:
         self._free_slots = list(range(layout.num_slots))[::-1]
         self.num_preemptions = 0
 
-    def schedule(self, may_preempt: bool) -> Schedule | None:
+    def schedule(self, may_preempt: bool, allot: Callable[[list[Seat]], int]) -> Schedule | None:
         """The next round, or None if there is none until the round in flight has been read."""
         layout, preemptions = self._layout, self.num_preemptions
         decoding = self._reserve_for_decoding(may_preempt)
         if decoding is None:
             return None
-        turns, admitted = [Turn(seat, seat.depth + 1, seat.depth + 1) for seat in decoding], []
-        budget = layout.max_tokens - sum(turn.rows for turn in turns)
+        turns, admitted = [Turn(seat, seat.drafts + 1, seat.drafts + 1) for seat in decoding], []
+        draft_rows = allot(decoding)
+        budget = for_prompts = layout.max_tokens - len(decoding) - draft_rows
         # One row of logits is set aside for each other slot, in case its prompt ends in this round.
-        spare_logits = layout.max_logit_rows - layout.num_slots - sum(seat.depth for seat in decoding)
+        spare_logits = layout.max_logit_rows - layout.num_slots - draft_rows
 
         prefilling = deque(seat for seat in self.running.values() if seat.unfed)
         while budget:
@@ -100,12 +115,14 @@ class Scheduler:
             seat.unfed -= rows
             budget -= rows
             turns.append(Turn(seat, rows, int(seat.unfed == 0)))
-        return (
-            Schedule(self._write_plan(turns), admitted, turns, self._take_snapshots(turns)) if turns else None
-        )
+        if not turns:
+            return None
+        sizes = layout.max_tokens - budget, draft_rows, for_prompts - budget
+        return Schedule(self._write_plan(turns), admitted, turns, self._take_snapshots(turns), *sizes)
 
     def publish(self, seat: Seat, committed: list[int]) -> None:
         """Offer a seat's committed pages to later prompts, and move its windows on."""
+        seat.held = committed
         if self._prefix_caching:
             extend_digests(seat.digests, seat.sample.tokens, self._layout.lookahead)
         for spec, pool, table in zip(self._layout.pools, self.pools, seat.tables, strict=True):
@@ -125,7 +142,7 @@ class Scheduler:
 
     def count_hits(self, digests: list[bytes], pools: list[PagePool] | None = None) -> int:
         """The pages of the longest prefix from which every cache can resume."""
-        pools = pools or self.pools
+        pools = pools or self._resuming
         for count in range(self._count_stored(digests, pools), 0, -1):
             has_state = not self._layout.num_snapshots or digests[count - 1] in self._snapshots
             if has_state and all(pool.has_window(digests, count) for pool in pools):
@@ -186,7 +203,11 @@ class Scheduler:
         used = [pool for pool, spec in zip(self.pools, layout.pools, strict=True) if length < spec.max_len]
         # The last token is always computed: its logits give the first output.
         hits = [] if sample.owes_prompt_logprobs else digests[: (length - 1) // PAGE_SIZE]
-        stored, hits = self._count_stored(hits, used), hits[: self.count_hits(hits, used)]
+        resuming = [pool for pool in used if pool in self._resuming]
+        lagging = [pool for pool in used if pool not in resuming]
+        stored, hits = self._count_stored(hits, resuming), hits[: self.count_hits(hits, resuming)]
+        drafters = hits[: self._count_stored(hits, lagging)]
+        starts = {pool: drafters if pool in lagging else hits for pool in used}
         cached = len(hits) * PAGE_SIZE
         reaches = zip(
             self.pools,
@@ -195,18 +216,19 @@ class Scheduler:
             strict=True,
         )
         needs = {pool: chunk if pool.window else whole for pool, whole, chunk in reaches if pool in used}
-        if not all(pool.can_start(hits, tokens) for pool, tokens in needs.items()):
+        if not all(pool.can_start(starts[pool], tokens) for pool, tokens in needs.items()):
             return None
 
-        tables = [pool.start(hits, needs[pool]) if pool in needs else None for pool in self.pools]
+        tables = [pool.start(starts[pool], needs[pool]) if pool in needs else None for pool in self.pools]
         seat = Seat(
             sample,
             self._free_slots.pop(),
             tables,
             digests,
-            cached,
+            [cached, len(drafters) * PAGE_SIZE][: len(layout.caches)],
             length - cached,
             sample.owes_prompt_logprobs,
+            guide=None if request.matcher is None else Guide(layout, sample),
         )
         if layout.num_snapshots:
             seat.snapshot = self._snapshots.find(hits[-1]) if hits else None
@@ -233,7 +255,7 @@ class Scheduler:
         plan, filled = Plan.blank(self._layout), [0] * len(self.pools)
         for seat, rows, gain in turns:
             seat.ahead += gain
-            plan.grant[seat.slot], plan.depth[seat.slot] = rows, seat.depth
+            plan.grant[seat.slot] = rows
             for pool, table in enumerate(seat.tables):
                 while table and table.mapped < len(table.pages):
                     plan.new_pages[pool, filled[pool]] = seat.slot, table.mapped, table.pages[table.mapped]

@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
+
+from specjax_kernels import Backend
+
+Result = TypeVar("Result")
 
 
 class Ragged(NamedTuple):
@@ -36,3 +42,21 @@ class Ragged(NamedTuple):
     def owners(self) -> Int[Array, " T"]:
         """`slots`, but out of range for padding, so that a scatter drops those rows."""
         return jnp.where(self.mask, self.slots, len(self.counts))
+
+    def last_of(self, x: Array, kept: Int[Array, " S"], otherwise: Array) -> Array:
+        """Each slot's last row of `x` among its first `kept`."""
+        return jnp.where((kept > 0)[:, None], x[self.starts + kept - 1], otherwise)
+
+
+def for_live_rows(ops: Backend, rows: Ragged, work: Callable[..., Result], *arrays: Array) -> Result:
+    """`work(*arrays)`, which treats each row alone. Where buckets are mostly padding, that is left at 0."""
+    if not ops.skips_padding or len(rows.slots) == 1:
+        return work(*arrays)
+
+    def one(index: Array, results: Result) -> Result:
+        row = work(*(jax.lax.dynamic_slice_in_dim(array, index, 1) for array in arrays))
+        return jax.tree.map(
+            lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, index, 0), results, row
+        )
+
+    return jax.lax.fori_loop(0, rows.live, one, jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *arrays)))

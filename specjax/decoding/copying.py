@@ -1,0 +1,50 @@
+"""Drafts that a lookup finds. They need no weights, so `verify` makes them, and no call is added."""
+
+from __future__ import annotations
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Int
+
+from specjax.decoding.acceptance import leading
+from specjax.decoding.state import Layout, State
+from specjax.decoding.steering import UNGRADED, Steering, grade_match, survival
+from specjax.drafters import lookup
+from specjax.layers.ragged import Ragged, for_live_rows
+
+
+def copy_drafts(
+    layout: Layout,
+    width: int,
+    state: State,
+    spans: Int[Array, " S"],
+    excerpts: Array | None,
+    steering: Steering | None,
+) -> State:
+    """Draft up to `spans` tokens, for each slot whose match is worth more than its drafter's guess."""
+    rule, requests, step = layout.lookup, state.requests, jnp.arange(layout.depth)
+    assert rule is not None
+    rows = Ragged.pack(spans > 0, min(width, layout.num_slots))
+    found, size = for_live_rows(
+        layout.ops,
+        rows,
+        lambda slots, length: lookup.search(rule, layout.depth, requests.tokens, slots, length, excerpts),
+        rows.slots,
+        requests.length[rows.slots] * rows.mask,
+    )
+    counts = jnp.minimum(leading(found >= 0), spans[rows.slots])
+    # Each draft that stands makes the match one longer.
+    grades = jnp.where(step < counts[:, None], grade_match(size[:, None] + step), UNGRADED)
+    chosen = rows.mask & (counts > 0)
+    if steering is not None and layout.reach:
+        gain = jnp.maximum(survival(steering.chances[rows.slots], grades) - steering.tolls, 0).sum(axis=1)
+        chosen &= (gain > steering.worth[rows.slots]) | (state.wanted[rows.slots] == 0)
+    owners, draft = jnp.where(chosen, rows.slots, layout.num_slots), state.draft
+    return state._replace(
+        draft=draft._replace(
+            tokens=draft.tokens.at[owners].set(found.clip(0), mode="drop"),
+            counts=draft.counts.at[owners].set(counts, mode="drop"),
+            grades=draft.grades.at[owners].set(grades, mode="drop"),
+        ),
+        wanted=state.wanted.at[owners].set(0, mode="drop"),
+    )

@@ -1,0 +1,56 @@
+"""Earlier replies, for a lookup to draft from.
+
+The host finds the place, a round late. The device gets an excerpt around it, and matches that itself.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from specjax.drafters import Lookup
+
+_SIZES = (16, 6, 3, 1)  # Of the endings that are indexed. The longest that has occurred decides.
+
+
+class Corpus:
+    """A ring of tokens, with -1 between replies, and a hash table of where each ending last occurred."""
+
+    def __init__(self, rule: Lookup) -> None:
+        self._rule, self._sizes = rule, sorted({min(size, rule.longest) for size in _SIZES}, reverse=True)
+        self._ring = np.zeros(rule.corpus_tokens, np.int32)
+        self._ends = np.zeros(len(_SIZES) * rule.corpus_tokens + 1, np.int64)
+        self._starts: deque[int] = deque(maxlen=rule.corpus_replies)  # Positions count on as the ring wraps.
+        self._length = 0
+
+    def clear(self) -> None:
+        self._starts.clear()
+
+    def add(self, reply: Sequence[int]) -> None:
+        start, tokens = self._length, (*reply, -1)[-len(self._ring) :]
+        self._ring.put(range(start, start + len(tokens)), tokens, mode="wrap")
+        self._starts.append(start)
+        self._length += len(tokens)
+        for size in self._sizes:
+            ends = range(size, len(tokens) - 1)
+            self._ends[[hash(tokens[end - size : end]) % len(self._ends) for end in ends]] = start + np.array(
+                ends
+            )
+
+    def excerpt(self, text: Sequence[int], into: np.ndarray) -> None:
+        """Fill `into` so that the text's ending lies before index `longest`, if it has occurred."""
+        if not self._starts:
+            return
+        oldest, before = max(self._starts[0], self._length - len(self._ring)), self._rule.longest
+        for size in self._sizes:
+            ending = tuple(text[-size:])
+            end = int(self._ends[hash(ending) % len(self._ends)])
+            if end - size >= oldest and tuple(self._read(end - size, end).tolist()) == ending:
+                first, last = max(end - before, oldest), min(end - before + len(into), self._length)
+                into[first - end + before : last - end + before] = self._read(first, last)
+                return
+
+    def _read(self, start: int, stop: int) -> np.ndarray:
+        return self._ring.take(np.arange(start, stop), mode="wrap")

@@ -1,0 +1,65 @@
+"""Who decides how much each round drafts and verifies. This one does as the settings say."""
+
+from __future__ import annotations
+
+import bisect
+from typing import NamedTuple
+
+from specjax.engine.loading import Parts
+from specjax.engine.scheduler import Schedule, Seat
+
+
+class Outcome(NamedTuple):
+    """A round, for one seat that gained tokens."""
+
+    seat: Seat
+    tokens: list[int]
+    verified: int
+    accepted: int
+    drafts: list[int]  # With those that were not verified, and padding.
+    grades: list[int]
+
+
+class Timing(NamedTuple):
+    """A round that was waited for, call by call."""
+
+    verify_seconds: float
+    draft_seconds: float
+    width: int  # Of the pass, with padding.
+    rows: int
+    prompt_rows: int
+    requests: int
+    drafted: list[int]  # By the drafter, for each slot that it served.
+
+
+class Pilot:
+    def __init__(self, parts: Parts) -> None:
+        self.layout, config = parts.layout, parts.config.speculative_config
+        ranges = (config and config.num_speculative_tokens_per_batch_size) or [(1, 1, parts.layout.depth)]
+        self._starts, _, self._depths = zip(*ranges, strict=True)
+
+    @property
+    def wants_timing(self) -> bool:
+        return False
+
+    def allot(self, decoding: list[Seat]) -> int:
+        """The rows of the next pass that are kept for drafts."""
+        return sum(seat.drafts for seat in decoding)
+
+    def steer(self, schedule: Schedule, load: int) -> None:
+        """Write the drafting into a plan. `load` is the requests that have a slot or are about to."""
+        depth, plan = self._depths[bisect.bisect(self._starts, len(schedule.turns)) - 1], schedule.plan
+        for seat, _, _ in schedule.turns:
+            seat.drafts = min(depth, seat.depth)
+            plan.depth[seat.slot] = min(seat.drafts, self.layout.reach)
+            if plan.span is not None:
+                plan.span[seat.slot] = seat.drafts
+
+    def learn(self, outcomes: list[Outcome]) -> None:
+        pass
+
+    def timed(self, timing: Timing) -> None:
+        pass
+
+    def rest(self) -> None:
+        """The engine has nothing more to do."""
