@@ -9,7 +9,7 @@ import sys
 
 import typer
 
-from specjax.cli import bench, convert, doctor, generate, inspect, serve, train
+from specjax.cli import bench, convert, doctor, generate, inspect, serve, train, tune
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(
@@ -23,7 +23,15 @@ app = typer.Typer(
         "token_normalize_func": lambda token: token.replace("_", "-"),  # vLLM takes both spellings.
     },
 )
-for command in (generate.generate, bench.bench, train.train, convert.convert, inspect.inspect, doctor.doctor):
+for command in (
+    generate.generate,
+    bench.bench,
+    tune.tune,
+    train.train,
+    convert.convert,
+    inspect.inspect,
+    doctor.doctor,
+):
     app.command()(command)
 app.command(cls=serve.ServeCommand)(serve.serve)
 

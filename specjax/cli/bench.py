@@ -122,6 +122,7 @@ def bench(
             "format_version": FORMAT_VERSION,
             "settings": config.model_dump(exclude_unset=True),
             "num_speculative_tokens": parts.layout.depth,
+            "automatic": parts.layout.automatic,
             "sampling": jobs[0][1].model_dump(exclude_defaults=True),
             "dataset": dataset,
             "repeats": repeats,

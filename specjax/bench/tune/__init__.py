@@ -1,0 +1,1 @@
+"""`specjax tune`: the contenders, their timing, the choice among them, and the report."""

@@ -1,0 +1,74 @@
+"""Where the marks of a line chart go. The template draws them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from specjax.bench.measure import Spread
+from specjax.bench.tune.results import Depth
+
+_MOST_LABELS = 12
+
+
+class Mark(NamedTuple):
+    x: float
+    y: float
+    top: float
+    bottom: float
+    column: Depth
+    value: Spread
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A column for each x value, evenly spaced, over a y axis from `ticks[0]` to `ticks[-1]`."""
+
+    columns: list[Depth]
+    ticks: list[float]
+    series: Sequence[Mapping[Depth, Spread]]
+
+    # About a phone's width, so that the text is drawn at its own size there.
+    width, height = 340, 236
+    left, right, top, bottom = 44, 334, 10, 194
+
+    @classmethod
+    def of(cls, series: Sequence[Mapping[Depth, Spread]], ticks: list[float]) -> Chart:
+        used = {column for values in series for column in values}
+        return cls(sorted(used, key=lambda column: math.inf if column == "auto" else column), ticks, series)
+
+    @property
+    def pitch(self) -> float:
+        return (self.right - self.left) / len(self.columns)
+
+    @property
+    def labels(self) -> list[Depth]:
+        """Counted from the right, so that automatic N always has one."""
+        return self.columns[:: -math.ceil(len(self.columns) / _MOST_LABELS)]
+
+    def x(self, column: Depth) -> float:
+        return round(self.left + (self.columns.index(column) + 0.5) * self.pitch, 1)
+
+    def y(self, value: float) -> float:
+        share = (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0])
+        return round(self.bottom - share * (self.bottom - self.top), 1)
+
+    def marks(self, index: int) -> list[Mark]:
+        """Each series stands a little aside, so that their ranges do not hide each other."""
+        count = len(self.series)
+        aside = (index - (count - 1) / 2) * min(6, 0.6 * self.pitch / count)
+        return [
+            Mark(round(self.x(at) + aside, 1), *map(self.y, (value.median, value.high, value.low)), at, value)
+            for at, value in self.series[index].items()
+        ]
+
+
+def ticks_around(values: Sequence[float]) -> list[float]:
+    """A few round numbers, from below the least value to above the greatest."""
+    low, high = min(values) - 0.02, max(values) + 0.02
+    rough = max((high - low) / 5, 0.05)
+    unit = 10 ** math.floor(math.log10(rough))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
+    return [round(step * i, 2) for i in range(max(math.floor(low / step), 0), math.ceil(high / step) + 1)]

@@ -1,0 +1,92 @@
+"""Which config to use, as a pure function of the measurements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from specjax.bench.measure import Spread
+from specjax.bench.tune.lineup import Method
+from specjax.bench.tune.results import Depth, Stage, label
+
+_MARGIN = 1.03  # A few repeats can agree by chance, so a smaller lead counts for nothing.
+_EVEN = Spread(1.0, 1.0, 1.0)
+
+
+@dataclass(frozen=True)
+class Choice:
+    name: str
+    speculative_config: dict[str, Any] | None  # None is plain decoding.
+    speedups: list[Spread]  # At each concurrency.
+    reason: str = ""
+
+    @property
+    def score(self) -> float:
+        return statistics.geometric_mean(speedup.median for speedup in self.speedups)
+
+    def beats(self, other: Choice) -> bool:
+        """Beyond the noise at some concurrency, behind at none, and faster on the whole."""
+        pairs = list(zip(self.speedups, other.speedups, strict=True))
+        ahead, behind = any(_leads(a, b) for a, b in pairs), any(_leads(b, a) for a, b in pairs)
+        return ahead and not behind and self.score > other.score
+
+
+def _leads(a: Spread, b: Spread) -> bool:
+    return a.low > b.high and a.median > _MARGIN * b.median
+
+
+def choose(methods: Sequence[Method], stages: Sequence[Stage]) -> Choice:
+    """Of those that beat plain decoding, the simpler kind stands unless another beats it."""
+    plain = Choice(label(None, 0), None, [_EVEN] * len(stages))
+    kinds = {
+        "No fixed N beats it beyond the noise, and it follows the load and the text.": [
+            _constant(method, "auto", stages) for method in methods
+        ],
+        "It wins beyond the noise, on these prompts and at this load.": [
+            _constant(method, depth, stages) for method in methods for depth in method.depths
+        ],
+        "It wins beyond the noise on these prompts. Its figures are those of the fixed N that it takes at "
+        "each concurrency, and plain decoding's for N = 0.": [
+            choice for method in methods if (choice := _scheduled(method, stages))
+        ],
+    }
+    chosen = replace(plain, reason="Nothing beats it beyond the noise, on these prompts and at this load.")
+    for reason, choices in kinds.items():
+        if better := [choice for choice in choices if choice.beats(plain) and choice.beats(chosen)]:
+            chosen = replace(max(better, key=lambda choice: choice.score), reason=reason)
+    return chosen
+
+
+def _constant(method: Method, depth: Depth, stages: Sequence[Stage]) -> Choice:
+    config = method.speculative_config | {"num_speculative_tokens": depth}
+    return Choice(
+        label(method.name, depth), config, [stage.of(method.name)[depth].speedup for stage in stages]
+    )
+
+
+def _scheduled(method: Method, stages: Sequence[Stage]) -> Choice | None:
+    """The fastest N at each concurrency, or 0 where none leads plain decoding. None if that is one value."""
+    depths, speedups = [], []
+    for stage in stages:
+        measured = {depth: stage.of(method.name)[depth].speedup for depth in method.depths}
+        useful = {0: _EVEN} | {
+            depth: speedup for depth, speedup in measured.items() if _leads(speedup, _EVEN)
+        }
+        depths.append(max(useful, key=lambda depth: useful[depth].median))
+        speedups.append(useful[depths[-1]])
+    if len(set(depths)) == 1:
+        return None
+    levels = [stage.concurrency for stage in stages]
+    ends = [math.isqrt(low * high) for low, high in itertools.pairwise(levels)] + levels[-1:]
+    rows: list[list[int]] = []
+    for end, depth in zip(ends, depths, strict=True):
+        if rows and rows[-1][2] == depth:
+            rows[-1][1] = end
+        else:
+            rows.append([rows[-1][1] + 1 if rows else 1, end, depth])
+    keys = {"num_speculative_tokens": max(depths), "num_speculative_tokens_per_batch_size": rows}
+    return Choice(f"{method.name}, N by batch size", method.speculative_config | keys, speedups)

@@ -1,0 +1,63 @@
+"""Watching an engine round by round. That stops it from running ahead, so no speed comes from here."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from specjax.bench.measure import Job, run_jobs
+from specjax.bench.tune.results import Depth, Piece, RoundTime
+from specjax.engine import Engine, RoundTrace
+from specjax.engine.text import TextStream
+
+_CONTEXT = 4  # Tokens that may decide how the next one reads.
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"
+
+
+def trace(engine: Engine, jobs: Sequence[Job], concurrency: int) -> list[RoundTrace]:
+    rounds: list[RoundTrace] = []
+    engine.reset_prefix_cache()
+    engine.tracer = rounds.append
+    try:
+        run_jobs(engine, jobs, concurrency)
+    finally:
+        engine.tracer = None
+    return rounds
+
+
+def round_time(method: str | None, depth: Depth, rounds: list[RoundTrace]) -> RoundTime | None:
+    """None if every reply ended with its first token."""
+    decoding = [one for one in rounds if one.blocks and not one.prompt_rows]
+    if not decoding:
+        return None
+    return RoundTime(
+        method,
+        depth,
+        1e3 * statistics.fmean(one.verify_seconds for one in decoding),
+        1e3 * statistics.fmean(one.draft_seconds for one in decoding),
+        1e3 * statistics.fmean(one.host_seconds for one in decoding),
+        statistics.fmean(len(block.tokens) for one in decoding for block in one.blocks),
+    )
+
+
+def pieces_of(rounds: list[RoundTrace]) -> list[Piece]:
+    """The reply to a lone request. A character that spans tokens belongs to the one that completes it."""
+    blocks = [block for one in rounds for block in one.blocks]
+    sample = blocks[0].sample
+    request, tokenizer = sample.request, sample.request.tokenizer
+    assert tokenizer and sample.completion
+    stream, text = TextStream(tokenizer, request.params, request.prompt), sample.completion.text
+    pieces, length = [], len(request.prompt)
+    for block in blocks:
+        for position, token in enumerate(block.tokens[: len(sample.tokens) - length]):
+            if position == block.accepted:
+                before = sample.tokens[:length][-_CONTEXT:]
+                known, whole = tokenizer.decode(before), tokenizer.decode(before + block.drafts[position:])
+                pieces.append(Piece("rejected", whole[len(known.rstrip(_PARTIAL)) :]))
+            start, length = len(stream.text), length + 1
+            stream.add(token, drafted=False, may_stop=False)
+            end = None if length == len(sample.tokens) else len(stream.text)
+            pieces.append(Piece("accepted" if position < block.accepted else "target", text[start:end]))
+    groups = itertools.groupby((piece for piece in pieces if piece.text), key=lambda piece: piece.kind)
+    return [Piece(kind, "".join(piece.text for piece in group)) for kind, group in groups]
