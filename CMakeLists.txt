@@ -39,8 +39,9 @@ add_instruction_set(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|amd64|AMD64")
   add_instruction_set(avx2 -mavx2 -mfma -mf16c)
   # GCC 12 takes its own AVX-512 headers for uninitialised reads.
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni -mfma -mf16c
-                      -Wno-uninitialized)
+  set(wide -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -Wno-uninitialized)
+  add_instruction_set(avx512bw ${wide})
+  add_instruction_set(avx512 ${wide} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon -march=armv8.2-a+dotprod)
 endif()

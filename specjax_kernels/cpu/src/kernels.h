@@ -117,6 +117,6 @@ struct Kernels {
   void (*logprobs)(const LogprobsArgs&);
 };
 
-extern const Kernels portable, avx2, avx512, neon;
+extern const Kernels portable, avx2, avx512bw, avx512, neon;
 
 }  // namespace specjax

@@ -8,7 +8,11 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(SPECJAX_avx512) || defined(SPECJAX_avx2)
+#if defined(SPECJAX_avx512) || defined(SPECJAX_avx512bw)  // The second is for CPUs without VNNI.
+#define SPECJAX_WIDE
+#endif
+
+#if defined(SPECJAX_WIDE) || defined(SPECJAX_avx2)
 #include <immintrin.h>
 #elif defined(SPECJAX_neon)
 #include <arm_neon.h>
@@ -20,7 +24,7 @@
 namespace specjax {
 namespace {  // Internal linkage, so that the linker never mixes code of two instruction sets.
 
-#if defined(SPECJAX_avx512)
+#if defined(SPECJAX_WIDE)
 constexpr int kLanes = 16, kTokens = 6, kColumns = 4;
 #elif defined(SPECJAX_avx2)
 constexpr int kLanes = 8, kTokens = 4, kColumns = 2;
@@ -53,7 +57,7 @@ INLINE F splat(float x) { return x - F{}; }
 INLINE I splat(int32_t x) { return x - I{}; }
 INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 
-#if defined(SPECJAX_avx512)
+#if defined(SPECJAX_WIDE)
 
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE F load_half(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
@@ -62,13 +66,23 @@ INLINE U widen_bytes(const void* from) { return (U)_mm512_cvtepu8_epi32(load<__m
 INLINE U lookup(const uint8_t* table, U index) {
   return (U)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)index);
 }
+#if defined(SPECJAX_avx512bw)
+INLINE F neighbour(F x) { return _mm512_permute_ps(x, 0xb1); }  // As for AVX2, below.
+#endif
 struct Dot {
   static constexpr bool kKeepsOffset = true;
   U weights;
   static INLINE Dot of(U stored) { return {stored}; }
   INLINE I add(I sum, I x) const {
-    // The intrinsic makes GCC 12 copy and spill the accumulators.
+    // Intrinsics make GCC 12 copy and spill the accumulators.
+#if defined(SPECJAX_avx512bw)
+    I pairs;
+    asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+        : "+v"(sum), "=&v"(pairs)
+        : "v"(weights), "v"(x), "v"(splat(0x10001)));
+#else
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
+#endif
     return sum;
   }
 };
@@ -155,7 +169,7 @@ struct Dot {
 
 #endif
 
-#if !defined(SPECJAX_avx2)
+#if !defined(SPECJAX_avx2) && !defined(SPECJAX_avx512bw)
 INLINE F neighbour(F) { return F{}; }
 #endif
 
