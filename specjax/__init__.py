@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from specjax.config import SamplingParams, StructuredOutputsParams
 from specjax.errors import CheckpointError, DeviceError, InputError, SpecjaxError
-from specjax.outputs import Completion, Delta, Logprob, RequestOutput, SpeculationStats
+from specjax.outputs import Completion, Delta, Logprob, RequestOutput, SpeculationStats, ToolCall
 
 if TYPE_CHECKING:
     from specjax.api import LLM, generate
@@ -25,6 +25,7 @@ __all__ = [
     "SpecjaxError",
     "SpeculationStats",
     "StructuredOutputsParams",
+    "ToolCall",
     "generate",
 ]
 

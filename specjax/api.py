@@ -19,9 +19,11 @@ from specjax.engine.prompts import Encoded, encode_prompt, is_batch, is_conversa
 from specjax.errors import InputError, suggest
 from specjax.outputs import Delta, RequestOutput
 from specjax.progress import progress_bar
+from specjax.replies.tools import Tools
 
 Prompt = str | Mapping[str, Any]  # Text, {"prompt": text} or {"prompt_token_ids": [...]}.
 Conversation = Sequence[Message]
+Tool = Mapping[str, Any]  # In OpenAI's form.
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -48,12 +50,23 @@ class LLM:
         self._driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Tool | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         """Continue raw text or token ids. The results are in the order of the prompts."""
+        offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
         batch: Any = prompts if is_batch(prompts) else [prompts]
         return self._run(
-            [encode_prompt(self._parts.tokenizer, prompt) for prompt in batch], sampling_params, use_tqdm
+            [encode_prompt(self._parts.tokenizer, prompt, tools=offered) for prompt in batch],
+            sampling_params,
+            use_tqdm,
+            offered,
         )
 
     def chat(
@@ -63,13 +76,19 @@ class LLM:
         *,
         use_tqdm: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Tool | None = None,
+        parallel_tool_calls: bool = True,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them."""
         batch: Any = messages if is_batch(messages) else [messages]
         if not batch or not all(map(is_conversation, batch)):
             raise InputError('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
-        encoded = [encode_prompt(self._parts.tokenizer, item, chat_template_kwargs) for item in batch]
-        return self._run(encoded, sampling_params, use_tqdm)
+        offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
+        encoded = [
+            encode_prompt(self._parts.tokenizer, item, chat_template_kwargs, tools=offered) for item in batch
+        ]
+        return self._run(encoded, sampling_params, use_tqdm, offered)
 
     def stream(
         self,
@@ -77,12 +96,16 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Tool | None = None,
+        parallel_tool_calls: bool = True,
     ) -> Generator[Delta, None, None]:
         """Yield the output of raw text, ids or a conversation as it comes. Closing it aborts the request."""
         deltas: deque[Delta] = deque()
-        tokens = encode_prompt(self._parts.tokenizer, prompt, chat_template_kwargs).token_ids
+        offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
+        tokens = encode_prompt(self._parts.tokenizer, prompt, chat_template_kwargs, tools=offered).token_ids
         [params] = self._params_for(1, sampling_params)
-        return self._stream(self._engine.prepare(tokens, params, deltas.append), deltas)
+        return self._stream(self._engine.prepare(tokens, params, deltas.append, offered), deltas)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own defaults, which apply when a call gives no parameters."""
@@ -108,15 +131,18 @@ class LLM:
             )
         return given
 
-    def _run(self, prompts: list[Encoded], given: Params, show_progress: bool) -> list[RequestOutput]:
+    def _run(
+        self, prompts: list[Encoded], given: Params, show_progress: bool, tools: Tools | None = None
+    ) -> list[RequestOutput]:
         requests = []
         for index, (prompt, params) in enumerate(
             zip(prompts, self._params_for(len(prompts), given), strict=True)
         ):
             try:
-                requests.append(self._engine.prepare(prompt.token_ids, params))
+                requests.append(self._engine.prepare(prompt.token_ids, params, tools=tools))
             except InputError as error:
-                raise InputError(f"prompts[{index}]: {error}" if len(prompts) > 1 else str(error)) from None
+                where = f"prompts[{index}]: " if len(prompts) > 1 else ""
+                raise InputError(f"{where}{error}", error.field) from None
         with (
             self._submitted(requests),
             progress_bar("Generating", len(requests), show_progress and len(requests) > 1) as advance,
@@ -167,6 +193,9 @@ def generate(
     *,
     raw: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: Sequence[Tool] | None = None,
+    tool_choice: str | Tool | None = None,
+    parallel_tool_calls: bool = True,
     **options: Any,
 ) -> Any:
     """Answer a prompt in one call. The model stays loaded until a call asks for another.
@@ -176,6 +205,7 @@ def generate(
         prompt: Text, a list of messages, or a list of either.
         raw: Continue text as it is, instead of putting it through the chat template.
         chat_template_kwargs: Options of the template, such as `enable_thinking`.
+        tools: Functions that the model may call, with `tool_choice` and `parallel_tool_calls`, as OpenAI's.
         **options: `speculative_config`, any other setting of `LLM`, and any field of `SamplingParams`.
             The model's own sampling defaults apply, and `max_tokens` is the rest of the context.
 
@@ -184,17 +214,20 @@ def generate(
     """
     sampling_names = {*SamplingParams.model_fields, *SamplingParams.unsupported}
     known = sampling_names | {*EngineConfig.model_fields, *EngineConfig.ignored, *EngineConfig.unsupported}
+    own = {"raw", "chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls"}
     for name in options.keys() - known:
-        raise InputError(
-            f"Unknown setting {name!r}. {suggest(name, known | {'raw', 'chat_template_kwargs'})}"
-        )
+        raise InputError(f"Unknown setting {name!r}. {suggest(name, known | own)}")
     sampling = {name: options.pop(name) for name in options.keys() & sampling_names}
     SamplingParams.of(**{"max_tokens": None, **sampling})  # A mistake should not wait for the model to load.
+    offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
     llm = _keep_loaded(model, options)
     params = llm._parts.sampling_params(sampling)
     batch = prompt if is_batch(prompt) else [prompt]
     encoded = [
-        encode_prompt(llm._parts.tokenizer, item, chat_template_kwargs, as_chat=not raw) for item in batch
+        encode_prompt(llm._parts.tokenizer, item, chat_template_kwargs, as_chat=not raw, tools=offered)
+        for item in batch
     ]
-    results = [done.outputs if params.n > 1 else done.outputs[0] for done in llm._run(encoded, params, True)]
+    results = [
+        done.outputs if params.n > 1 else done.outputs[0] for done in llm._run(encoded, params, True, offered)
+    ]
     return results if is_batch(prompt) else results[0]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -56,6 +56,22 @@ class SpeculationStats:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    index: int  # Among its reply's calls.
+    id: str
+    name: str
+    arguments: str  # A JSON object.
+
+    def to_dict(self) -> dict[str, Any]:
+        """In OpenAI's form."""
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.name, "arguments": self.arguments},
+        }
+
+
+@dataclass(frozen=True)
 class Completion:
     """One of a prompt's `n` samples."""
 
@@ -66,6 +82,16 @@ class Completion:
     stop_reason: str | int | None  # The stop string or stop id; None for the model's own end of text.
     logprobs: list[Logprobs] | None
     stats: SpeculationStats
+    # `text` in parts, without their markers. If nothing is parsed, `content` is all of it.
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to the conversation."""
+        parts = {"reasoning": self.reasoning, "tool_calls": [call.to_dict() for call in self.tool_calls]}
+        return {"role": "assistant", "content": self.content, **{k: v for k, v in parts.items() if v}}
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -95,6 +121,10 @@ class Delta:
     logprobs: list[Logprobs] | None
     draft_spans: list[tuple[int, int]]  # The ranges of `text` that came from accepted drafts.
     completion: Completion | None  # Set on a sample's last delta.
+    # The parts may lag behind `text`. A call comes whole.
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Generator, Mapping, Sequence
 from os import PathLike
@@ -10,11 +11,12 @@ from typing import Any, Self
 
 import grpc
 
+from specjax.config import StructuredOutputsParams
 from specjax.errors import InputError, suggest
 from specjax_serving.v1 import inference_pb2 as pb
 from specjax_serving.v1.inference_pb2_grpc import InferenceStub
 
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
@@ -42,7 +44,8 @@ class Client:
     ) -> pb.GenerateResponse:
         """Answer text, messages or token ids.
 
-        `options` are `raw`, `chat_template_kwargs`, `model` and the fields of `Sampling`.
+        `options` are `raw`, `chat_template_kwargs`, `model`, the fields of `Sampling`, and `tools`,
+        `tool_choice` and `parallel_tool_calls` in OpenAI's form.
         """
         return self._stub.Generate(build_request(prompt, **options), timeout=timeout, metadata=self._metadata)
 
@@ -92,10 +95,26 @@ def build_request(
     raw: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     model: str | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
+    tool_choice: str | Mapping[str, Any] | None = None,
+    parallel_tool_calls: bool | None = None,
     **sampling: Any,
 ) -> pb.GenerateRequest:
     template = json.dumps(chat_template_kwargs) if chat_template_kwargs else None
-    request = pb.GenerateRequest(raw=raw, chat_template_kwargs=template, model=model)
+    request = pb.GenerateRequest(
+        raw=raw, chat_template_kwargs=template, model=model, parallel_tool_calls=parallel_tool_calls
+    )
+    try:
+        request.tools.extend(_tool(tool["function"]) for tool in tools or ())
+        if isinstance(tool_choice, str):
+            request.tool_choice = tool_choice
+        elif tool_choice:
+            request.tool_name = tool_choice["function"]["name"]
+    except (AttributeError, KeyError, TypeError, ValueError):
+        example = '{"type": "function", "function": {"name": "f"}}'
+        raise InputError(f"Each of tools, and a tool_choice that names one, looks like {example}.") from None
+    if constraint := StructuredOutputsParams.parse(sampling.pop("structured_outputs", None)):
+        sampling["structured_outputs"] = dataclasses.asdict(constraint) | {"json": _as_json(constraint.json)}
     for name, value in sampling.items():
         if name not in (known := pb.Sampling.DESCRIPTOR.fields_by_name):
             raise InputError(f"Unknown setting {name!r}. {suggest(name, known)}", name)
@@ -108,13 +127,41 @@ def build_request(
         if isinstance(prompt, str):
             request.text = prompt
         elif len(prompt) and isinstance(prompt[0], Mapping):
-            request.chat.messages.extend(
-                pb.Message(role=turn["role"], content=turn["content"]) for turn in prompt
-            )
+            request.chat.messages.extend(map(_message, prompt))
         else:
             request.tokens.CopyFrom(pb.TokenIds(ids=prompt))
-    except (KeyError, TypeError, ValueError):
+    except (AttributeError, KeyError, TypeError, ValueError):
         raise InputError(
             f"A prompt is text, or a list of ids or of messages with a role and text, not {prompt!r:.80}."
         ) from None
     return request
+
+
+def _as_json(value: Any) -> str | None:
+    return value if isinstance(value, str | None) else json.dumps(value)
+
+
+def _tool(function: Mapping[str, Any]) -> pb.Tool:
+    return pb.Tool(
+        name=function["name"],
+        description=function.get("description"),
+        parameters=_as_json(function.get("parameters")),
+        strict=function.get("strict"),
+    )
+
+
+def _message(turn: Mapping[str, Any]) -> pb.Message:
+    calls = turn.get("tool_calls") or ()
+    message = pb.Message(
+        role=turn["role"],
+        content=turn.get("content") if calls else turn["content"],
+        reasoning=turn.get("reasoning"),
+        tool_call_id=turn.get("tool_call_id"),
+    )
+    for call in calls:
+        if isinstance(call, pb.ToolCall):
+            message.tool_calls.append(call)
+        else:
+            name, arguments = call["function"]["name"], _as_json(call["function"].get("arguments"))
+            message.tool_calls.add(id=call.get("id"), name=name, arguments=arguments)
+    return message

@@ -12,6 +12,8 @@ from specjax.engine import Request
 from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationStats
 from specjax_serving.errors import Failure
 
+_JOINED = ("text", "reasoning", "content", "tool_calls")
+
 
 class Generation:
     """Samples are numbered through, prompt by prompt.
@@ -60,7 +62,8 @@ class Generation:
             earlier.token_ids.extend(delta.token_ids)
             if earlier.logprobs is not None:
                 earlier.logprobs.extend(delta.logprobs or [])
-            delta = dataclasses.replace(earlier, text=earlier.text + delta.text, completion=delta.completion)
+            joined = {name: getattr(earlier, name) + getattr(delta, name) for name in _JOINED}
+            delta = dataclasses.replace(earlier, completion=delta.completion, **joined)
         self._unread[delta.index] = delta
         if self._stream or delta.completion:
             self._news.set()

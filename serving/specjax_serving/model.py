@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence, Sized
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from specjax.engine import Engine, Request, outline
 from specjax.engine.loading import sampling_defaults
 from specjax.errors import InputError
 from specjax.outputs import Delta
+from specjax.replies.tools import Tools
 from specjax_serving import settings
 from specjax_serving.errors import Invalid, NotFound, log
 from specjax_serving.settings import ServerConfig
@@ -48,6 +50,11 @@ class Order:
     stream: bool = False
     use_defaults: bool = True  # A gateway applies the model's defaults itself.
     rank: int | None = None  # The replica, if the client chooses.
+    tools: Callable[[], Tools | None] | None = (
+        None  # It checks them, which takes too long for the event loop.
+    )
+    may_think: bool = True  # Before its grammar starts.
+    constraint_field: str = "structured_outputs"  # As the client calls it.
 
 
 def parse_json(text: str | bytes, name: str, field: str | None = None) -> dict[str, Any]:
@@ -85,6 +92,14 @@ class Model:
         self.engine = self.engines[0]  # It prepares the requests of all.
         for engine in self.engines:
             engine.warm_up()
+        if dialect := self.engine.intake.dialect:
+            log.info(
+                "Reasoning parser: %s. Tool call parser: %s.",
+                dialect.reasoning_parser,
+                dialect.tool_call_parser,
+            )
+            with suppress(InputError):  # A request with a grammar will be told.
+                dialect.compiler.vocabulary()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -119,9 +134,9 @@ class Model:
             )
         return params
 
-    def encode(self, prompt: Prompt) -> Sequence[int]:
+    def encode(self, prompt: Prompt, tools: Tools | None = None) -> Sequence[int]:
         try:
-            ids = self._encode(prompt)
+            ids = self._encode(prompt, tools)
         except InputError as error:
             raise Invalid(str(error), error.field or prompt.field) from None
         if prompt.keep_last is None:
@@ -134,17 +149,17 @@ class Model:
         self, order: Order, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]
     ) -> list[Request]:
         """A request for each prompt. `listener` makes the callback for a prompt's index."""
-        requests, scores = [], 0
+        requests, scores, tools = [], 0, order.tools() if order.tools else None
         for index, prompt in enumerate(order.prompts):
-            ids = self.encode(prompt)
+            ids = self.encode(prompt, tools)
             try:
                 self.engine.intake.check_length(len(ids))  # Before each of millions of ids is looked at.
-                request = self.engine.prepare(ids, params, listener(index))
+                request = self.engine.prepare(ids, params, listener(index), tools, order.may_think)
             except InputError as error:
                 where = f"{prompt.field}[{index}]: " if len(order.prompts) > 1 else ""
-                raise Invalid(
-                    f"{where}{error}", prompt.field if error.field == "prompt" else error.field
-                ) from None
+                names = {"prompt": prompt.field, "structured_outputs": order.constraint_field}
+                message = str(error).replace("structured_outputs", order.constraint_field, 1)
+                raise Invalid(where + message, names.get(error.field or "", error.field)) from None
             requests.append(request)
             if params.logprobs is not None:
                 scores += params.n * (request.max_length - len(ids)) * (params.logprobs + 1)
@@ -158,7 +173,7 @@ class Model:
             )
         return requests
 
-    def _encode(self, prompt: Prompt) -> Sequence[int]:
+    def _encode(self, prompt: Prompt, tools: Tools | None) -> Sequence[int]:
         if prompt.ids is not None:
             return prompt.ids
         text, special = prompt.text or "", prompt.add_special_tokens
@@ -166,7 +181,8 @@ class Model:
             if len(prompt.messages) > settings.MAX_MESSAGES:
                 raise InputError(f"A chat may have at most {settings.MAX_MESSAGES} messages.")
             options = {**self._config.default_chat_template_kwargs, **prompt.template_options}
-            text = self.tokenizer.render_chat(prompt.messages, options)
+            declared = {"tools": tools.declared} if tools else {}
+            text = self.tokenizer.render_chat(prompt.messages, options | declared)
         if not text:
             return []
         if self.parts.tokenizer and len(text) > self._most_characters:

@@ -34,6 +34,7 @@ class Service:
         self._model: Model | None = None
         self._loop = asyncio.get_running_loop()
         self._pool = ThreadPoolExecutor(4, "specjax-text")
+        self._compilers = ThreadPoolExecutor(2, "specjax-grammar")  # Slow ones hold up only their like.
         self._open: set[Generation] = set()
         self._held = 0  # Their samples.
         self._outbox: deque[tuple[Generation, Delta]] = deque()  # From the engine's thread.
@@ -73,7 +74,10 @@ class Service:
             )
 
         try:
-            generation.requests = await self.off_loop(self.model.prepare, order, generation.params, listener)
+            pool = self._compilers if order.tools or generation.params.structured_outputs else self._pool
+            generation.requests = await self._loop.run_in_executor(
+                pool, self.model.prepare, order, generation.params, listener
+            )
             generation.check()
             generation.on_abort = self.replicas.abort
             generation.ranks = [self.replicas.submit(request, order.rank) for request in generation.requests]
@@ -128,6 +132,10 @@ class Service:
         for _ in range(len(self._outbox)):
             generation, delta = self._outbox.popleft()
             if delta.finish_reason == "abort" and not generation.aborted:
-                continue  # The engine is failing, and will say so next.
+                if generation.request_of(delta.index).matcher and not self.trouble:
+                    generation.fail(
+                        Invalid("The request's grammar reached a dead end or a limit. Simplify it.")
+                    )
+                continue  # Or else the engine is failing, and will say so next.
             self.metrics.record(generation, delta, now)
             generation.put(delta)

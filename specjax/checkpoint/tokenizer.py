@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,6 +28,10 @@ class Tokenizer:
     def has_chat_template(self) -> bool:
         return bool(self._inner.chat_template)
 
+    @property
+    def chat_template(self) -> str:
+        return str(self._inner.chat_template or "")
+
     def use_chat_template(self, source: str) -> None:
         self._inner.chat_template = source
 
@@ -33,6 +39,20 @@ class Tokenizer:
     def longest_token(self) -> int:
         """In characters. It tells that a text is too long for the context, without encoding it."""
         return max(map(len, self._inner.get_vocab()))
+
+    @functools.cached_property
+    def controls(self) -> dict[str, int]:
+        """The tokens that are no ordinary text, as llguidance counts them: special ones, and added tags."""
+        added = self._inner.backend_tokenizer.get_added_tokens_decoder()
+        return {
+            token.content: id
+            for id, token in added.items()
+            if token.special or (token.content.startswith("<") and token.content.endswith(">"))
+        }
+
+    @functools.cached_property
+    def control_ids(self) -> frozenset[int]:
+        return frozenset(self.controls.values())
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
@@ -74,7 +94,7 @@ class Tokenizer:
         if not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain text instead of messages.")
         conversation = [_as_text(message) for message in messages]
-        if not any(message["content"] for message in conversation):
+        if not any(message["content"] or message.get("tool_calls") for message in conversation):
             raise InputError("The prompt is empty. Give at least one message with some text.")
         for name in options.keys() & self._reserved_options:
             raise InputError(
@@ -99,10 +119,10 @@ def _as_text(message: Message) -> dict[str, Any]:
     if (
         not isinstance(message, Mapping)
         or not isinstance(message.get("role"), str)
-        or "content" not in message
+        or not ("content" in message or message.get("tool_calls"))
     ):
         raise InputError(f'A message looks like {{"role": "user", "content": "..."}}, not {message!r:.80}.')
-    content = message["content"] or ""
+    content = message.get("content") or ""
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
@@ -111,4 +131,28 @@ def _as_text(message: Message) -> dict[str, Any]:
         raise InputError(
             f"specjax takes only text in messages, without images or audio, not {content!r:.80}."
         )
-    return {**message, "content": content}
+    turn = {**message, "content": content}
+    if calls := turn.pop("tool_calls", None):
+        turn["tool_calls"] = [
+            _as_call(call) for call in (calls if isinstance(calls, list | tuple) else [None])
+        ]
+    if isinstance(thought := turn.get("reasoning") or turn.get("reasoning_content"), str):
+        turn |= {"reasoning": thought, "reasoning_content": thought}  # Templates differ.
+    return turn
+
+
+def _as_call(call: Any) -> dict[str, Any]:
+    """Clients hold a call's arguments as JSON text, and templates want an object."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(
+            'A message\'s tool_calls look like [{"id": "1", "function": {"name": "f", "arguments": "{}"}}].'
+        )
+    arguments = function.get("arguments") or {}
+    with contextlib.suppress(ValueError, RecursionError):
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, Mapping):
+        raise InputError(
+            f"The arguments of a message's tool call must be a JSON object, not {arguments!r:.80}."
+        )
+    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}

@@ -64,6 +64,7 @@ _SAMPLING_FLAGS = {
     "stop": Flag(list[str], "A stop string; may be repeated."),
     "stop_token_ids": Flag(list[int], "A stop id; may be repeated."),
     "ignore_eos": Flag(bool, "Go on past the model's end of text."),
+    "structured_outputs": Flag(str, 'What the answer must match, such as {"regex": "[0-9]+"}.'),
     "logprobs": Flag(int, "Alternatives to score at each output token (with --json)."),
     "prompt_logprobs": Flag(int, "The same for the prompt."),
     "max_speculative_tokens": Flag(int, "Caps the drafts of each request; 0 is plain decoding."),
@@ -109,8 +110,8 @@ def json_object(flag: str, text: str | None) -> dict[str, Any]:
 def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The engine's settings and the sampling settings that were given, checked before anything loads."""
     given = {name: value for name, value in flags.items() if value is not None}
-    if "logit_bias" in given:
-        given["logit_bias"] = json_object("--logit-bias", given["logit_bias"])
+    for name in given.keys() & {"logit_bias", "structured_outputs"}:
+        given[name] = json_object(f"--{name.replace('_', '-')}", given[name])
     if short := {key: given.pop(flag) for flag, key in _SHORTHAND.items() if flag in given}:
         config = SpeculativeConfig.parse(given.get("speculative_config"))
         long = config.model_dump(exclude_unset=True) if config else {}

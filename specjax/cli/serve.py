@@ -30,6 +30,8 @@ _FLAGS = {
     "root_path": Flag(str, "The prefix that a proxy strips."),
     "chat_template": Flag(str, "A Jinja file or text, in place of the model's."),
     "default_chat_template_kwargs": Flag(str, 'JSON, such as {"enable_thinking": false}.'),
+    "reasoning_parser": Flag(str, "How the model marks its thinking, or none. Default: by its template."),
+    "tool_call_parser": Flag(str, "How it writes tool calls, or none. Default: by its template."),
     "generation_config": Flag(str, "Sampling defaults: auto (the model's), vllm (none) or a folder."),
     "override_generation_config": Flag(str, 'JSON, such as {"temperature": 0.6}.'),
     "enable_force_include_usage": Flag(bool, "Put usage into every streamed chunk."),
@@ -60,6 +62,9 @@ def serve(
     model: Model,
     seed: Annotated[int | None, typer.Option(help="Seeds the requests that have no seed.")] = None,
     enable_prefix_caching: Annotated[bool, typer.Option(help="Reuse the pages of earlier requests.")] = True,
+    enable_auto_tool_choice: Annotated[
+        bool, typer.Option(help="For vLLM's launch lines: it is always on.")
+    ] = True,
     **flags: Any,
 ) -> None:
     """Serve MODEL over gRPC and the OpenAI HTTP API. It takes the flags of `vllm serve`."""

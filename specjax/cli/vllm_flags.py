@@ -7,13 +7,14 @@ import re
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import yaml
 
 from specjax.config.base import log
+from specjax.config.engine import ReasoningParser, ToolCallParser
 from specjax.config.speculative import read_loose_json
-from specjax.errors import InputError
+from specjax.errors import InputError, suggest
 
 
 def _any_of(words: str) -> re.Pattern[str]:
@@ -36,7 +37,7 @@ _IDLE_SWITCHES = _any_of("""
     aggregate-engine-logging allow-credentials allow-deprecated-quantization async-scheduling
     cudagraph-metrics disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce
     disable-fastapi-docs disable-hybrid-kv-cache-manager disable-log-requests disable-mm-preprocessor-cache
-    disable-sliding-window enable-auto-tool-choice enable-chunked-prefill enable-dbo enable-eplb
+    disable-sliding-window enable-chunked-prefill enable-dbo enable-eplb
     enable-expert-parallel enable-extensible-kv-cache enable-flashinfer-autotune enable-log-*
     enable-mfu-metrics enable-offline-docs enable-per-request-metrics enable-prompt-tokens-details
     enable-request-id-headers enable-server-load-tracking enable-sleep-mode enable-ssl-refresh
@@ -52,9 +53,9 @@ _IDLE_OPTIONS = _any_of("""
     log-config-file log-level long-prefill-token-threshold mamba-* max-cudagraph-capture-size max-log-len
     max-parallel-loading-workers max-seq-len-to-capture media-io-kwargs mm-* model-impl
     model-loader-extra-config optimization-level otlp-traces-endpoint per-request-spec-decode-metrics
-    performance-mode prefix-caching-hash-algo profiler-config reasoning-config reasoning-parser
+    performance-mode prefix-caching-hash-algo profiler-config reasoning-config
     safetensors-* scheduling-policy stream-interval structured-outputs-config swap-space tokenizer-mode
-    tool-call-parser uvicorn-log-level
+    uvicorn-log-level
 """)
 # Those that change what is served, or to whom. Some have a value that changes nothing.
 _LACKING = _any_of("""
@@ -76,7 +77,7 @@ _NEUTRAL = {
     "runner": ("auto", "generate"),
 }
 _ADVICE = {"hf-token": " Set HF_TOKEN instead."}
-_PARSERS = {"enable-auto-tool-choice", "reasoning-parser", "tool-call-parser"}
+_PARSERS = {"reasoning-parser": get_args(ReasoningParser), "tool-call-parser": get_args(ToolCallParser)}
 _LISTS = {"api-key", "served-model-name", "cudagraph-capture-sizes", "allowed-media-domains"}
 _COUNTS = {"max-model-len", "max-num-batched-tokens", "kv-cache-memory-bytes", "max-request-bytes"}
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -94,10 +95,9 @@ def translate(args: list[str], switches: Collection[str]) -> list[str]:
     for name, values in _join_dotted(entries):
         if name == "config" or (name == "max-model-len" and values in (["-1"], ["auto"])):
             continue
-        if name in _PARSERS:
-            log.warning(
-                "--%s has no effect: replies are not parsed, and requests with tools are refused.", name
-            )
+        if name in _PARSERS and values and values[0] not in ("", *_PARSERS[name]):
+            advice = suggest(values[0], _PARSERS[name])
+            log.warning("--%s %s has no effect, as specjax has no such parser. %s", name, values[0], advice)
         elif _IDLE_SWITCHES.fullmatch(name) or _IDLE_OPTIONS.fullmatch(name):
             log.warning("--%s has no effect in specjax.", name)
         elif name == "load-format" and values and values[0].endswith(("safetensors", "streamer")):

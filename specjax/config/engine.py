@@ -9,6 +9,14 @@ from pydantic import Field, field_validator
 from specjax.config.base import CacheDtype, Dtype, ModelName, Positive, Quantization, Settings
 from specjax.config.speculative import SpeculativeConfig
 
+# `specjax.replies` has a format for each name but the first two. "auto" goes by the chat template.
+ReasoningParser = Literal[
+    "auto", "none", "deepseek_r1", "deepseek_v3", "gemma4", "kimi_k2", "minimax_m2", "minimax_m3", "qwen3"
+]
+ToolCallParser = Literal[
+    "auto", "none", "gemma4", "hermes", "kimi_k2", "minimax_m2", "minimax_m3", "qwen3_coder", "qwen3_xml"
+]
+
 
 class EngineConfig(Settings):
     """The arguments of `LLM`. `None` leaves the choice to specjax."""
@@ -34,6 +42,13 @@ class EngineConfig(Settings):
     data_parallel_size: Positive = 1
     seed: Annotated[int, Field(ge=0)] | None = None
     kernels: Literal["auto", "reference"] = "auto"
+    reasoning_parser: ReasoningParser = "auto"
+    tool_call_parser: ToolCallParser = "auto"
+
+    @field_validator("reasoning_parser", "tool_call_parser", mode="before")
+    @classmethod
+    def _auto_if_blank(cls, value: Any) -> Any:
+        return value or "auto"
 
     @field_validator("speculative_config", mode="before")
     @classmethod

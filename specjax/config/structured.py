@@ -11,10 +11,11 @@ from pydantic import BaseModel
 from specjax.errors import InputError, suggest
 
 FIELD = "structured_outputs"
-_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_MOST_CHOICES = 16384
 _TYPES: dict[str, tuple[Any, str]] = {
     "json": (str | Mapping, "a JSON schema, as a dict, as text or as a pydantic class"),
-    "choice": (list | tuple, "a list of strings"),
+    "choice": (Sequence, "a list of strings"),
     **dict.fromkeys(("regex", "grammar", "whitespace_pattern"), (str, "text")),
     **dict.fromkeys(
         ("json_object", "disable_any_whitespace", "disable_additional_properties"), (bool, "true or false")
@@ -41,12 +42,15 @@ class StructuredOutputsParams:
         for name, (kind, description) in _TYPES.items():
             if (value := getattr(self, name)) is not None and not isinstance(value, kind):
                 raise InputError(f"{FIELD}.{name} must be {description}, not {value!r:.60}.", FIELD)
-        given = [name for name in _KINDS if getattr(self, name) not in (None, False)]
+        given = [name for name in KINDS if getattr(self, name) not in (None, False)]
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise InputError(f"{FIELD} takes exactly one of {', '.join(_KINDS)}, but has {found}.", FIELD)
-        if self.choice is not None and not (self.choice and all(isinstance(c, str) for c in self.choice)):
-            raise InputError(f"{FIELD}.choice must be a list of one or more strings.", FIELD)
+            raise InputError(f"{FIELD} takes exactly one of {', '.join(KINDS)}, but has {found}.", FIELD)
+        if self.choice is not None:
+            fits = not isinstance(self.choice, str) and 0 < len(self.choice) <= _MOST_CHOICES
+            if not fits or not all(isinstance(option, str) for option in self.choice):
+                raise InputError(f"{FIELD}.choice must be a list of 1 to {_MOST_CHOICES} strings.", FIELD)
+            object.__setattr__(self, "choice", list(self.choice))
         if self.disable_any_whitespace and self.whitespace_pattern is not None:
             raise InputError(f"{FIELD} has disable_any_whitespace and whitespace_pattern. Remove one.", FIELD)
 

@@ -11,20 +11,25 @@ from specjax.engine.loading import Parts
 from specjax.engine.request import Request, Sample
 from specjax.errors import InputError
 from specjax.outputs import Delta
-from specjax.replies.compiler import Compiler
-from specjax.replies.grammar import Grammar
+from specjax.replies.dialect import Dialect
+from specjax.replies.tools import Tools
 
 
 class Intake:
     def __init__(self, parts: Parts) -> None:
         self.parts, self.layout = parts, parts.layout
         self._seeds = random.Random(parts.config.seed)
-        self.compiler = parts.tokenizer and Compiler(
-            parts.tokenizer, self.layout.vocab_size, parts.eos_token_ids
+        self.dialect = parts.tokenizer and Dialect(
+            parts.config, parts.tokenizer, self.layout.vocab_size, parts.eos_token_ids
         )
 
     def prepare(
-        self, prompt: Iterable[int], params: SamplingParams, on_delta: Callable[[Delta], None] | None = None
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        on_delta: Callable[[Delta], None] | None = None,
+        tools: Tools | None = None,
+        may_think: bool = True,
     ) -> Request:
         """Check a request without starting it. The device would clamp a bad id or length in silence."""
         tokens, max_len = self.token_ids("prompt", prompt), self.layout.max_len
@@ -35,20 +40,24 @@ class Intake:
             )
         self.token_ids("logit_bias", params.logit_bias)
         stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
-        if not params.ignore_eos or params.structured_outputs:
+        if (tools or params.structured_outputs) and not self.dialect:
+            name = "tools" if tools else "structured_outputs"
+            raise InputError(f"{name} needs a tokenizer, and this model has none. Remove it.", name)
+        matcher, reading = (
+            self.dialect.plan(tokens, params, tools, may_think) if self.dialect else (None, None)
+        )
+        if matcher and params.min_tokens:
+            raise InputError(
+                "min_tokens cannot hold with a grammar, which decides where the reply ends. Remove it.",
+                "min_tokens",
+            )
+        if not params.ignore_eos or matcher:
             stop_ids |= self.parts.eos_token_ids
         max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
         cap = params.max_speculative_tokens
         depth = self.layout.depth if cap is None else min(cap, self.layout.depth)
         request = Request(tokens, params, max_length, depth, stop_ids, self.parts.tokenizer, on_delta)
-        if params.structured_outputs and self.compiler:
-            grammar = Grammar()
-            try:
-                request.matcher = self.compiler.matcher(
-                    grammar.dump(grammar.constraint(params.structured_outputs))
-                )
-            except InputError as error:
-                raise InputError(f"Cannot use structured_outputs: {error}.", "structured_outputs") from None
+        request.matcher, request.reading = matcher, reading
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request.samples = [Sample(request, index, seed, self.layout.depth) for index in range(params.n)]
         return request

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoint import Tokenizer
 from specjax.errors import InputError
+from specjax.replies.tools import Tools
 
 
 class Encoded(NamedTuple):
@@ -30,6 +31,7 @@ def encode_prompt(
     template_options: Mapping[str, Any] | None = None,
     *,
     as_chat: bool = False,
+    tools: Tools | None = None,
 ) -> Encoded:
     """Messages go through the chat template. So does text with `as_chat`, if there is a template."""
     if isinstance(prompt, Mapping) and prompt.get("multi_modal_data"):
@@ -50,5 +52,6 @@ def encode_prompt(
         if not (as_chat and tokenizer.has_chat_template):
             return Encoded(prompt, tokenizer.encode(prompt))
         prompt = [{"role": "user", "content": prompt}]
-    text = tokenizer.render_chat(prompt, template_options or {})
+    declared = {"tools": tools.declared} if tools else {}
+    text = tokenizer.render_chat(prompt, {**(template_options or {}), **declared})
     return Encoded(text, tokenizer.encode(text, add_special_tokens=False))

@@ -20,6 +20,7 @@ from specjax.outputs import (
     RequestOutput,
     SpeculationStats,
 )
+from specjax.replies.reader import Reader, Reading, Sorted
 from specjax_kernels import TopLogprobs
 
 
@@ -36,6 +37,7 @@ class Request:
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     num_cached_tokens: int = 0
     matcher: LLMatcher | None = None  # Its grammar, before any output. It is only ever copied.
+    reading: Reading | None = None  # None if its replies are all content.
 
     @property
     def finished(self) -> bool:
@@ -69,6 +71,7 @@ class Sample:
         self.completion: Completion | None = None
         self.first_scheduled: float | None = None  # On the clock of `time.monotonic`.
         self._text = TextStream(request.tokenizer, request.params, request.prompt)
+        self._reader = request.reading and Reader(request.reading)
         self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
         self._drafts, self._draft_tokens, self._accepted = 0, 0, [0] * depth
 
@@ -96,11 +99,13 @@ class Sample:
                 if params.include_stop_str_in_output:
                     self._text.add(token, position < accepted, may_stop=False)
                 reason, cause = "stop", token if token in params.stop_token_ids else None
-            elif cause := self._text.add(
-                token,
-                position < accepted,
-                may_stop=len(self.tokens) - len(request.prompt) > params.min_tokens,
-            ):
+            elif (
+                cause := self._text.add(
+                    token,
+                    position < accepted,
+                    may_stop=len(self.tokens) - len(request.prompt) > params.min_tokens,
+                )
+            ) or self._read(token):
                 reason = "stop"
             elif len(self.tokens) == request.max_length:
                 reason = "length"
@@ -112,6 +117,15 @@ class Sample:
     def abort(self) -> None:
         self._emit([], None if self._logprobs is None else [], "abort", None)
 
+    def _read(self, token: int) -> bool:
+        """Whether the reply ends here, having made the one call that it may."""
+        if not self._reader:
+            return False
+        if marker := self._reader.reading.markers.get(token):
+            self._text.mark(marker)
+        self._reader.feed(self._text.read_marked(final=False))
+        return self._reader.satisfied
+
     def _emit(
         self,
         tokens: list[int],
@@ -122,11 +136,18 @@ class Sample:
         if self._logprobs is not None and logprobs:
             self._logprobs += logprobs
         text, spans = self._text.release(final=reason is not None)
+        if self._reader and reason:
+            self._reader.feed(self._text.read_marked(final=True))
+            self._reader.finish(complete=reason == "stop")
+        new = self._reader.release() if self._reader else Sorted(content=text)
         if reason:
+            whole = self._reader.whole if self._reader else Sorted(content=self._text.text)
             stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
             output = self.tokens[len(self.request.prompt) :]
             self.completion = Completion(
-                self.index, self._text.text, output, reason, cause, self._logprobs, stats
+                self.index, self._text.text, output, reason, cause, self._logprobs, stats, **vars(whole)
             )
         if self.request.on_delta:
-            self.request.on_delta(Delta(self.index, text, tokens, logprobs, spans, self.completion))
+            self.request.on_delta(
+                Delta(self.index, text, tokens, logprobs, spans, self.completion, **vars(new))
+            )

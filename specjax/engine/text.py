@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import deque
+
 from specjax.checkpoint import Tokenizer
 from specjax.config import SamplingParams
 
@@ -16,6 +18,8 @@ class TextStream:
         self.text = ""
         self._released = 0
         self._spans: list[tuple[int, int]] = []  # Drafted ranges of `text` that are not released yet.
+        self._marks: deque[tuple[int, str]] = deque()  # Markers that decoding left out of `text`, and where.
+        self._read = 0
         # `_window` is tokens whose text is known, then `_undecoded` tokens whose text is not.
         self._window, self._undecoded = prompt[-_CONTEXT:], 0
         if self._decode(self._window).endswith(_PARTIAL):
@@ -44,7 +48,7 @@ class TextStream:
         """The text that is new and can no longer be cut, and its drafted ranges."""
         if final:
             self._advance(final=True)
-        start, end = self._released, len(self.text) - (0 if final else self._held_back())
+        start, end = self._released, len(self.text) - (0 if final else self._held_back(self._released))
         spans = [
             (max(a, start) - start, min(b, end) - start)
             for a, b in self._spans
@@ -52,6 +56,21 @@ class TextStream:
         ]
         self._released, self._spans = end, [span for span in self._spans if span[1] > end]
         return self.text[start:end], spans
+
+    def mark(self, marker: str) -> None:
+        self._marks.append((len(self.text), marker))
+
+    def read_marked(self, final: bool) -> str:
+        """For a second reader: the text that is new to it and can no longer be cut, with its markers."""
+        end = len(self.text) - (0 if final else self._held_back(self._read))
+        pieces: list[str] = []
+        while self._marks and self._marks[0][0] <= end:
+            at, marker = self._marks.popleft()
+            pieces += self.text[self._read : at], marker
+            self._read = at
+        pieces.append(self.text[self._read : end])
+        self._read = end
+        return "".join(pieces)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, self._params.skip_special_tokens) if self._tokenizer else ""
@@ -70,9 +89,9 @@ class TextStream:
             del self._window[-self._undecoded :]
         self._undecoded = 0
 
-    def _held_back(self) -> int:
+    def _held_back(self, since: int) -> int:
         """The length of the longest ending that could still grow into a stop string."""
-        waiting = self.text[self._released :]
+        waiting = self.text[since:]
         for start in range(len(waiting)):
             if any(stop.startswith(waiting[start:]) for stop in self._params.stop):
                 return len(waiting) - start

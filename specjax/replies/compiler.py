@@ -52,11 +52,11 @@ class Compiler:
         if len(grammar) > _SMALL:
             _try_apart(grammar)
         matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # Some faults show only here.
-        if matcher.is_error():
-            reason = matcher.get_error().replace("<non-verbose/>", "")
-            if reason.startswith("NoExtension"):
-                raise InputError("no text can match it")
+        mask = matcher.compute_bitmask()  # Some faults show only here.
+        reason = matcher.get_error().replace("<non-verbose/>", "")
+        if reason.startswith("NoExtension") or not (reason or any(mask)):
+            raise InputError("no text can match it")
+        if reason:
             if "coerce_one_of" in reason:
                 raise InputError("oneOf works only where its options cannot overlap, so use anyOf")
             lines = (line.strip() for line in reason.splitlines())
@@ -65,7 +65,7 @@ class Compiler:
 
 
 def _try_apart(grammar: str) -> None:
-    """llguidance cannot be interrupted, and a long chain of rules overflows its stack, killing the process."""
+    """llguidance cannot be interrupted, and a long chain of rules overflows its stack, which is fatal."""
     command = [sys.executable, "-P", "-c", _TRIAL]
     try:
         trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=TRIAL_SECONDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,26 +25,49 @@ _NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 class Grammar:
-    """Lark rules, and the whole grammars that they refer to."""
+    """Lark rules, and the whole grammars that they refer to.
 
-    def __init__(self) -> None:
+    `markers` has an id for each that is a control token, which no text in a grammar matches.
+    """
+
+    def __init__(self, markers: Mapping[str, int | None]) -> None:
+        self._markers, self._size = markers, 0
+        self._terminals: dict[str, str] = {}
         self._rules: list[str] = []
         self._parts: list[Json] = []
 
-    def rule(self, body: str, attributes: str = "") -> str:
+    def rule(self, body: str) -> str:
         """Add a rule, and return its name."""
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
-        return name
+        self._rules.append(f"r{len(self._rules)}: {self._counted(body)}")
+        return f"r{len(self._rules) - 1}"
+
+    def text(self, text: str) -> str:
+        """The lexer is greedy and never goes back, so texts that begin alike must be cut alike."""
+        pieces = re.split(f"({'|'.join(map(re.escape, self._markers))})", text) if self._markers else [text]
+        return " ".join(
+            literal(piece) if (id := self._markers.get(piece)) is None else f"<[{id}]>"
+            for piece in filter(None, pieces)
+        )
+
+    def free(self, *banned: str) -> str:
+        """Any text without these."""
+        return self._terminal(f"/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(literal, banned))}) /(?s:.*)/)")
+
+    def until(self, marker: str, *banned: str) -> str:
+        """Any text, to the end of the first `marker`."""
+        rule = f"{self.free(marker, *banned)} {self.text(marker)}"
+        # As two terminals, the first would take in the start of the marker, and never give it back.
+        return self._terminal(rule) if self._markers.get(marker) is None else rule
 
     def json(self, schema: Mapping[str, Any], spacing: Json = _SPACED) -> str:
         return self._part(json_schema={**schema, "x-guidance": spacing})
 
     def constraint(self, given: StructuredOutputsParams) -> str:
         if given.regex is not None:
-            return self._part(lark_grammar=f"start: /{regex_to_lark(_bounded(given.regex))}/")
+            return self._part(lark_grammar=f"start: /{regex_to_lark(_bounded(given.regex), 'd')}/")
         if given.choice is not None:
-            return self._part(lark_grammar="start: " + _bounded(" | ".join(map(literal, given.choice))))
+            options = _bounded("|".join(map(literal, given.choice)))
+            return self._part(lark_grammar=f"start: CHOICE\nCHOICE: {options}")
         if given.grammar is not None:
             return self._part(lark_grammar=_as_lark(_bounded(given.grammar)))
         schema = {"type": "object"} if given.json is None else read_schema(given.json)
@@ -54,12 +78,23 @@ class Grammar:
         return self.json(schema, {"whitespace_flexible": False} if given.disable_any_whitespace else _SPACED)
 
     def dump(self, start: str) -> str:
-        if not self._rules and start == "@g0":
+        if start == "@g0":
             return json.dumps({"grammars": self._parts})
-        top = {"lark_grammar": "\n".join([f"start: {start}", *self._rules])}
+        terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
+        top = {"lark_grammar": "\n".join([f"start: {start}", *self._rules, *terminals])}
         return json.dumps({"grammars": [top, *self._parts]})
 
+    def _terminal(self, body: str) -> str:
+        return self._terminals.setdefault(body, f"T{len(self._terminals)}")
+
+    def _counted(self, source: str) -> str:
+        self._size += len(source)
+        if self._size > 4 * MAX_SIZE:
+            raise InputError(f"its grammar has over {4 * MAX_SIZE} characters")
+        return source
+
     def _part(self, **source: Any) -> str:
+        self._counted(str(source))
         self._parts.append({"name": f"g{len(self._parts)}", **source})
         return f"@{self._parts[-1]['name']}"
 

@@ -35,7 +35,10 @@ def flags(model, near):
 @pytest.fixture(scope="session")
 def server(flags):
     limits = "--max-request-bytes 1M --max-num-queued-reqs 40 --stall-timeout 2 --log-stats-interval 0.5"
-    with Server(*flags, *limits.split(), "--api-key", "other", "secret", key="secret") as running:
+    parsers = "--reasoning-parser qwen3 --tool-call-parser hermes"
+    with Server(
+        *flags, *limits.split(), *parsers.split(), "--api-key", "other", "secret", key="secret"
+    ) as running:
         yield running.until()
         assert re.findall(r"(?:Traceback|failed with).*(?:\n .*)*\n.*", running.log) == []
 

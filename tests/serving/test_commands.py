@@ -57,9 +57,12 @@ def test_a_launch_line_of_vllms(parse, caplog):
     assert settings.items() >= {
         "model": "org/a_b", "max_model_len": 32768, "max_num_batched_tokens": 8000, "port": 8001, "seed": 0,
         "served_model_name": ["a", "b"], "enable_prefix_caching": False, "api_key": ["k"], "host": "0.0.0.0",
+        "tool_call_parser": "hermes",
     }.items()  # fmt: skip
-    assert len(caplog.messages) == 9 and all("has no effect" in message for message in caplog.messages)
+    assert len(caplog.messages) == 7 and all("has no effect" in message for message in caplog.messages)
     assert "max_model_len" not in parse("M --max-model-len -1")
+    assert "tool_call_parser" not in parse("M --tool-call-parser hermez")
+    assert "Did you mean 'hermes'" in caplog.messages[-1]
 
 
 def test_a_config_file_yields_to_the_command_line(parse, tmp_path):

@@ -229,6 +229,7 @@ def test_vllms_service_generates_ids_without_the_models_defaults(engine, offline
     ("fields", "field"),
     [
         ({"sampling_params": {"json_schema": ""}}, "json_schema"),
+        ({"sampling_params": {"structural_tag": "{}"}}, "structural_tag"),
         ({"sampling_params": {"logprobs": -1}}, "logprobs"),
         ({"mm_inputs": {"im_token_id": 1}}, "mm_inputs"),
         ({"kv_transfer_params_json": "{}"}, "kv_transfer_params_json"),

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Sequence
+from typing import Any
 
-from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats
+from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats, ToolCall
+from specjax.replies.tools import MAX_TOOLS, Tools
 from specjax_serving.errors import Invalid
 from specjax_serving.generation import Generation, likeliest
 from specjax_serving.grpc_api.calls import Context, rpc, write
@@ -53,8 +56,11 @@ class Inference:
         )
 
     def _order(self, request: pb.GenerateRequest, stream: bool) -> Order:
-        sampling = {field.name: value for field, value in request.sampling.ListFields()}
-        return Order([self._prompt(request)], sampling, request.model, stream)
+        sampling = _given(request.sampling)
+        if "structured_outputs" in sampling:
+            sampling["structured_outputs"] = _given(sampling["structured_outputs"])
+        tools = functools.partial(_tools, request) if request.tools or request.WhichOneof("choice") else None
+        return Order([self._prompt(request)], sampling, request.model, stream, tools=tools)
 
     def _prompt(self, request: pb.GenerateRequest) -> Prompt:
         kind, tokenizer, name = (
@@ -75,12 +81,34 @@ class Inference:
         )
         if not all(message.role for message in given):
             raise Invalid('Each message needs a role, such as "user".', kind)
-        messages = [{"role": message.role, "content": message.content} for message in given]
+        if sum(len(message.tool_calls) for message in given) > MAX_MESSAGES:
+            raise Invalid(f"A chat may have at most {MAX_MESSAGES} tool calls.", kind)
         return Prompt(
             kind,
-            messages=messages,
+            messages=[_message(message) for message in given],
             template_options=parse_json(request.chat_template_kwargs or "{}", name, name),
         )
+
+
+def _given(message: Any) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _message(message: pb.Message) -> dict[str, Any]:
+    calls = [ToolCall(0, call.id, call.name, call.arguments).to_dict() for call in message.tool_calls]
+    return _given(message) | {"content": message.content, "tool_calls": calls}
+
+
+def _tools(request: pb.GenerateRequest) -> Tools | None:
+    functions = [_given(tool) for tool in request.tools[: MAX_TOOLS + 1]]
+    for index, function in enumerate(functions):
+        if "parameters" in function:
+            function["parameters"] = parse_json(function["parameters"], f"tools[{index}].parameters", "tools")
+    return Tools.parse(
+        [{"function": function} for function in functions],
+        {"function": {"name": request.tool_name}} if request.tool_name else request.tool_choice or None,
+        request.parallel_tool_calls or not request.HasField("parallel_tool_calls"),
+    )
 
 
 def _response(generation: Generation, deltas: Sequence[Delta]) -> pb.GenerateResponse:
@@ -101,6 +129,9 @@ def _response(generation: Generation, deltas: Sequence[Delta]) -> pb.GenerateRes
 def _output(delta: Delta, top: int) -> pb.Output:
     logprobs = [_position(scores, top) for scores in delta.logprobs or []]
     output = pb.Output(index=delta.index, text=delta.text, token_ids=delta.token_ids, logprobs=logprobs)
+    output.reasoning, output.content = delta.reasoning, delta.content
+    for call in delta.tool_calls:
+        output.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments)
     if done := delta.completion:
         output.finish_reason = _REASONS.get(done.finish_reason, pb.FINISH_REASON_UNSPECIFIED)
         output.speculation.CopyFrom(_speculation(done.stats))

@@ -25,7 +25,7 @@ from specjax_serving.model import Order, Prompt
 from specjax_serving.service import Service
 
 _UNDERSTOOD = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
-_NO_EFFECT = {"spaces_between_special_tokens", "grammar_from_first_token"}
+_NO_EFFECT = {"spaces_between_special_tokens"}
 _ADVERTISED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -177,14 +177,19 @@ def _order(request: Any) -> Order:
     for field, _ in request.ListFields():
         if field.name not in _UNDERSTOOD:
             raise unsupported(field.name)
-    if constraint := request.sampling_params.WhichOneof("constraint"):
-        raise unsupported(constraint)
     rank = request.data_parallel_rank if request.HasField("data_parallel_rank") else None
     given = {
         field.name: value
         for field, value in request.sampling_params.ListFields()
         if field.name not in _NO_EFFECT
     }
+    if constraint := request.sampling_params.WhichOneof("constraint"):
+        if constraint == "structural_tag":
+            raise unsupported(constraint)
+        value, name = given.pop(constraint), "json" if constraint == "json_schema" else constraint
+        if value is not False:
+            given["structured_outputs"] = {name: value.choices if name == "choice" else value}
+    at_once = given.pop("grammar_from_first_token", False)
     keep_last = given.pop("truncate_prompt_tokens", None)
     if request.HasField("tokenized"):
         prompt = Prompt("tokenized", ids=request.tokenized.input_ids, keep_last=keep_last)
@@ -196,6 +201,8 @@ def _order(request: Any) -> Order:
         stream=request.stream,
         use_defaults=False,
         rank=rank,
+        may_think=bool(constraint) and not at_once,  # The gateway parses replies itself.
+        constraint_field=constraint or "",
     )
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specjax.config import MAX_LOGPROBS, SamplingParams
 from specjax.config.base import as_input_error
+from specjax.config.structured import KINDS
+from specjax.replies.tools import Tools
 from specjax_serving.errors import Invalid, unsupported
 from specjax_serving.model import Model, Order, Prompt
 from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
@@ -16,7 +19,7 @@ _LACKING = """
     allowed_token_ids audio bad_words cache_salt chat_template documents ec_transfer_params functions
     guided_choice guided_grammar guided_json guided_regex kv_transfer_params logits_processors
     logprob_token_ids lora_request mm_payload priority prompt_embeds repetition_detection
-    return_tokens_as_token_ids structural_tag structured_outputs suffix tools use_beam_search
+    return_tokens_as_token_ids structural_tag suffix use_beam_search
     web_search_options
 """
 # Each with the values that ask for nothing.
@@ -26,9 +29,7 @@ _REFUSED: dict[str, list[Any]] = {
     "function_call": ["none", "auto"],
     "guided_json": [],
     "modalities": [["text"]],
-    "response_format": [{"type": "text"}],
     "thinking_token_budget": [-1],
-    "tool_choice": ["none", "auto"],
     "truncation_side": ["left"],
 }
 _Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -62,6 +63,12 @@ class Conversing(Body):
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    tools: Any = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool = True
+
+    def offered(self) -> Tools | None:
+        return Tools.parse(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def conversation(self, messages: list[dict[str, Any]]) -> Prompt:
         for message in messages:
@@ -89,6 +96,7 @@ class Generating(Body):
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     request_id: str | None = None
+    response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
 
     def _order(self, model: Model, prompts: list[Prompt], **own: Any) -> Order:
         """`own` has the sampling fields that this route spells in its own way."""
@@ -98,7 +106,27 @@ class Generating(Body):
             raise Invalid(
                 f"max_tokens={most} exceeds the model's context of {model.max_len}. Lower it.", "max_tokens"
             )
-        return Order(prompts, sampling, self.model, self.stream)
+        if (constraint := self._format_constraint()) is None:
+            return Order(prompts, sampling, self.model, self.stream)
+        options = sampling.get("structured_outputs") or {}  # It may hold the whitespace options.
+        if not isinstance(options, dict) or any(options.get(name) for name in constraint):
+            raise Invalid("response_format and structured_outputs are both set. Keep one.", "response_format")
+        sampling["structured_outputs"] = options | constraint
+        return Order(prompts, sampling, self.model, self.stream, constraint_field="response_format")
+
+    def _format_constraint(self) -> dict[str, Any] | None:
+        kind, details = self.response_format.get("type"), self.response_format.get("json_schema")
+        if kind == "text":
+            return None
+        schema = details.get("schema") if isinstance(details, dict) else None
+        if kind == "json_object" or (kind == "json_schema" and isinstance(schema, dict)):
+            given = {"json_object": True} if kind == "json_object" else {"json": schema}
+            return dict.fromkeys(KINDS) | given
+        raise Invalid(
+            'response_format is {"type": "text"}, {"type": "json_object"} or '
+            '{"type": "json_schema", "json_schema": {"name": "...", "schema": {...}}}.',
+            "response_format",
+        )
 
 
 class Chat(Generating, Conversing):
@@ -113,15 +141,21 @@ class Chat(Generating, Conversing):
     def order(self, model: Model) -> Order:
         if self.top_logprobs and not self.logprobs:
             raise Invalid('top_logprobs needs "logprobs": true.', "top_logprobs")
-        return self._order(
+        order = self._order(
             model,
             [self.conversation(self.messages)],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
+        return dataclasses.replace(order, tools=self.offered) if self.tools or self.tool_choice else order
 
 
 class Text(Generating):
+    refused: ClassVar[dict[str, list[Any]]] = _REFUSED | {
+        "tools": [False, "", [], {}],
+        "tool_choice": ["none", "auto"],
+    }
+
     prompt: Any
     max_tokens: int | None = None
     echo: bool = False

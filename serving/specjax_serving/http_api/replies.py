@@ -92,6 +92,7 @@ class Reply:
 
 class ChatReply(Reply):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    _body: bodies.Chat
 
     def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
         reply = super().whole(generation, deltas)
@@ -106,10 +107,20 @@ class ChatReply(Reply):
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
         choice, top = super()._choice(generation, delta, first), generation.params.logprobs or 0
-        if self._body.stream:
-            choice["delta"] = {"content": delta.text}
-        else:
-            choice["message"] = {"role": "assistant", "content": delta.text}
+        message: Json = {"content": delta.content}
+        if delta.reasoning:  # vLLM's name, and its older one, which many clients read.
+            message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+        if delta.tool_calls:
+            message["tool_calls"] = [
+                call.to_dict() | ({"index": call.index} if self._body.stream else {})
+                for call in delta.tool_calls
+            ]
+        if len(message) > 1:
+            message["content"] = delta.content or None
+        choice |= {"delta": message} if self._body.stream else {"message": {"role": "assistant", **message}}
+        named = isinstance(self._body.tool_choice, dict)  # OpenAI then says "stop".
+        if delta.completion and delta.completion.tool_calls and delta.finish_reason == "stop" and not named:
+            choice["finish_reason"] = "tool_calls"
 
         def entry(token: int, score: Logprob) -> Json:
             text = _name(token, score)

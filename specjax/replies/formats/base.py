@@ -1,0 +1,56 @@
+"""What a format of tool calls says about itself."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from specjax.replies.grammar import Grammar, Json
+
+
+class Call(NamedTuple):
+    name: Any
+    arguments: Any
+    id: str | None = None  # If the model writes one.
+
+
+class Unfinished(ValueError):
+    """The text ends inside a string, so the closing marker may be part of that."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    open: str
+    close: str
+    # From the text between those two and each tool's schema. It raises ValueError if the text is garbled.
+    read: Callable[[str, Mapping[str, Json]], Call]
+    # The rule for that text, from a tool's name and schema. It raises Inexact if there is none.
+    rule: Callable[[Grammar, str, Json], str]
+    signs: tuple[str, ...]  # A chat template that holds them all uses this format.
+    markers: tuple[str, ...]  # The texts that may be tokens of their own. The first begins the calls.
+    opening: str  # How calls begin, as opposed to a mention of their marker.
+    between: str = ""
+    section: tuple[str, str] = ("", "")  # Around all the calls.
+
+    def calls(self, grammar: Grammar, schemas: Mapping[str, Json], parallel: bool, after_text: bool) -> str:
+        """The rule for a reply's calls. With `after_text`, free text may come first, or alone."""
+        options = " | ".join(self.rule(grammar, name, schema) for name, schema in schemas.items())
+        call = grammar.rule(f"({options}) {grammar.text(self.close)}")
+        first = (self.section[0] and self.section[0] + self.between) + self.open
+        between = grammar.text(self.between)
+        rest = f"{call} ({between} {grammar.text(self.open)} {call})*" if parallel else call
+        if self.section[1]:
+            rest += f" {between} {grammar.text(self.section[1])}"
+        if not after_text:
+            return f"{grammar.text(first)} {rest}"
+        lead = self.markers[0]
+        return f"{grammar.free(lead)} | {grammar.until(lead)} {grammar.text(first.removeprefix(lead))} {rest}"
+
+
+def read_json(text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)  # Models leave line feeds in strings.
+    except json.JSONDecodeError as error:
+        raise Unfinished if error.msg.startswith("Unterminated string") else error from None

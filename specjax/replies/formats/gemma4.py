@@ -1,0 +1,83 @@
+"""Gemma 4's calls: `<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>`. Strings have no escapes."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.replies.formats.base import Call, CallFormat, Unfinished
+from specjax.replies.formats.shapes import Inexact, Shape, shape_of
+from specjax.replies.grammar import Grammar, Json
+
+_OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
+_WORD = re.compile(rf"{re.escape(_QUOTE)}.*?{re.escape(_QUOTE)}|[][{{}}:,]|[^][{{}}:,<]+|<", re.DOTALL)
+
+
+def _read(body: str, schemas: Mapping[str, Json]) -> Call:
+    if body.count(_QUOTE) % 2:
+        raise Unfinished
+    if not (found := re.match(r"\s*(?:call)?:([^{]+)", body)):
+        raise ValueError
+    words = deque(filter(None, map(str.strip, _WORD.findall(body, found.end()))))
+    words.append("")  # The end, which is no value.
+    arguments = _value(words)
+    if len(words) != 1:
+        raise ValueError
+    return Call(found[1].strip(), arguments)
+
+
+def _value(words: deque[str]) -> Any:
+    word = words.popleft()
+    if word.startswith(_QUOTE):
+        return word[len(_QUOTE) : -len(_QUOTE)]
+    if word not in ("{", "["):
+        return None if word == "None" else json.loads(word)
+    end, items = "}" if word == "{" else "]", list[Any]()
+    while words[0] != end:
+        if items and words.popleft() != ",":
+            raise ValueError
+        if end == "]":
+            items.append(_value(words))
+            continue
+        key = words.popleft().removeprefix(_QUOTE).removesuffix(_QUOTE)
+        if len(words) < 2 or key in "<>[]{}:," or words.popleft() != ":":
+            raise ValueError
+        items.append((key, _value(words)))
+    words.popleft()
+    return items if end == "]" else dict(items)
+
+
+def _rule(grammar: Grammar, name: str, schema: Json) -> str:
+    return f"{grammar.text(f'call:{name}')} {_object_rule(grammar, shape_of(schema))}"
+
+
+def _object_rule(grammar: Grammar, shape: Shape) -> str:
+    first = later = '""'  # The members from here on, without and with a comma before them.
+    for key, member, required in sorted(shape.members(), key=lambda entry: entry[0].lower(), reverse=True):
+        pair = grammar.rule(f"{grammar.text(f'{key}:')} {_value_rule(grammar, member)} {later}")
+        first = pair if required else grammar.rule(f"{pair} | {first}")
+        later = grammar.rule(f'"," {pair}' + f" | {later}" * (not required))
+    return f'"{{" {first} "}}"'
+
+
+def _value_rule(grammar: Grammar, shape: Shape) -> str:
+    if (kinds := shape.types - {"null"}) == {"string"}:
+        rule = f"{grammar.text(_QUOTE)} {shape.text_rule(grammar, _QUOTE)}"
+    elif kinds == {"object"}:
+        rule = _object_rule(grammar, shape)
+    elif kinds == {"array"}:
+        item = _value_rule(grammar, shape.items())
+        rule = f'"[" ({item} ("," {item})*)? "]"'
+    elif kinds and kinds <= {"integer", "number", "boolean"}:
+        return shape.json_rule(grammar)
+    else:
+        raise Inexact
+    return grammar.rule(rule + ' | "null"' * shape.nullable)
+
+
+FORMAT = CallFormat(
+    _OPEN, _CLOSE, _read, _rule, signs=(_OPEN,), markers=(_OPEN, _CLOSE, _QUOTE), opening=f"{_OPEN}call:"
+)

@@ -1,0 +1,36 @@
+"""Kimi's calls: an id such as `functions.f:0`, then JSON. The model expects that id back with the result."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from specjax.replies.formats.base import Call, CallFormat, read_json
+from specjax.replies.grammar import Grammar, Json
+
+_SECTION = "<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"
+_OPEN, _ARGUMENTS, _CLOSE = "<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>"
+
+
+def _read(body: str, schemas: Mapping[str, Json]) -> Call:
+    head, _, arguments = body.partition(_ARGUMENTS)
+    if not (found := re.fullmatch(r"(?:functions\.)?(.+):\d+", head.strip())):
+        raise ValueError
+    return Call(found[1], read_json(arguments), found[0])
+
+
+def _rule(grammar: Grammar, name: str, schema: Json) -> str:
+    head = grammar.text(f"functions.{name}:")
+    return f"{head} /[0-9]{{1,4}}/ {grammar.text(_ARGUMENTS)} {grammar.json(schema)}"
+
+
+FORMAT = CallFormat(
+    _OPEN,
+    _CLOSE,
+    _read,
+    _rule,
+    signs=(_SECTION[0],),
+    markers=(*_SECTION, _OPEN, _ARGUMENTS, _CLOSE),
+    opening=_SECTION[0],
+    section=_SECTION,
+)

@@ -1,0 +1,88 @@
+"""MiniMax-M3's calls: nested elements, with a marker before every tag. A list's elements are `<item>`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.replies.formats.base import Call, CallFormat
+from specjax.replies.formats.shapes import Inexact, Shape, shape_of
+from specjax.replies.grammar import Grammar, Json
+
+_MARK = "]<]minimax[>["
+
+_Children = list[tuple[str, Any]]  # Names, each with text or with children.
+
+
+def _read(body: str, schemas: Mapping[str, Json]) -> Call:
+    head, *tags = body.split(_MARK)
+    if not (found := re.fullmatch(r"""\s+name=["']?([^"'>]+)["']?>\s*""", head)):
+        raise ValueError
+    stack: list[tuple[str, str, _Children]] = [("", "", [])]
+    for tag in tags:
+        if not (parts := re.fullmatch(r"<(/?)([^>]+)>(.*)", tag, re.DOTALL)):
+            raise ValueError
+        if not parts[1]:
+            stack.append((parts[2], parts[3], []))
+            continue
+        name, text, children = stack.pop()
+        if name != parts[2] or parts[3].strip() or (children and text.strip()):
+            raise ValueError
+        stack[-1][2].append((name, children or text))
+    if len(stack) > 1:
+        raise ValueError
+    return Call(found[1], _value(stack[0][2], shape_of(schemas.get(found[1], {}))))
+
+
+def _value(content: str | _Children, shape: Shape) -> Any:
+    types = shape.types
+    if isinstance(content, str):
+        if content.strip() or "string" in types or not types & {"array", "object"}:
+            return shape.value(content)
+        content = []
+    if "object" not in types and all(name == "item" for name, _ in content):
+        return [_value(item, shape.inner(shape.schema.get("items"))) for _, item in content]
+    if len(dict(content)) < len(content):
+        raise ValueError
+    return {name: _value(item, shape.member(name)) for name, item in content}
+
+
+def _rule(grammar: Grammar, name: str, schema: Json) -> str:
+    return grammar.text(f' name="{name}">') + " " + _members_rule(grammar, shape_of(schema))
+
+
+def _members_rule(grammar: Grammar, shape: Shape) -> str:
+    return " ".join(
+        _element_rule(grammar, key, member) + "?" * (not required)
+        for key, member, required in shape.members()
+    )
+
+
+def _element_rule(grammar: Grammar, name: str, shape: Shape) -> str:
+    mark = grammar.text(_MARK)
+    if (kinds := shape.types - {"null"}) == {"string"}:
+        content = shape.text_rule(grammar, _MARK)
+    elif kinds == {"object"}:
+        content = f"{_members_rule(grammar, shape)} {mark}"
+    elif kinds == {"array"}:
+        content = f"{_element_rule(grammar, 'item', shape.items())}* {mark}"
+    elif kinds and kinds <= {"integer", "number", "boolean"}:
+        content = f"{shape.json_rule(grammar)} {mark}"
+    else:
+        raise Inexact
+    null = f' | "null" {mark}' * shape.nullable
+    return grammar.rule(f"{mark} {grammar.text(f'<{name}>')} ({content}{null}) {grammar.text(f'</{name}>')}")
+
+
+FORMAT = CallFormat(
+    f"{_MARK}<invoke",
+    f"{_MARK}</invoke>",
+    _read,
+    _rule,
+    signs=(_MARK,),
+    markers=(_MARK, "<tool_call>", "</tool_call>"),
+    opening=f"{_MARK}<tool_call>",
+    between="\n",
+    section=(f"{_MARK}<tool_call>", f"{_MARK}</tool_call>"),
+)

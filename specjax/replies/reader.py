@@ -1,0 +1,181 @@
+"""Sorting a reply into thinking, content and tool calls as it comes. How it is cut changes nothing."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from specjax.outputs import ToolCall
+from specjax.replies.formats.base import CallFormat, Unfinished
+from specjax.replies.grammar import Json
+from specjax.replies.thinking import Start, Thinking
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How one request's replies are read."""
+
+    thinking: Thinking | None = None
+    start: Start = "closed"
+    format: CallFormat | None = None
+    schemas: Mapping[str, Json] = field(default_factory=dict)
+    one_call: bool = False  # The reply ends with its first.
+    calls_or_content: bool = False  # Content has a grammar, in which a marker is mere text.
+    markers: Mapping[int, str] = field(default_factory=dict)  # Those that decoding leaves out.
+
+
+@dataclass
+class Sorted:
+    reasoning: str = ""
+    content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class Reader:
+    """Each state takes what it can from `_text`, and returns whether another may go on.
+
+    A call is held until it is whole, because one that is garbled or cut off turns out to be content.
+    """
+
+    def __init__(self, reading: Reading) -> None:
+        self.whole, self._new = Sorted(), Sorted()
+        self.reading, self._format = reading, reading.format
+        self._thinking = reading.thinking or Thinking("", "", ())
+        self._text, self._final, self._complete = "", False, False
+        self._call_at = self._searched = 0
+        first = {"undecided": self._undecided, "open": self._thought, "closed": self._answer}
+        self._state: Callable[[], bool] = first[reading.start]
+
+    @property
+    def satisfied(self) -> bool:
+        return self.reading.one_call and bool(self.whole.tool_calls)
+
+    def feed(self, text: str) -> None:
+        self._text += text
+        while self._state():
+            pass
+
+    def finish(self, complete: bool) -> None:
+        """`complete` is whether the reply stopped, rather than ran out of room."""
+        self._final, self._complete = True, complete
+        self.feed("")
+
+    def release(self) -> Sorted:
+        new, self._new = self._new, Sorted()
+        return new
+
+    def _undecided(self) -> bool:
+        text = self._text.lstrip()
+        for marker, state in (self._thinking.open, self._label), (self._thinking.close, self._gap):
+            if text.startswith(marker):
+                return self._go(state, text.removeprefix(marker))
+        waits = self._may_become(text, self._thinking.open) or self._may_become(text, self._thinking.close)
+        return not waits and self._go(self._answer, self._text)
+
+    def _label(self) -> bool:
+        label = self._thinking.label
+        return not self._may_become(self._text, label) and self._go(
+            self._thought, self._text.removeprefix(label)
+        )
+
+    def _thought(self) -> bool:
+        """Some models go from thinking straight to calls. Those count only if the thinking never closes."""
+        close, opening = self._thinking.close, self._format.opening if self._format else ""
+        if (end := self._text.find(close)) >= 0:
+            self._emit("reasoning", end)
+            return self._go(self._gap, self._text.removeprefix(close))
+        if opening and (at := self._text.find(opening)) >= 0 and (self._complete or not self._final):
+            self._emit("reasoning", at)
+            return self._final and self._go(self._content, self._text)
+        self._emit("reasoning", self._settled(close, opening))
+        return False
+
+    def _gap(self) -> bool:
+        gap = self._thinking.gap
+        rest = self._text[: len(gap)].lstrip("\n") + self._text[len(gap) :]
+        return not self._may_become(self._text, gap) and self._go(self._answer, rest)
+
+    def _answer(self) -> bool:
+        if self._format and self.reading.calls_or_content:
+            if self._may_become(self._text, self._format.opening):
+                return False
+            if not self._text.startswith(self._format.opening):
+                self._format = None
+        return self._go(self._content, self._text)
+
+    def _content(self) -> bool:
+        if not self._format:
+            self._emit("content", len(self._text))
+            return False
+        marker, section = self._format.open, self._format.section[0]
+        at = self._text.find(marker)
+        before = self._text[: at if at >= 0 else self._settled(marker, section)]
+        if at >= 0 or not self._final:
+            before = before.rstrip().removesuffix(section).rstrip()  # The rest belongs to a call.
+        self._emit("content", len(before))
+        self._call_at = self._searched = at - len(before) + len(marker)
+        return at >= 0 and self._go(self._call, self._text)
+
+    def _call(self) -> bool:
+        assert self._format is not None
+        close = self._format.close
+        end = self._text.find(close, self._searched)
+        if end < 0 and not self._final:
+            self._searched = max(self._searched, len(self._text) - len(close))
+            return False
+        try:
+            if end >= 0:
+                self._add_call(self._format, self._text[self._call_at : end])
+                return self._go(self._after_call, self._text[end + len(close) :])
+            if self._complete and not self._format.section[0]:  # Only the closing marker may be missing.
+                self._add_call(self._format, self._text[self._call_at :])
+                return self._go(self._after_call, "")
+        except (ValueError, RecursionError) as error:
+            if isinstance(error, Unfinished) and end >= 0:
+                self._searched = end + len(close)
+                return True
+        self._emit("content", self._call_at)
+        return self._go(self._content, self._text)
+
+    def _after_call(self) -> bool:
+        assert self._format is not None
+        text, end = self._text.lstrip(), self._format.section[1]
+        if end and text.startswith(end):
+            return self._go(self._after_call, text.removeprefix(end))
+        if not text or self.satisfied or self._may_become(text, end):
+            return False
+        return self._go(self._content, self._text if self.whole.content else text)
+
+    def _add_call(self, format: CallFormat, body: str) -> None:
+        name, arguments, given = format.read(body, self.reading.schemas)
+        if not isinstance(name, str) or name not in self.reading.schemas or not isinstance(arguments, dict):
+            raise ValueError
+        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+        text = text.encode(errors="backslashreplace").decode()  # Half a surrogate pair stays an escape.
+        if given is None or any(call.id == given for call in self.whole.tool_calls):
+            given = f"call_{uuid.uuid4().hex[:24]}"
+        call = ToolCall(len(self.whole.tool_calls), given, name, text)
+        self.whole.tool_calls.append(call)
+        self._new.tool_calls.append(call)
+
+    def _go(self, state: Callable[[], bool], text: str) -> bool:
+        self._state, self._text = state, text
+        return True
+
+    def _emit(self, part: str, length: int) -> None:
+        for parts in (self.whole, self._new):
+            setattr(parts, part, getattr(parts, part) + self._text[:length])
+        self._text = self._text[length:]
+
+    def _may_become(self, text: str, marker: str) -> bool:
+        return not self._final and len(text) < len(marker) and marker.startswith(text)
+
+    def _settled(self, *markers: str) -> int:
+        """The length of the text before any ending that could still grow into a marker."""
+        text = self._text
+        for at in range(max(len(text) - max(map(len, markers)), 0), len(text)):
+            if any(self._may_become(text[at:], marker) for marker in markers):
+                return at
+        return len(text)
