@@ -14,7 +14,7 @@ import pytest
 import tiny
 from served import Server, wait_for
 from smg_grpc_proto import vllm_engine_pb2 as vllm
-from smg_grpc_proto.vllm_engine_pb2_grpc import VllmEngineStub
+from smg_grpc_proto import vllm_engine_pb2_grpc
 
 import specjax
 from specjax.checkpoint import Checkpoint, Tokenizer
@@ -148,7 +148,9 @@ def test_vllms_service_takes_constraints(server, model, constraint, pattern):
             text="<think>", sampling_params={"max_tokens": 9, "seed": 0} | constraint | fields
         )
         with server.channel() as channel:
-            [reply] = VllmEngineStub(channel).Generate(request, metadata=[("authorization", "Bearer secret")])
+            [reply] = vllm_engine_pb2_grpc.VllmEngineStub(channel).Generate(
+                request, metadata=[("authorization", "Bearer secret")]
+            )
         return tokenizer.decode(list(reply.complete.output_ids), skip_special_tokens=True)
 
     assert re.fullmatch(pattern, text(grammar_from_first_token=True))

@@ -54,7 +54,7 @@ class Shape:
         values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
         kinds |= {_TYPES.get(type(value), "number") for value in values}
         if self.depth < _DEPTH:  # One level of options: references could make more take for ever.
-            for option in [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))]:
+            for option in [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))][:32]:
                 kinds |= Shape(self.inner(option).schema, self.root, depth=_DEPTH).types
         return kinds | {"null"} if self.nullable else kinds
 
