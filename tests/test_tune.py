@@ -80,6 +80,11 @@ def test_a_schedule_is_chosen_when_the_best_n_falls_with_the_load():
     assert [speedup.median for speedup in choice.speedups] == [1.9, 1.4, 1.2, 1]
 
 
+def test_a_gain_that_is_lost_under_load_is_not_passed_over_in_silence():
+    choice = choose(*measured({1: {"auto": 1.3, 2: 1.0}, 4: {"auto": 0.7, 2: 0.7}}))
+    assert choice.speculative_config is None and choice.reason.endswith("--concurrency 1.")
+
+
 def test_the_faster_method_is_chosen():
     (slow, [stage]), (fast, [other]) = (
         measured({1: {"auto": speedup, 2: speedup}}, name=name) for name, speedup in (("a", 1.2), ("b", 1.6))

@@ -60,8 +60,8 @@ class Chart:
         count = len(self.series)
         aside = (index - (count - 1) / 2) * min(6, 0.6 * self.pitch / count)
         return [
-            Mark(round(self.x(at) + aside, 1), *map(self.y, (value.median, value.high, value.low)), at, value)
-            for at, value in self.series[index].items()
+            Mark(round(self.x(at) + aside, 1), self.y(v.median), self.y(v.high), self.y(v.low), at, v)
+            for at, v in self.series[index].items()
         ]
 
 

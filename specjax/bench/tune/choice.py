@@ -54,11 +54,19 @@ def choose(methods: Sequence[Method], stages: Sequence[Stage]) -> Choice:
             choice for method in methods if (choice := _scheduled(method, stages))
         ],
     }
-    chosen = replace(plain, reason="Nothing beats it beyond the noise, on these prompts and at this load.")
+    chosen = replace(plain, reason=_why_plain(stages))
     for reason, choices in kinds.items():
         if better := [choice for choice in choices if choice.beats(plain) and choice.beats(chosen)]:
             chosen = replace(max(better, key=lambda choice: choice.score), reason=reason)
     return chosen
+
+
+def _why_plain(stages: Sequence[Stage]) -> str:
+    gains = [stage for stage in stages if any(_leads(point.speedup, _EVEN) for point in stage.points)]
+    if not gains:
+        return "Nothing beats it beyond the noise, on these prompts and at this load."
+    levels = ",".join(str(stage.concurrency) for stage in gains)
+    return f"Nothing beats it over all the levels. If your load is where drafts gain, try --concurrency {levels}."
 
 
 def _constant(method: Method, depth: Depth, stages: Sequence[Stage]) -> Choice:

@@ -63,7 +63,8 @@ def _outline(base: EngineConfig, **speculative: Any) -> Outline:
 
 def _without_checkpoint(base: EngineConfig) -> list[SpeculativeConfig]:
     """The methods that can draft for this target with nothing but their name. An alias counts once."""
-    roomy, found = base.model_copy(update={"max_num_batched_tokens": None}), {}
+    roomy = base.model_copy(update={"max_num_batched_tokens": None})
+    found: dict[object, SpeculativeConfig] = {}
     for name, prepare in METHODS.items():
         try:
             _outline(roomy, method=name)
@@ -101,7 +102,8 @@ def _worth_trying(automatic: Outline) -> list[int]:
 
 
 def _keys(speculative: SpeculativeConfig) -> dict[str, Any]:
-    return speculative.model_dump(mode="json", exclude_unset=True, exclude=_SWEPT)
+    unwanted = _SWEPT if speculative.revision else {"revision", *_SWEPT}
+    return speculative.model_dump(mode="json", exclude_unset=True, exclude=unwanted)
 
 
 def _names(given: Sequence[SpeculativeConfig]) -> list[str]:
