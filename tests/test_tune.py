@@ -23,6 +23,7 @@ from specjax.bench.tune.choice import choose
 from specjax.bench.tune.lineup import Method
 from specjax.bench.tune.report import Report
 from specjax.bench.tune.results import Piece, Point, Reply, Stage
+from specjax.bench.tune.tracing import pieces_of, trace
 from specjax.cli import main
 from specjax.cli.tune import _show
 from specjax.config import EngineConfig, SpeculativeConfig
@@ -220,6 +221,12 @@ def test_the_sample_text_is_the_reply_with_the_rejected_drafts_beside_it(tuned, 
     kinds = [piece["kind"] for reply in tuned.report["replies"] for piece in reply["pieces"]]
     assert source.count("<ins>") - 1 == kinds.count("accepted") > 0  # The legend has one of each.
     assert source.count("<del>") - 1 == kinds.count("rejected") > 0
+
+
+def test_a_character_left_open_is_no_rejected_draft(llms):
+    params = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
+    [piece] = pieces_of(trace(llms()._engine, [([7], params)], 1))
+    assert piece.kind == "target" and "\ufffd" in piece.text
 
 
 def test_the_result_for_people_ends_with_the_flag(capsys):

@@ -66,7 +66,7 @@ def _why_plain(stages: Sequence[Stage]) -> str:
     if not gains:
         return "Nothing beats it beyond the noise, on these prompts and at this load."
     levels = ",".join(str(stage.concurrency) for stage in gains)
-    return f"Nothing beats it over all the levels. If your load is where drafts gain, try --concurrency {levels}."
+    return f"Drafts gain at some levels but lose at others. For the former alone, try --concurrency {levels}."
 
 
 def _constant(method: Method, depth: Depth, stages: Sequence[Stage]) -> Choice:

@@ -51,7 +51,7 @@ def pieces_of(rounds: list[RoundTrace]) -> list[Piece]:
     pieces, length = [], len(request.prompt)
     for block in blocks:
         for position, token in enumerate(block.tokens[: len(sample.tokens) - length]):
-            if position == block.accepted:
+            if position == block.accepted < len(block.drafts):
                 before = sample.tokens[:length][-_CONTEXT:]
                 known, whole = tokenizer.decode(before), tokenizer.decode(before + block.drafts[position:])
                 pieces.append(Piece("rejected", whole[len(known.rstrip(_PARTIAL)) :]))
