@@ -37,6 +37,11 @@ def test_help_does_not_import_jax():
         )
 
 
+def test_generate_takes_a_constraint(run, target):
+    out, _ = run("generate", target, "Hi", *FLAGS, "--structured-outputs", '{"regex": "[0-9]{4}"}')
+    assert re.fullmatch(r"[0-9]{4}\n", out)
+
+
 def test_generate_streams_text_to_stdout_and_figures_to_stderr(run, target, expected, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("Hi"))
     out, err = run(

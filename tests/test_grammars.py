@@ -163,6 +163,7 @@ CHAIN = "start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)) + 'r
         ({"json": {"oneOf": [{"type": "string"}, {"maxLength": 3}]}}, "use anyOf"),
         ({"json": {"$ref": "#/$defs/none"}}, "does not exist"),
         ({"grammar": "root ::= none"}, "GBNF"),
+        ({"grammar": "root ::= " + '"a" ' * 9000}, "write it in Lark"),
         ({"grammar": "start: none"}, "none"),
         ({"grammar": CHAIN}, "nests too deeply"),
     ],

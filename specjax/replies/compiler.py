@@ -53,7 +53,7 @@ class Compiler:
             _try_apart(grammar)
         matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=_LIMITS)
         mask = matcher.compute_bitmask()  # Some faults show only here.
-        reason = matcher.get_error().replace("<non-verbose/>", "")
+        reason = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
         if reason.startswith("NoExtension") or not (reason or any(mask)):
             raise InputError("no text can match it")
         if reason:

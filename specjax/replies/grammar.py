@@ -9,12 +9,13 @@ from typing import Any
 
 import pydantic_core
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from specjax.config import StructuredOutputsParams
 from specjax.errors import InputError
 
 MAX_SIZE = 256 << 10  # Characters of a schema, regex or grammar.
+MAX_GBNF_SIZE = 32 << 10  # Its converter is Python, and takes quadratic time.
 
 Json = dict[str, Any]
 
@@ -146,7 +147,11 @@ def _bounded(text: str) -> str:
 
 
 def _as_lark(text: str) -> str:
+    if re.search(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", text):
+        return text
+    if len(text) > MAX_GBNF_SIZE:
+        raise InputError(f"GBNF may have at most {MAX_GBNF_SIZE} characters, so write it in Lark")
     try:
-        return any_to_lark(text)
+        return gbnf_to_lark(text)
     except Exception as error:  # The converter raises plain Exceptions.
         raise InputError(f"it has no Lark `start:` rule, and is not valid GBNF: {error}") from None
