@@ -19,9 +19,9 @@ class Intake:
     def __init__(self, parts: Parts) -> None:
         self.parts, self.layout = parts, parts.layout
         self._seeds = random.Random(parts.config.seed)
-        self.dialect = parts.tokenizer and Dialect(
-            parts.config, parts.tokenizer, self.layout.vocab_size, parts.eos_token_ids
-        )
+        self.dialect: Dialect | None = None
+        if parts.tokenizer:
+            self.dialect = Dialect(parts.config, parts.tokenizer, self.layout.vocab_size, parts.eos_token_ids)
 
     def prepare(
         self,
