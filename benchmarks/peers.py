@@ -1,4 +1,4 @@
-"""Time specjax, llama.cpp and transformers in turns on the same prompts: greedy, batch 1.
+"""Time specjax, llama.cpp and transformers in turns on the same prompts: greedy, batch 1, automatic N.
 
     python benchmarks/peers.py plain DATASET...
     python benchmarks/peers.py speculative DATASET...
@@ -12,7 +12,6 @@ import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from common import EXAMPLES, LARGE, MEDIUM, SMALL, encode_sets, load, loops, machine
@@ -47,6 +46,7 @@ def specjax(parts: Parts) -> Contender:
     engine.warm_up()
 
     def run(prompt: list[int], limit: int) -> Timing:
+        engine.reset_prefix_cache()
         [trace] = run_jobs(engine, [(prompt, SamplingParams(temperature=0, max_tokens=limit))]).traces
         return Timing(
             len(prompt), trace.token_ids, trace.arrivals[0] - trace.start, trace.arrivals[-1] - trace.start
@@ -131,11 +131,9 @@ def drafters_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender
     model = args.model or SMALL
     plain = load(model, quantization="int8")
     field = {"specjax plain": specjax(plain)}
-    for name, _, depths in (entry.rpartition(":") for entry in args.drafters):
+    for name in args.drafters:
         parts = load(model, quantization="int8", speculative_config={"model": name})
-        for depth in map(int, depths.split(",")):
-            drafted = replace(parts, layout=replace(parts.layout, depth=depth))
-            field[f"{name.rpartition('-')[2]}, N = {depth}"] = specjax(drafted)
+        field[f"specjax {name.rpartition('-')[2]}"] = specjax(parts)
     peer = LlamaCpp(model, "Q8_0", args.flash_attention)
     return plain, field | {"llama.cpp plain": llama_cpp(peer.blocks, plain.eos_token_ids)}
 
@@ -169,8 +167,7 @@ def main() -> None:
     parser.add_argument(
         "--drafters",
         nargs="+",
-        metavar="DRAFTER:N,N",
-        default=[f"{EXAMPLES}-{name}" for name in ("eagle3:2,3", "dflash:3", "dspark:3")],
+        default=[*(f"{EXAMPLES}-{name}" for name in ("eagle3", "dflash", "dspark")), "suffix"],
     )
     parser.add_argument("--prompts", type=int, default=4, help="of each data set")
     parser.add_argument("--max-tokens", type=int, default=128)

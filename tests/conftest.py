@@ -61,6 +61,7 @@ def llms(target, near, tmp_path_factory):
         "near": {"model": str(near)},
         "self": {"model": str(target)},
         "ngram": {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3},
+        "suffix": {"method": "suffix"},
         "scripted": {"method": "scripted"},
     }
     for method in ("eagle3", "dflash", "dspark"):

@@ -42,7 +42,10 @@ class Scripted(nnx.Module):
         tokens = self.texts.get_value()[name, length + step]
         # Only one draft is wrong: those after it are right again, and must fall with it.
         wrong = step == self.right.get_value()[name, length]
-        return draft._replace(tokens=jnp.where(wrong, (tokens + 1) % self.vocab, tokens)), memory
+        grades = jnp.where(step < draft.counts[:, None], 7, draft.grades)  # Sure of itself, right or wrong.
+        return draft._replace(
+            tokens=jnp.where(wrong, (tokens + 1) % self.vocab, tokens), grades=grades
+        ), memory
 
 
 def prepare(setup):

@@ -11,6 +11,7 @@ from scipy import stats
 
 import specjax
 from specjax.decoding import acceptance
+from specjax.engine.auto.costs import Costs
 
 pytestmark = pytest.mark.usefixtures("one_bucket")
 VOCAB, LENGTH, SAMPLES, TEMPERATURE = 4, 5, 6000, 1.6
@@ -21,8 +22,11 @@ RULES = {
     "greedy": {"draft_sample_method": "greedy"},
     "standard": {"draft_sample_method": "probabilistic"},
     "block": {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"},
-    "standard-ngram": {"draft_sample_method": "probabilistic"} | NGRAM,
+    "ngram": NGRAM,
+    "standard-automatic": {"draft_sample_method": "probabilistic", "num_speculative_tokens": "auto"},
 }
+RULES["block-automatic"] = RULES["block"] | RULES["standard-automatic"]
+SLOW = {"greedy", "ngram", "block"}
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +52,9 @@ def sample(models, rule):
     llm = specjax.LLM(
         models[0], speculative_config=config, dtype="float32", max_num_seqs=32, max_model_len=16
     )
+    if llm._parts.layout.automatic:  # With these costs, many drafts are verified and many are not.
+        pilot = llm._engine.pilot
+        pilot.costs, pilot.timed = Costs(100, 0.01, True), lambda timing: None
     params = specjax.SamplingParams(
         n=SAMPLES,
         seed=0,
@@ -70,7 +77,7 @@ def fit(outputs, expected):
     return stats.chisquare(*([*x[common], x[~common].sum()] for x in (counts, wanted))).pvalue
 
 
-@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("rule", [pytest.param(r, marks=[pytest.mark.slow] * (r in SLOW)) for r in RULES])
 def test_frequencies_fit_the_target(models, expected, rule):
     outputs = sample(models, rule)
     assert fit(outputs, expected) > 1e-3

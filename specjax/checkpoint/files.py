@@ -31,3 +31,8 @@ def writing(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def cache_folder() -> Path:
+    """For what is only there to save time. Any of it may be deleted."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "specjax"

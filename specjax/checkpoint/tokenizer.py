@@ -14,6 +14,7 @@ import jinja2
 
 from specjax.checkpoint.source import Checkpoint, read_json
 from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
+from specjax.checkpoint.tokenizer_class import open_tokenizer
 from specjax.errors import CheckpointError, InputError
 
 Message = Mapping[str, Any]
@@ -62,12 +63,10 @@ class Tokenizer:
         if not usual and not (folder / VOCABULARY).exists():
             return None
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It warns that torch is absent.
-        from transformers import AutoTokenizer
-
         try:
             if not usual:
                 return cls(load_kimi_tokenizer(folder, read_json(folder / "tokenizer_config.json")))
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            return cls(open_tokenizer(folder))
         except Exception as error:  # The tokenizers library raises plain Exceptions.
             raise CheckpointError(
                 f"Cannot read the tokenizer of {checkpoint.name}: {error}. Download its files again."

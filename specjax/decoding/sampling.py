@@ -67,7 +67,7 @@ def _adjust(
     logits -= frequency * (marks // GENERATED) + presence * (marks >= GENERATED)
     too_early = requests.length[slots] + depth < requests.min_length[slots]
     banned = too_early[:, None] & (marks & STOPS > 0)
-    if allowed is not None:  # A grammar that can only end overrules min_tokens.
+    if allowed is not None:
         bits = allowed[slots, depth.clip(0), :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
         forbidden = split.share(bits.reshape(len(slots), -1)[:, : requests.marks.shape[1]] == 0)
         banned = jnp.where(requests.guided[slots, None], forbidden, banned)

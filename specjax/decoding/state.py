@@ -261,7 +261,7 @@ class Guidance(NamedTuple):
 
     tokens: Int[Array, " N"]
     grades: Int[Array, " N"]
-    count: Int[Array, ""]
+    size: Int[Array, ""]
     intact: Int[Array, ""]  # The leading drafts that are still the drafter's.
     allowed: UInt32[Array, "N+1 V/32"]
 
@@ -282,7 +282,7 @@ def guide(state: State, slot: Array, block: Guidance) -> State:
         memory = memory._replace(cache=cache._replace(length=length))
     draft = draft._replace(
         tokens=draft.tokens.at[slot].set(block.tokens),
-        counts=draft.counts.at[slot].set(block.count),
+        counts=draft.counts.at[slot].set(block.size),
         grades=draft.grades.at[slot].set(block.grades),
     )
     return state._replace(memory=memory, draft=draft, allowed=state.allowed.at[slot].set(block.allowed))

@@ -88,10 +88,9 @@ class Pick(Protocol):
 
 def each_step(extend: Callable[..., tuple[Any, ...]], draft: Draft, *carry: Any) -> tuple[Any, ...]:
     """Repeat `draft, *carry = extend(step, draft, *carry)` while a slot wants another draft."""
+    start: Any = (0, draft, *carry)
     return jax.lax.while_loop(
-        lambda loop: loop[0] < loop[1].counts.max(),
-        lambda loop: (loop[0] + 1, *extend(*loop)),
-        (0, draft, *carry),
+        lambda loop: loop[0] < loop[1].counts.max(), lambda loop: (loop[0] + 1, *extend(*loop)), start
     )[1:]
 
 

@@ -5,7 +5,7 @@ from specjax.engine.loading import Parts, load_parts, outline, resolve_target
 from specjax.engine.prompts import encode_prompt
 from specjax.engine.replicas import Replicas
 from specjax.engine.request import Request
-from specjax.engine.trace import Block, RoundTrace
+from specjax.engine.timing import Block, RoundTrace
 
 __all__ = [
     "Block",

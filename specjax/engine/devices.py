@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import jax
 
+from specjax.checkpoint.files import cache_folder
 from specjax.config import EngineConfig
 from specjax.errors import DeviceError
 from specjax_kernels import Backend, Placement, PlatformError, select_backend
@@ -21,10 +21,6 @@ def start_backend(reference: bool, memory_share: float | None = None) -> Backend
         raise DeviceError(str(error)) from error
     _keep_compilations()
     return ops
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "specjax"
 
 
 def _keep_compilations() -> None:

@@ -21,12 +21,12 @@ from specjax.engine.devices import explaining_exhaustion
 from specjax.engine.guide import GrammarFailed
 from specjax.engine.intake import Intake
 from specjax.engine.loading import Parts
-from specjax.engine.pilot import Outcome, Pilot, Timing
+from specjax.engine.pilot import Outcome, Pilot
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Schedule, Scheduler, Turn
+from specjax.engine.scheduler import Scheduler, Turn
+from specjax.engine.timing import Block, RoundTrace, Timing, run_timed
 from specjax.engine.totals import Totals
-from specjax.engine.trace import Block, RoundTrace
 from specjax.engine.watch import AcceptanceWatch
 from specjax.progress import progress_bar
 
@@ -145,18 +145,20 @@ class Engine:
         self.pilot.steer(
             schedule, min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
         )
-        if self._corpus and plan.excerpts is not None:
+        if self._corpus:
             for seat, _, gain in turns:
                 if gain and seat.drafts:
-                    self._corpus.excerpt(seat.sample.tokens, plan.excerpts[seat.slot])
-        drafting = sum(gain > 0 and plan.depth[seat.slot] > 0 for seat, _, gain in turns)
+                    self._corpus.excerpt(seat.sample.tokens, np.asarray(plan.excerpts)[seat.slot])
+        drafting = sum(bool(gain and plan.depth[seat.slot]) for seat, _, gain in turns)
         if self.tracer or self.pilot.wants_timing:
-            flight = self._run_timed(schedule, drafting)
+            report, timing = run_timed(self.runner, schedule, drafting)
+            if not timing.compiled:
+                self.pilot.timed(timing)
         else:
-            flight = _Flight(turns, self.runner.run(plan, schedule.rows, drafting), None)
+            report, timing = self.runner.run(plan, schedule.rows, drafting), None
         for slot, row in schedule.snapshots:
             self.runner.copy_recurrent(slot, row)
-        return flight
+        return _Flight(turns, report, timing)
 
     def _guide(self, turns: list[Turn]) -> None:
         if not turns:
@@ -214,31 +216,6 @@ class Engine:
                     self._corpus.add(sample.tokens[len(request.prompt) :])
         self.pilot.learn(outcomes)
         return outcomes
-
-    def _run_timed(self, schedule: Schedule, drafting: int) -> _Flight:
-        runner, compiled, moments = self.runner, self.runner.programs.num_compiled, []
-
-        def mark() -> None:
-            runner.wait()
-            moments.append(time.perf_counter())
-
-        mark()
-        report = runner.run(schedule.plan, schedule.rows, drafting, mark)
-        mark()
-        wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
-        emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
-        decoding = sum(emitted[seat.slot] > 0 for seat, rows, gain in schedule.turns if rows == gain)
-        timing = Timing(
-            *np.diff(moments).tolist(),
-            width=runner.width_for(schedule.rows),
-            rows=int(schedule.prompt_rows + decoding + verified.sum()),
-            prompt_rows=schedule.prompt_rows,
-            requests=len(schedule.turns),
-            drafted=counts[wanted > 0].tolist(),
-        )
-        if compiled == runner.programs.num_compiled:
-            self.pilot.timed(timing)
-        return _Flight(schedule.turns, report, timing)
 
     def _trace(self, tracer: Callable[[RoundTrace], None], flight: _Flight, began: float) -> None:
         self._flight, timing = None, flight.timing

@@ -16,6 +16,8 @@ class GrammarFailed(Exception):
 
 
 class Guide:
+    _length: int  # Of the text that the matcher has consumed.
+
     def __init__(self, layout: Layout, sample: Sample) -> None:
         self._layout, self._sample, self._looks_ahead = layout, sample, True
         self._restart()

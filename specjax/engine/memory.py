@@ -6,7 +6,7 @@ import bisect
 from dataclasses import replace
 from typing import NamedTuple
 
-from specjax.config import EngineConfig
+from specjax.config import EngineConfig, SpeculativeConfig
 from specjax.decoding.state import Layout
 from specjax.drafters import Blueprint
 from specjax.errors import DeviceError, InputError

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from specjax.engine.loading import Parts
 from specjax.engine.scheduler import Schedule, Seat
+from specjax.engine.timing import Timing
 
 
 class Outcome(NamedTuple):
@@ -18,18 +19,6 @@ class Outcome(NamedTuple):
     accepted: int
     drafts: list[int]  # With those that were not verified, and padding.
     grades: list[int]
-
-
-class Timing(NamedTuple):
-    """A round that was waited for, call by call."""
-
-    verify_seconds: float
-    draft_seconds: float
-    width: int  # Of the pass, with padding.
-    rows: int
-    prompt_rows: int
-    requests: int
-    drafted: list[int]  # By the drafter, for each slot that it served.
 
 
 class Pilot:

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import json
 import math
-import os
-import threading
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+
+from specjax.checkpoint.files import writing
+from specjax.errors import InputError
 
 FORMAT_VERSION = 1
 
@@ -66,11 +67,8 @@ class Costs:
             "mean": self._mean.tolist(),
             "spread": self._spread.tolist(),
         }
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
+        with suppress(InputError), writing(path) as partial:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}))
-            partial.replace(path)
 
     def load(self, path: Path) -> None:
         """A file that is missing, damaged or of another version changes nothing."""

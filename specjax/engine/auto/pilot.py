@@ -13,14 +13,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from specjax.checkpoint.files import cache_folder
 from specjax.decoding.steering import COPIED, UNGRADED
 from specjax.engine.auto import policy
 from specjax.engine.auto.beliefs import Beliefs, Leaning
 from specjax.engine.auto.costs import Costs
-from specjax.engine.devices import cache_folder
 from specjax.engine.loading import Parts
-from specjax.engine.pilot import Outcome, Pilot, Timing
+from specjax.engine.pilot import Outcome, Pilot
 from specjax.engine.scheduler import Schedule, Seat
+from specjax.engine.timing import Timing
 from specjax_kernels.platforms import describe_devices
 
 _ROUNDS_PER_COURSE = 8  # While the batch stays the same. Deciding takes host time too.
@@ -185,7 +186,7 @@ class AutoPilot(Pilot):
         rate, rows, drafting = (
             max(rate, self._recent_rate(load, verify, draft)),
             int(depths.sum()),
-            np.count_nonzero(depths),
+            int(np.count_nonzero(depths)),
         )
         tolls, steps = self._tolls(rate, load, max(drafting, 1)), np.diff(draft) * rate / max(drafting, 1)
         gains = (survival - tolls[:reach] - steps) * (np.arange(reach) < depths[:, None])

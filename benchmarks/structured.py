@@ -1,0 +1,171 @@
+"""Structured output under speculation.
+
+python benchmarks/structured.py exact    seeded replies validate, and equal those without a drafter
+python benchmarks/structured.py speed    extraction with a schema and a drafter, against free plain decoding
+"""
+
+import argparse
+import json
+import random
+from dataclasses import replace
+from typing import Any
+
+import jsonschema
+from common import EXAMPLES, SMALL, load, machine, spread
+from race import Entrant, race, warm
+
+from specjax import SamplingParams, SpeculationStats
+from specjax.bench.measure import Job, run_jobs
+from specjax.engine import Engine, Parts, encode_prompt
+
+Schema = dict[str, Any]
+
+LEAVES: list[Schema] = [
+    {"type": "string", "maxLength": 12},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "format": "date"},
+    {"type": "integer", "minimum": -5, "maximum": 120},
+    {"type": "integer", "minimum": 0, "maximum": 95, "multipleOf": 5},
+    {"type": "boolean"},
+    {"enum": ["red", "green", "größer", 3.5, None]},
+    {"const": "v1"},
+]
+FIELDS = ["name", "colour", "size", "code", "when", "note", "städte", "items"]
+GOODS = [
+    "desk lamp",
+    "garden hose",
+    "wool blanket",
+    "cast iron pan",
+    "bicycle pump",
+    "oak bookshelf",
+    "rain jacket",
+]
+CITIES = ["Lisbon", "Nairobi", "Osaka", "Calgary", "Hamburg", "Buenos Aires", "Adelaide"]
+STATES = ["shipped", "delayed", "delivered"]
+
+
+def record(**fields: Schema) -> Schema:
+    return {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+
+
+ORDER = record(
+    order_number={"type": "integer"},
+    product={"type": "string", "maxLength": 40},
+    quantity={"type": "integer"},
+    destination_city={"type": "string", "maxLength": 40},
+    order_date={"type": "string", "format": "date"},
+    status={"enum": STATES},
+)
+
+
+def random_schema(rng: random.Random, depth: int = 2) -> Schema:
+    """Each bounds its replies, so that none is cut off by max_tokens."""
+    kind = (
+        rng.choice(["leaf", "leaf", "array", "choice", "object"] if depth < 2 else ["object"])
+        if depth
+        else "leaf"
+    )
+    if kind == "array":
+        return {"type": "array", "items": random_schema(rng, depth - 1), "minItems": 1, "maxItems": 3}
+    if kind == "choice":
+        return {"anyOf": [random_schema(rng, depth - 1) for _ in range(2)]}
+    if kind == "object":
+        schema = record(
+            **{name: random_schema(rng, depth - 1) for name in rng.sample(FIELDS, rng.randint(1, 3))}
+        )
+        return schema | {"required": schema["required"][: rng.randint(1, 3)]}
+    return rng.choice(LEAVES)
+
+
+def job(parts: Parts, text: str, **sampling: Any) -> Job:
+    return encode_prompt(parts.tokenizer, text, as_chat=True).token_ids, SamplingParams(**sampling)
+
+
+def drafted(args: argparse.Namespace, drafter: str) -> Parts:
+    return load(args.model, quantization="int8", speculative_config={"model": drafter}, max_model_len=1024)
+
+
+def exact(args: argparse.Namespace) -> None:
+    rng, parts = random.Random(0), load(args.model, quantization="int8", max_model_len=1024)
+    schemas = [random_schema(rng) for _ in range(args.count)]
+    prompts = [f"Describe a {rng.choice(GOODS)} in JSON." for _ in schemas]
+    jobs = [
+        job(parts, prompt, structured_outputs={"json": schema}, seed=i, temperature=i % 3 / 2, max_tokens=400)
+        for i, (prompt, schema) in enumerate(zip(prompts, schemas, strict=True))
+    ]
+
+    def answer(parts: Parts) -> list[Any]:
+        parts = replace(parts, config=parts.config.model_copy(update={"enable_prefix_caching": True}))
+        return run_jobs(Engine(parts), jobs, args.streams).traces
+
+    plain = answer(parts)
+    assert parts.tokenizer
+    for trace, schema in zip(plain, schemas, strict=True):
+        reply = json.loads(parts.tokenizer.decode(trace.token_ids, skip_special_tokens=True))
+        jsonschema.validate(reply, schema, format_checker=jsonschema.FormatChecker())
+    tokens = sum(len(trace.token_ids) for trace in plain)
+    print(
+        f"{len(plain)} replies validate: {len(set(map(json.dumps, schemas)))} schemas, {tokens} tokens.",
+        flush=True,
+    )
+    for drafter in args.drafters:
+        traces = answer(drafted(args, drafter))
+        same = sum(a.token_ids == b.token_ids for a, b in zip(plain, traces, strict=True))
+        stats = SpeculationStats.total(trace.stats for trace in traces)
+        print(
+            f"{drafter}: {same} equal; {stats.num_accepted_tokens} of {stats.num_draft_tokens} drafts stood",
+            flush=True,
+        )
+
+
+def speed(args: argparse.Namespace) -> None:
+    """The free replies are cut to the length of the constrained ones, so that prefill weighs the same."""
+    rng, parts = random.Random(0), drafted(args, args.drafters[0])
+    plain, fast = warm(parts.without_drafter()), warm(parts)
+    strict = warm(plain.parts, plain)
+    ratios = []
+    for _ in range(args.repeats):
+        texts = [
+            f"Extract this order as JSON, with the keys {', '.join(ORDER['properties'])}.\n\n"
+            f"Order {rng.randint(1000, 9999)}, for {rng.randint(2, 40)} units of our {rng.choice(GOODS)}, "
+            f"was placed on 2025-{rng.randint(10, 12)}-{rng.randint(10, 28)}. "
+            f"It goes to {rng.choice(CITIES)}, and is now {rng.choice(STATES)}."
+            for _ in range(3)
+        ]
+        bound = [
+            job(parts, text, structured_outputs={"json": ORDER}, temperature=0, max_tokens=200)
+            for text in texts
+        ]
+        lengths = [len(trace.token_ids) for trace in run_jobs(strict, bound, 3).traces]
+        free = [
+            job(parts, text, temperature=0, max_tokens=n, ignore_eos=True)
+            for text, n in zip(texts, lengths, strict=True)
+        ]
+        field = {"free": Entrant(plain, phases=[(free, 1)]), "strict": Entrant(strict), "fast": Entrant(fast)}
+        lanes = race(field, [(bound, 1)])
+        assert lanes["fast"].texts == lanes["strict"].texts
+        ratios.append(
+            [lanes[name].tokens_per_second / lanes["free"].tokens_per_second for name in ("strict", "fast")]
+        )
+    without, with_drafts = zip(*ratios, strict=True)
+    print(f"{args.model} with {args.drafters[0]}; {machine(parts)}")
+    print(f"Against free plain decoding: the schema {spread(without)}, with drafts {spread(with_drafts)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("suite", choices=["exact", "speed"])
+    parser.add_argument("--model", default=SMALL)
+    examples = [f"{EXAMPLES}-{name}" for name in ("eagle3", "dflash", "dspark")]
+    parser.add_argument(
+        "--drafters", nargs="+", default=[*examples, SMALL, "ngram", "suffix"], help="speed takes the first"
+    )
+    parser.add_argument("--count", type=int, default=200)
+    parser.add_argument("--streams", type=int, default=2, help="with many, automatic N would hardly draft")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    (exact if args.suite == "exact" else speed)(args)
+
+
+if __name__ == "__main__":
+    main()

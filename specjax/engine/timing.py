@@ -1,0 +1,65 @@
+"""Timing a round, for the pilot and for a tracer. The device has to wait for the host to do that."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from specjax.decoding.round import Report
+from specjax.engine.request import Sample
+from specjax.engine.runner import Runner
+from specjax.engine.scheduler import Schedule
+
+
+class Timing(NamedTuple):
+    verify_seconds: float
+    draft_seconds: float
+    width: int  # Of the pass, with padding.
+    rows: int
+    prompt_rows: int
+    requests: int
+    drafted: list[int]  # By the drafter, for each slot that it served.
+    compiled: bool  # Then the times are the compiler's.
+
+
+class Block(NamedTuple):
+    sample: Sample
+    drafts: list[int]  # Those that were verified.
+    accepted: int
+    tokens: list[int]  # What the round added.
+
+
+class RoundTrace(NamedTuple):
+    verify_seconds: float  # With the lookup, and with the drafter's taking in of the pass.
+    draft_seconds: float
+    host_seconds: float
+    prompt_rows: int
+    blocks: list[Block]
+
+
+def run_timed(runner: Runner, schedule: Schedule, drafting: int) -> tuple[Report, Timing]:
+    programs, moments = runner.programs.num_compiled, []
+
+    def mark() -> None:
+        runner.wait()
+        moments.append(time.perf_counter())
+
+    mark()
+    report = runner.run(schedule.plan, schedule.rows, drafting, mark)
+    mark()
+    wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
+    emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
+    # A request that ended in the round before has a turn still, but takes no row.
+    idle = sum(gain and not emitted[seat.slot] for seat, _, gain in schedule.turns)
+    return report, Timing(
+        verify_seconds=moments[1] - moments[0],
+        draft_seconds=moments[2] - moments[1],
+        width=runner.width_for(schedule.rows),
+        rows=int(schedule.rows - schedule.draft_rows - idle + verified.sum()),
+        prompt_rows=schedule.prompt_rows,
+        requests=len(schedule.turns),
+        drafted=counts[wanted > 0].tolist(),
+        compiled=runner.programs.num_compiled > programs,
+    )
