@@ -22,7 +22,8 @@ def fly(llm, knee=6, share=0.05):
     """A pilot that knows nothing yet, on a machine of known costs."""
     engine = llm._engine
     engine.pilot = AutoPilot(engine.parts, engine.runner.programs.token_buckets)
-    engine.pilot.costs, engine.pilot.timed = Costs(knee, share, engine.layout.stepwise), lambda timing: None
+    engine.pilot.navigator.costs = Costs(knee, share, engine.layout.stepwise)
+    engine.pilot.timed = lambda timing: None
     return llm
 
 
@@ -47,10 +48,24 @@ def total(llm, prompts, params=LONG):
     ],
 )
 def test_the_text_is_the_plain_one(llms, drafter, depth, spec):
-    """Here the clock does steer, and no text may depend on it."""
-    llm = llms(drafter, depth, spec, **SMALL)
+    """Costs change at random, so that it drafts little, much and nothing by turns."""
+    llm, rng = llms(drafter, depth, spec, **SMALL), np.random.default_rng(0)
+
+    def change_costs(timing):
+        if rng.random() < 0.1:
+            llm._engine.pilot.navigator.costs = Costs(rng.choice([0.5, 6, 200]), rng.choice([0.01, 1]), True)
+
+    if llm._parts.layout.adaptive:
+        llm._engine.pilot.timed = change_costs
     assert sum(stats.num_accepted_tokens for stats in check_every_way(llm, essence(one_by_one(llms())))) > 0
-    assert not llm._parts.layout.adaptive or llm._engine.pilot.costs.observations > 0
+
+
+def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms):
+    engine = llms("near", "auto", **SMALL)._engine
+    first = engine.pilot = AutoPilot(engine.parts, engine.runner.programs.token_buckets)
+    total(llms("near", "auto", **SMALL), [[5], [6]])
+    second = AutoPilot(engine.parts, engine.runner.programs.token_buckets)
+    assert second.navigator.costs.observations == first.navigator.costs.observations >= 24
 
 
 def test_it_stops_drafting_for_a_wrong_drafter_and_starts_again_for_a_right_one(llms):

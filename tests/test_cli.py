@@ -56,7 +56,7 @@ def test_generate_as_json(run, target, expected):
     out, _ = run("generate", target, "Hi", *FLAGS, "--json", "--logprobs", "1", "-sc", "{method: ngram}")
     [done] = json.loads(out)["outputs"]
     assert (done["token_ids"], done["text"], len(done["logprobs"])) == (expected.token_ids, expected.text, 12)
-    assert len(done["stats"]["per_position_acceptance_rate"]) == 5
+    assert len(done["stats"]["per_position_acceptance_rate"]) == 15
 
 
 def test_a_comparison_needs_a_drafter(run, target):

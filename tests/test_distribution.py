@@ -54,7 +54,7 @@ def sample(models, rule):
     )
     if llm._parts.layout.automatic:  # With these costs, many drafts are verified and many are not.
         pilot = llm._engine.pilot
-        pilot.costs, pilot.timed = Costs(100, 0.01, True), lambda timing: None
+        pilot.navigator.costs, pilot.timed = Costs(100, 0.01, True), lambda timing: None
     params = specjax.SamplingParams(
         n=SAMPLES,
         seed=0,

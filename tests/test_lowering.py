@@ -24,7 +24,7 @@ def check_round(settings, card, folder):
     """Returns the text of both calls."""
     plan = outline(EngineConfig(load_format="dummy", **settings), card=card)
     programs, layout, devices = plan.imagined_programs(), plan.shape, settings["tensor_parallel_size"]
-    assert len(programs.token_buckets) + len(programs.request_buckets) <= 30
+    assert len(programs.token_buckets + programs.plain_buckets + programs.request_buckets) <= 35
     state = programs.imagined_arguments("propose")[1]
     # Nothing has a vocabulary for each draft.
     assert state.draft.probs is None and all(

@@ -7,7 +7,7 @@ drafts.
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,8 @@ from specjax.layers.ragged import Ragged
 from specjax.models import Target
 from specjax_kernels import TopLogprobs
 
+_zeros: Any = np.zeros  # A plan is NumPy until it is sent.
+
 
 class Models(NamedTuple):
     target: Target
@@ -39,30 +41,23 @@ class Plan(NamedTuple):
     grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
     depth: Int[Array, " S"]  # Drafts that the drafter may make for the next.
     new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
-    span: Int[Array, " S"] | None  # Drafts that a lookup may find instead.
-    excerpts: Int[Array, "S E"] | None  # Of earlier replies, where the text may go on alike. -1 is padding.
-    steering: Steering | None  # Without it, every draft is verified.
+    span: Int[Array, " S"] | None = None  # Drafts that a lookup may find instead.
+    excerpts: Int[Array, "S E"] | None = None  # Of earlier replies that the text may follow. -1 is padding.
+    steering: Steering | None = None  # Without it, every draft is verified.
 
     @classmethod
     def blank(cls, layout: Layout) -> Plan:
-        slots, full = layout.num_slots, cast(Any, np.full)  # A plan is NumPy until it is sent.
-        steering = None
-        if layout.adaptive:
-            shapes = (
-                (slots, len(FIRST_GUESSES)),
-                layout.max_logit_rows,
-                (slots, layout.depth),
-                layout.depth,
-                slots,
-            )
-            steering = Steering(*(full(shape, 0, np.float32) for shape in shapes))
-        return cls(
-            full(slots, 0, np.int32),
-            full(slots, 0, np.int32),
-            full((len(layout.pools), layout.pages_per_round, 3), 0, np.int32),
-            full(slots, 0, np.int32) if layout.lookup else None,
-            full((slots, layout.excerpt_size), -1, np.int32) if layout.excerpt_size else None,
-            steering,
+        slots, pages = layout.num_slots, (len(layout.pools), layout.pages_per_round, 3)
+        return cls(_zeros(slots, np.int32), _zeros(slots, np.int32), _zeros(pages, np.int32))
+
+    def in_full(self, layout: Layout) -> Plan:
+        """With blanks for the rest. Without them, automatic N runs a program that knows nothing of either."""
+        slots, depth = layout.num_slots, layout.depth
+        shapes = (slots, len(FIRST_GUESSES)), layout.max_logit_rows, (slots, depth), depth, slots
+        return self._replace(
+            span=_zeros(slots, np.int32) if layout.lookup else None,
+            excerpts=_zeros((slots, layout.excerpt_size), np.int32) - 1 if layout.excerpt_size else None,
+            steering=Steering(*(_zeros(shape, np.float32) for shape in shapes)) if layout.adaptive else None,
         )
 
 

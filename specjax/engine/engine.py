@@ -36,6 +36,7 @@ log = logging.getLogger("specjax")
 class _Flight(NamedTuple):
     turns: list[Turn]
     report: Report
+    drafted: bool  # Whether any turn may have had drafts.
     timing: Timing | None
 
 
@@ -56,6 +57,7 @@ class Engine:
         lookup = parts.layout.lookup
         self._corpus = Corpus(lookup) if lookup and lookup.corpus_tokens else None
         self._flight: _Flight | None = None
+        self._no_drafts: list[list[int]] = [[]] * parts.layout.num_slots
         self._aborted: deque[Request] = deque()
         drafter = parts.models.drafter
         self._watch = AcceptanceWatch() if drafter is not None and drafter.uses_pick else None
@@ -100,11 +102,14 @@ class Engine:
     def warm_up(self) -> None:
         """Compile everything that this engine can need."""
         programs = self.runner.programs
-        rounds = [(n, 0) for n in programs.token_buckets] + [(1, n) for n in programs.request_buckets]
+        plain = Plan.blank(self.layout)
+        rounds = [(plain, n, 0) for n in programs.plain_buckets]
+        rounds += [(plain.in_full(self.layout), n, 0) for n in programs.token_buckets]
+        rounds += [(plain.in_full(self.layout), 1, n) for n in programs.request_buckets]
         advice = "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens"
         with explaining_exhaustion("warming up", advice), progress_bar("Compiling", len(rounds)) as advance:
-            for tokens, slots in rounds:
-                self.runner.run(Plan.blank(self.layout), tokens, slots)
+            for arguments in rounds:
+                self.runner.run(*arguments)
                 advance(1)
             if self.layout.num_snapshots:
                 self.runner.copy_recurrent(0, 0)
@@ -140,25 +145,25 @@ class Engine:
             if seat.sample.first_scheduled is None:
                 seat.sample.first_scheduled = time.monotonic()
                 self.totals.count_prompt(len(seat.sample.tokens), seat.held[0])
-        plan, turns = schedule.plan, schedule.turns
+        turns = schedule.turns
         self._guide([turn for turn in turns if turn.seat.guide and turn.gain])
-        self.pilot.steer(
+        plan = self.pilot.steer(
             schedule, min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
         )
-        if self._corpus:
+        if self._corpus and plan.span is not None:
             for seat, _, gain in turns:
-                if gain and seat.drafts:
+                if gain and plan.span[seat.slot]:
                     self._corpus.excerpt(seat.sample.tokens, np.asarray(plan.excerpts)[seat.slot])
         drafting = sum(bool(gain and plan.depth[seat.slot]) for seat, _, gain in turns)
         if self.tracer or self.pilot.wants_timing:
-            report, timing = run_timed(self.runner, schedule, drafting)
+            report, timing = run_timed(self.runner, schedule, plan, drafting)
             if not timing.compiled:
                 self.pilot.timed(timing)
         else:
             report, timing = self.runner.run(plan, schedule.rows, drafting), None
         for slot, row in schedule.snapshots:
             self.runner.copy_recurrent(slot, row)
-        return _Flight(turns, report, timing)
+        return _Flight(turns, report, any(gain > 1 for _, _, gain in turns), timing)
 
     def _guide(self, turns: list[Turn]) -> None:
         if not turns:
@@ -183,7 +188,9 @@ class Engine:
             return []
         report, outcomes = flight.report, []
         tokens, emitted, verified, accepted, cached = (np.asarray(array).tolist() for array in report[:5])
-        drafts, grades = (np.asarray(array) for array in (report.drafts, report.grades))
+        drafts = grades = self._no_drafts
+        if flight.drafted:
+            drafts, grades = (np.asarray(array).tolist() for array in (report.drafts, report.grades))
         if any(
             turn.seat.scores_prompt or turn.seat.sample.request.params.logprobs is not None for turn in turns
         ):
@@ -206,8 +213,8 @@ class Engine:
                     logprobs = request.read_logprobs(report.scores, first, emitted[slot], params.logprobs)
                 self.totals.count_draft(verified[slot], accepted[slot])
                 sample.extend(*block, logprobs)
-                outcomes.append(Outcome(seat, *block, drafts[slot].tolist(), grades[slot].tolist()))
-            if self._watch and verified[slot] and grades[slot, 0] < COPIED:
+                outcomes.append(Outcome(seat, *block, drafts[slot], grades[slot]))
+            if self._watch and verified[slot] and grades[slot][0] < COPIED:
                 self._watch.count(accepted[slot])
             self.scheduler.publish(seat, cached[slot])
             if sample.completion:

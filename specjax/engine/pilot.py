@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from typing import NamedTuple
 
+from specjax.decoding.round import Plan
 from specjax.engine.loading import Parts
 from specjax.engine.scheduler import Schedule, Seat
 from specjax.engine.timing import Timing
@@ -18,7 +19,7 @@ class Outcome(NamedTuple):
     verified: int
     accepted: int
     drafts: list[int]  # With those that were not verified, and padding.
-    grades: list[int]
+    grades: list[int]  # Both are empty after a plain round.
 
 
 class Pilot:
@@ -35,14 +36,23 @@ class Pilot:
         """The rows of the next pass that are kept for drafts."""
         return sum(seat.drafts for seat in decoding)
 
-    def steer(self, schedule: Schedule, load: int) -> None:
-        """Write the drafting into a plan. `load` is the requests that have a slot or are about to."""
-        depth, plan = self._depths[bisect.bisect(self._starts, len(schedule.turns)) - 1], schedule.plan
+    def steer(self, schedule: Schedule, load: int) -> Plan:
+        """The plan, with its drafting. `load` is the requests that have a slot or are about to."""
+        self.set_limits(schedule)
+        return self.with_drafting(schedule, looks=True)
+
+    def set_limits(self, schedule: Schedule) -> None:
+        depth = self._depths[bisect.bisect(self._starts, len(schedule.turns)) - 1]
         for seat, _, _ in schedule.turns:
             seat.drafts = min(depth, seat.depth)
+
+    def with_drafting(self, schedule: Schedule, looks: bool) -> Plan:
+        plan = schedule.plan.in_full(self.layout)
+        for seat, _, _ in schedule.turns:
             plan.depth[seat.slot] = min(seat.drafts, self.layout.reach)
-            if plan.span is not None:
+            if looks and plan.span is not None:
                 plan.span[seat.slot] = seat.drafts
+        return plan
 
     def learn(self, outcomes: list[Outcome]) -> None:
         pass

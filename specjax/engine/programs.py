@@ -39,7 +39,10 @@ def _state_specs(layout: Layout) -> State:
 
 
 class Programs:
-    """Both calls take the weights and the state; then `verify` takes a plan, and `propose` its steering."""
+    """Both calls take the weights and the state; then `verify` takes a plan, and `propose` its steering.
+
+    `plain` is `verify` for a plan that is not in full: with automatic N, a round without drafts.
+    """
 
     def __init__(self, layout: Layout, models: Models) -> None:
         self._layout, self._specs = layout, _state_specs(layout)
@@ -47,8 +50,13 @@ class Programs:
         self.weights, self._structure = jax.tree.flatten(models)
         self._ready: dict[tuple[str, int], Any] = {}
         growth = 8 if layout.ops.skips_padding else 2
-        least = 1 if layout.adaptive and not layout.ops.skips_padding else layout.depth + 1
+        least = (
+            min(2, layout.max_tokens)
+            if layout.adaptive and not layout.ops.skips_padding
+            else layout.depth + 1
+        )
         self.token_buckets = _buckets(least, layout.max_tokens, growth)
+        self.plain_buckets = _buckets(1, layout.num_slots, growth) if layout.automatic else []
         self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.reach else []
         self.admit = self._jit(admit, (self._specs, *[P()] * 4), self._specs, donate_argnums=0)
         self.copy_recurrent = self._jit(
@@ -68,12 +76,12 @@ class Programs:
 
     def build(self, name: str, width: int) -> Any:
         def flat(weights: list[jax.Array], *args: Any) -> Any:
-            return getattr(rounds, name)(
+            return (rounds.propose if name == "propose" else rounds.verify)(
                 self._layout, width, jax.tree.unflatten(self._structure, weights), *args
             )
 
         flat.__name__, shared = name, ([spec_of(array) for array in self.weights], self._specs)
-        if name == "verify":
+        if name != "propose":
             return self._jit(flat, (*shared, P()), (self._specs, P()), donate_argnums=1)
         return self._jit(flat, (*shared, P()), self._specs, donate_argnums=1)
 
@@ -84,7 +92,8 @@ class Programs:
 
         state = jax.tree.map(place, self._specs, jax.eval_shape(self.new_state))
         plan = Plan.blank(self._layout)
-        return self.weights, state, plan if name == "verify" else plan.steering
+        full = plan.in_full(self._layout)
+        return self.weights, state, {"plain": plan, "verify": full, "propose": full.steering}[name]
 
     def working_bytes(self) -> int:
         """What each device needs besides weights and caches, as the compiler lays out the largest calls."""

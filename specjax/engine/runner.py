@@ -60,15 +60,18 @@ class Runner:
     def guide(self, slot: int, block: Guidance) -> None:
         self.state = self.programs.guide(self.state, np.int32(slot), block)
 
-    def width_for(self, tokens: int) -> int:
-        return self.programs.token_buckets[bisect.bisect_left(self.programs.token_buckets, tokens)]
+    def call_for(self, plan: Plan, tokens: int) -> tuple[str, int]:
+        """The name and width of the program for a pass."""
+        plain = self._layout.automatic and plan.steering is None
+        buckets = self.programs.plain_buckets if plain else self.programs.token_buckets
+        return "plain" if plain else "verify", buckets[bisect.bisect_left(buckets, tokens)]
 
     def run(
         self, plan: Plan, tokens: int, drafting: int, between: Callable[[], None] | None = None
     ) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
         programs = self.programs
-        self.state, report = programs.run("verify", self.width_for(tokens), self.state, plan)
+        self.state, report = programs.run(*self.call_for(plan, tokens), self.state, plan)
         if between:
             between()
         if drafting and programs.request_buckets:

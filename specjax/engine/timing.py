@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specjax.decoding.round import Report
+from specjax.decoding.round import Plan, Report
 from specjax.engine.request import Sample
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Schedule
@@ -21,6 +21,7 @@ class Timing(NamedTuple):
     prompt_rows: int
     requests: int
     drafted: list[int]  # By the drafter, for each slot that it served.
+    steered: bool
     compiled: bool  # Then the times are the compiler's.
 
 
@@ -39,7 +40,7 @@ class RoundTrace(NamedTuple):
     blocks: list[Block]
 
 
-def run_timed(runner: Runner, schedule: Schedule, drafting: int) -> tuple[Report, Timing]:
+def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> tuple[Report, Timing]:
     programs, moments = runner.programs.num_compiled, []
 
     def mark() -> None:
@@ -47,7 +48,7 @@ def run_timed(runner: Runner, schedule: Schedule, drafting: int) -> tuple[Report
         moments.append(time.perf_counter())
 
     mark()
-    report = runner.run(schedule.plan, schedule.rows, drafting, mark)
+    report = runner.run(plan, schedule.rows, drafting, mark)
     mark()
     wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
     emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
@@ -56,10 +57,11 @@ def run_timed(runner: Runner, schedule: Schedule, drafting: int) -> tuple[Report
     return report, Timing(
         verify_seconds=moments[1] - moments[0],
         draft_seconds=moments[2] - moments[1],
-        width=runner.width_for(schedule.rows),
+        width=runner.call_for(plan, schedule.rows)[1],
         rows=int(schedule.rows - schedule.draft_rows - idle + verified.sum()),
         prompt_rows=schedule.prompt_rows,
         requests=len(schedule.turns),
         drafted=counts[wanted > 0].tolist(),
+        steered=plan.steering is not None,
         compiled=runner.programs.num_compiled > programs,
     )

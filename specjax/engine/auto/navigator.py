@@ -1,0 +1,121 @@
+"""Putting costs and beliefs through the policy, for one batch."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from specjax.checkpoint.files import cache_folder
+from specjax.engine.auto import policy
+from specjax.engine.auto.beliefs import Beliefs, Leaning
+from specjax.engine.auto.costs import Costs
+from specjax.engine.loading import Parts
+from specjax.engine.scheduler import Seat
+from specjax_kernels.platforms import describe_devices
+
+_HORIZON = 200  # The tokens that a reply is taken to have left, at most.
+_BULK = 128  # Rows in a pass of a drafter that catches up.
+
+
+class Course(NamedTuple):
+    """A decision. Its arrays have a row for each seat, and `decoding.steering` says what they mean."""
+
+    seats: list[Seat]
+    depths: np.ndarray
+    rows: int  # That the drafter's drafts are expected to take.
+    rate: float  # Tokens a second.
+    plain_seconds: float  # Of a round without drafts.
+    steering_seconds: float  # What it adds to such a round to look for matches and to price drafts.
+    probe_seconds: np.ndarray  # What it would add to try one draft.
+    chances: np.ndarray
+    floors: np.ndarray
+    tolls: np.ndarray
+    worth: np.ndarray
+
+
+class Navigator:
+    def __init__(self, parts: Parts, buckets: Sequence[int]) -> None:
+        self._layout = layout = parts.layout
+        self._buckets = np.array(buckets)
+        target, drafter = (sum(leaf.nbytes for leaf in jax.tree.leaves(model)) for model in parts.models)
+        self.costs = Costs(
+            6 if layout.ops.on_host else 200, min(max(drafter / target, 0.02), 1), layout.stepwise
+        )
+        self.file = _profile_of(parts)
+        self.costs.load(self.file)
+        self.beliefs = Beliefs(layout.reach)
+        self._pace = np.zeros(3)  # For a request in a round: the mean drafts accepted, verified and made.
+
+    def steering_seconds(self, requests: int, round_seconds: float) -> float:
+        """Too small to tell from the noise of timings, so it is assumed."""
+        return min(8e-4 + 1.5e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
+
+    def saw(self, rounds: int, load: int, *sums: int) -> None:
+        """`sums` are those of `_pace`, over `rounds` rounds of single requests."""
+        self._pace += (np.array(sums) / rounds - self._pace) * min(rounds / (32 * load), 1)
+
+    def chart(self, seats: list[Seat], leanings: list[Leaning], load: int) -> Course:
+        layout, reach = self._layout, self._layout.reach
+        chances, acceptance = self.beliefs.of(leanings)
+        allowed = np.array([min(seat.drafts, reach) for seat in seats])
+        survival = acceptance.cumprod(axis=1) * (np.arange(reach) < allowed[:, None])
+        verify = self._verify_seconds(load)
+        draft = self.costs.draft_seconds(len(seats), np.arange(reach + 1))
+        if not layout.automatic:  # The drafts are made anyway.
+            verify, draft = verify + draft[-1], 0 * draft
+        steering, catch_up = self.steering_seconds(load, verify[0]), self._catch_up_seconds(seats)
+        depths, rate = policy.decide(survival, load, verify, draft + steering)
+        if layout.lags and depths.any():
+            left = np.array([seat.sample.request.max_length - len(seat.sample.tokens) for seat in seats])
+            if (late := catch_up > np.minimum(left, _HORIZON) * (verify[0] / load - 1 / rate)).any():
+                depths, rate = policy.decide(survival * ~late[:, None], load, verify, draft + steering)
+
+        rate = max(rate, self._recent_rate(load, verify, draft))
+        rows, drafting = int(depths.sum()), max(int(np.count_nonzero(depths)), 1)
+        # Padding aside: over many rounds, each row has its share in the step to a wider bucket.
+        smooth = self.costs.verify_seconds(load + drafting * np.arange(layout.depth + 1), load)
+        tolls, steps = policy.row_prices(rate, smooth) / drafting, rate * np.diff(draft) / drafting
+        worth = (
+            ((survival - tolls[:reach] - steps) * (np.arange(reach) < depths[:, None])).sum(axis=1).clip(0)
+        )
+        floors = np.zeros((len(seats), 0))
+        if layout.automatic and layout.stepwise:
+            floors = policy.floors(acceptance, tolls[:reach], steps)
+            # Its confidence may take a request further, but in a batch each step holds up all the others.
+            depths = np.where(depths > 0, np.minimum(depths + max(reach // drafting**2, 1), allowed), 0)
+        probe = catch_up + self.costs.draft_seconds(1, np.array(1)) + tolls[0] / rate + 4 * steering
+        return Course(seats, depths, rows, rate, verify[0], steering, probe, chances, floors, tolls, worth)
+
+    def _verify_seconds(self, load: int) -> np.ndarray:
+        layout, buckets = self._layout, self._buckets
+        rows = np.arange(load, min(layout.max_logit_rows, load * (layout.depth + 1)) + 1)
+        padded = rows if layout.ops.skips_padding else buckets[np.searchsorted(buckets, rows)]
+        return self.costs.verify_seconds(padded, load)
+
+    def _catch_up_seconds(self, seats: list[Seat]) -> np.ndarray:
+        lags = [len(seat.sample.tokens) - seat.held[1] - 2 if self._layout.lags else 0 for seat in seats]
+        return np.maximum(lags, 0) * self.costs.draft_seconds(_BULK, np.array(1)) / _BULK
+
+    def _recent_rate(self, load: int, verify: np.ndarray, draft: np.ndarray) -> float:
+        """Time is worth what it yields, and lookups and confidence yield more than a plan foresees."""
+        accepted, verified, made = self._pace
+        calls = (load * verified, verify), (made, draft)
+        return float(load * (1 + accepted) / sum(np.interp(x, np.arange(len(y)), y) for x, y in calls))
+
+
+def _profile_of(parts: Parts) -> Path:
+    """Costs follow from the device, the kernels and the shapes of weights and caches."""
+    layout, shapes = parts.layout, [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(parts.models)]
+    facts = (
+        describe_devices()[0],
+        layout.ops.description,
+        layout.placement.split,
+        layout.caches[0].dtype,
+        shapes,
+    )
+    return cache_folder() / "costs" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}.json"
