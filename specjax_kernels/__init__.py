@@ -8,7 +8,17 @@ from specjax_kernels.platforms import PlatformError, imagine, select_backend
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.reference.rows import Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, top_k, uniform
-from specjax_kernels.weights import BLOCK, Format, Matrix, Packed, Weight, encode, outline, stored_bytes
+from specjax_kernels.weights import (
+    BLOCK,
+    Format,
+    Matrix,
+    Packed,
+    Weight,
+    convert_in_chunks,
+    encode,
+    outline,
+    stored_bytes,
+)
 
 __all__ = [
     "AXIS",
@@ -34,6 +44,7 @@ __all__ = [
     "Steps",
     "TopLogprobs",
     "Weight",
+    "convert_in_chunks",
     "derive_keys",
     "encode",
     "imagine",

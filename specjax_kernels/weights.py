@@ -170,12 +170,9 @@ _decode = jax.jit(decode, static_argnums=(2, 3))
 
 
 def convert_in_chunks(
-    matrix: Matrix,
-    convert: Callable[[Matrix], Encoded],
-    allocate: Callable[..., np.ndarray],
-    step: int = 1,
-) -> tuple[Array, Array | None]:
-    """Put a converted matrix on the device. `convert` makes one row of each `step` rows of its chunk."""
+    matrix: Matrix, convert: Callable[[Matrix], Encoded], allocate: Callable[..., np.ndarray], step: int = 1
+) -> Encoded:
+    """`convert` makes one row of each `step` rows of its chunk."""
     rows = max(_CHUNK // matrix.shape[1] // step, 1) * step
     results = [
         allocate((len(matrix) // step, *part.shape[1:]), part.dtype) for part in convert(matrix[:step])
@@ -187,5 +184,9 @@ def convert_in_chunks(
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         list(pool.map(fill, range(0, len(matrix), rows)))
-    data, scales = results
+    return results[0], results[1]
+
+
+def on_device(encoded: Encoded) -> tuple[Array, Array | None]:
+    data, scales = encoded
     return jax.device_put(data), jax.device_put(scales) if scales.size else None

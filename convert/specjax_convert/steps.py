@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import ml_dtypes
@@ -14,10 +12,9 @@ import numpy as np
 from specjax.checkpoint import TensorInfo
 from specjax.checkpoint.tensors import DTYPES, FLOATS, Index
 from specjax.errors import CheckpointError
-from specjax_kernels import BLOCK, Format, Packed, encode, stored_bytes
+from specjax_kernels import BLOCK, Format, Packed, convert_in_chunks, encode, stored_bytes
 
 _CHUNK = 1 << 24  # Elements that are in memory at a time.
-_CACHED = 1 << 18  # And in the L2 cache, while they are quantised.
 # Stored like the releases in each format, so that one reader serves both.
 _CODES: dict[Format, str] = {"int8": "I8", "int4": "I32", "fp8": "F8_E4M3", "mxfp4": "U8"}
 
@@ -104,18 +101,7 @@ class Step(NamedTuple):
 
     def _quantise(self, array: np.ndarray) -> dict[str, np.ndarray]:
         assert self.format
-        matrix, step, format = (
-            array.reshape(-1, array.shape[-1]),
-            max(_CACHED // array.shape[-1], 1),
-            self.format,
-        )
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
-            pieces = list(
-                pool.map(
-                    lambda start: encode(matrix[start : start + step], format), range(0, len(matrix), step)
-                )
-            )
-        codes, scales = (
-            np.concatenate(parts).reshape(*array.shape[:-1], -1) for parts in zip(*pieces, strict=True)
-        )
+        matrix, format = array.reshape(-1, array.shape[-1]), self.format
+        encoded = convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty)
+        codes, scales = (part.reshape(*array.shape[:-1], -1) for part in encoded)
         return {self.name: codes.view(DTYPES[_CODES[format]]), self.scale_name: scales}

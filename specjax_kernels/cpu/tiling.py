@@ -22,6 +22,7 @@ from specjax_kernels.weights import (
     Weight,
     convert_in_chunks,
     encode,
+    on_device,
 )
 
 TILE_ROWS, STREAMS = 16, 4
@@ -70,5 +71,7 @@ def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
         if isinstance(matrix, Packed)
         else pad(matrix)
     )
-    data, scales = convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)
+    data, scales = on_device(
+        convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)
+    )
     return Weight(data, scales, format, matrix.shape)

@@ -13,7 +13,7 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import Float, Int
 
-from specjax_kernels.weights import Format, Matrix, Weight, convert_in_chunks, decode, encode
+from specjax_kernels.weights import Format, Matrix, Weight, convert_in_chunks, decode, encode, on_device
 
 
 class Norm(NamedTuple):
@@ -28,7 +28,7 @@ def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
 
     `groups` is how many matrices `grouped_linear` is to find in it.
     """
-    data, scales = convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty)
+    data, scales = on_device(convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty))
     return Weight(data, scales, format, matrix.shape)
 
 
