@@ -91,7 +91,7 @@ def main() -> None:
             quantization="int8",
             max_model_len=1024,
             max_num_seqs=8,
-            speculative_config={"model": name},
+            speculative_config={"model": name, "num_speculative_tokens": max(map(int, depths.split(",")))},
         )
         for depth in map(int, depths.split(",")):
             field[f"{name.rpartition('-')[2]} | {depth}"] = replace(

@@ -79,7 +79,7 @@ def bare_loop(engine: Engine) -> float:
 
 def main() -> None:
     model = sys.argv[1] if len(sys.argv) > 1 else MEDIUM
-    parts = load(model, quantization="int8", speculative_config={"model": SMALL})
+    parts = load(model, quantization="int8", speculative_config={"model": SMALL, "num_speculative_tokens": 4})
     alone = parts.without_drafter()
     plain, drafted = warm_engine(alone), warm_engine(parts)
     short = warm_engine(

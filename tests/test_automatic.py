@@ -101,6 +101,15 @@ def test_a_draft_model_that_lagged_catches_up_and_costs_no_prefix_hit(llms):
     assert stats.num_accepted_tokens == stats.num_draft_tokens > 30
 
 
+def test_a_drafter_that_slept_shares_only_the_pages_before_its_gap(llms):
+    llm, prompt = fly(llms("dspark", "auto", **SMALL), share=1), tiny.random_tokens(20)
+    engine, reply = llm._engine, tiny.complete(llm, prompt, LONG).token_ids
+    [again] = llm.generate(tiny.ids(prompt + reply), SamplingParams(max_tokens=1))
+    assert again.num_cached_tokens == 112
+    target, drafter = (int(cache.length[0]) for cache in engine.runner.state.caches)
+    assert (target, drafter) == (120, 16 + 8)
+
+
 def test_a_lookup_takes_over_where_an_earlier_reply_recurs(llms):
     llm, prompt = fly(llms("dspark", "auto", **SMALL)), tiny.random_tokens(9)
     first, second = total(llm, [prompt]), total(llm, [prompt])

@@ -25,7 +25,7 @@ def expected(llms):
 
 
 def test_help_does_not_import_jax():
-    for command in ([], ["generate"], ["bench"], ["doctor"], ["serve"]):
+    for command in ([], ["generate"], ["tune"], ["doctor"], ["serve"]):
         result = subprocess.run(
             [sys.executable, "-X", "importtime", "-m", "specjax", *command, "--help"],
             capture_output=True,

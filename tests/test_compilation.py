@@ -30,7 +30,12 @@ def test_a_warm_engine_compiles_nothing(target, near, compilations):
 def test_one_generate_compiles_only_what_it_uses(target, near, compilations):
     jax.clear_caches()
     specjax.generate(
-        target, "Hello", speculative_config={"model": near}, max_tokens=20, ignore_eos=True, seed=0
+        target,
+        "Hello",
+        speculative_config={"model": near, "num_speculative_tokens": 4},
+        max_tokens=20,
+        ignore_eos=True,
+        seed=0,
     )
     rounds = [name for name in compilations if "verify" in name or "propose" in name]
     assert len(rounds) == 3  # Prefill, verify and draft.

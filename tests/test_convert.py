@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -244,4 +245,4 @@ def test_the_example_runs_on_real_weights(tmp_path):
         ["sh", script], cwd=tmp_path, capture_output=True, text=True, env=os.environ | {"PATH": path}
     )
     assert result.returncode == 0, result.stderr
-    assert all(words in result.stdout for words in ("the top token agrees in 9", "MiB of int8", "Paris"))
+    assert re.search(r"top token agrees in (9\d|100)\..*MiB of int8.*Paris", result.stdout, re.DOTALL)

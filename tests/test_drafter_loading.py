@@ -41,7 +41,7 @@ def load(target, drafter, **spec):
 def test_the_method_and_n_come_from_the_config(deep, tmp_path, case, changes, method, depth, anchor_first):
     parts = load(deep, published.save(case, tmp_path, **changes))._parts
     drafter = parts.models.drafter
-    assert (type(drafter).__name__, parts.layout.depth, drafter.config.sample_from_anchor) == (
+    assert (type(drafter).__name__, parts.layout.usual_depth, drafter.config.sample_from_anchor) == (
         method,
         depth,
         anchor_first,
@@ -132,7 +132,7 @@ def test_a_method_that_is_not_the_checkpoints_is_refused(deep, tmp_path):
         load(deep, None, method="eagle3")
     with pytest.raises(InputError, match="dspark_draft_topk is for dspark"):
         load(deep, tmp_path, dspark_draft_topk=4)
-    assert load(deep, published.save("deepspec-dflash", tmp_path), method="dspark")._parts.layout.depth == 4
+    assert load(deep, published.save("deepspec-dflash", tmp_path), method="dspark")._parts.layout.reach == 4
 
 
 def test_an_n_beyond_the_trained_block_gets_a_warning(deep, tmp_path, caplog):
@@ -146,7 +146,7 @@ def test_a_drafter_that_is_never_right_is_reported_once(deep, tmp_path, llms, ca
     prompts = [tiny.ids(tiny.random_tokens(length)) for length in range(5, 13)]
     llms("near", depth=2).generate(prompts, GREEDY)
     assert not caplog.messages
-    load(deep, published.save("zlab", tmp_path)).generate(prompts, GREEDY)
+    load(deep, published.save("zlab", tmp_path), num_speculative_tokens=4).generate(prompts, GREEDY)
     [message] = caplog.messages
     assert "chat template" in message
 
@@ -154,7 +154,7 @@ def test_a_drafter_that_is_never_right_is_reported_once(deep, tmp_path, llms, ca
 def test_past_its_max_model_len_a_request_goes_on_without_drafts(deep, tmp_path):
     plain = tiny.complete(specjax.LLM(deep, dtype="float32"), TEXT[:20], GREEDY)
     for case in ("zlab", "speculators-eagle3"):
-        llm = load(deep, published.save(case, tmp_path / case), max_model_len=32)
+        llm = load(deep, published.save(case, tmp_path / case), max_model_len=32, num_speculative_tokens=4)
         done = tiny.complete(llm, TEXT[:20], GREEDY)
         assert done.token_ids == plain.token_ids
         assert 5 < done.stats.num_drafts <= 11

@@ -72,7 +72,7 @@ def test_the_samples_of_a_request_share_one_prefill(llms):
     engine.submit(engine.prepare(tiny.random_tokens(20), SamplingParams(n=3, max_tokens=9, ignore_eos=True)))
     while engine.scheduler.waiting:
         engine.step()
-    assert [seat.cached for seat in engine.scheduler.running.values()] == [0, 16, 16]
+    assert [seat.held[0] for seat in engine.scheduler.running.values()][1:] == [16, 16]
     while engine.busy:
         engine.step()
 

@@ -36,7 +36,11 @@ on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it pretends 
 def test_the_text_is_the_oracles(target, oracle, monkeypatch, settings, near_tie, accepted):
     ops = pretend.use(monkeypatch, pretend.pallas())
     llm = specjax.LLM(
-        target, speculative_config={"model": target}, max_num_seqs=1, max_num_batched_tokens=5, **settings
+        target,
+        speculative_config={"model": target, "num_speculative_tokens": 4},
+        max_num_seqs=1,
+        max_num_batched_tokens=5,
+        **settings,
     )
     assert {cache.pages[0].keys.dtype.itemsize for cache in llm._engine.runner.state.caches} == {
         1 if "kv_cache_dtype" in settings else 4

@@ -10,6 +10,7 @@ import tiny
 from exactness import ON_CPU_KERNELS, essence
 
 from specjax import SamplingParams
+from specjax.replies.thinking import THINKING, Thinking
 
 pytestmark = [ON_CPU_KERNELS, pytest.mark.usefixtures("one_bucket")]
 SCHEMA = {
@@ -90,3 +91,23 @@ def test_a_grammar_that_cannot_go_back_runs_without_drafts(llms):
     done = tiny.complete(llms("scripted"), [5], params)
     assert done.token_ids == tiny.complete(llms(), [5], params).token_ids
     assert re.fullmatch("<[a-z]{1,5}>", done.text)
+
+
+def test_thinking_may_end_anywhere_in_a_block(llms, monkeypatch):
+    """The drafter is always right, so each mask has to follow the drafts before it."""
+    monkeypatch.setitem(THINKING, "short", Thinking("(", ")", ()))
+    plain, llm, places = llms(), llms("scripted"), set()
+    for each in (plain, llm):
+        monkeypatch.setattr(each._engine.intake.dialect, "reasoning_parser", "short")
+    prompt, [close] = map(llm._parts.tokenizer.encode, "()")
+    for seed in range(32):
+        params = SamplingParams(
+            structured_outputs={"regex": "[0-9]{6}"}, logit_bias={close: 5}, seed=seed, max_tokens=100
+        )
+        expected = tiny.complete(plain, prompt, params)
+        scripted.follow(llm, prompt + expected.token_ids, 3)
+        done = tiny.complete(llm, prompt, params)
+        assert done.token_ids == expected.token_ids and re.fullmatch("[0-9]{6}", done.content)
+        assert done.stats.num_accepted_tokens == done.stats.num_draft_tokens > 0
+        places.add(done.token_ids.index(close) % 4)
+    assert len(places) == 4

@@ -213,7 +213,7 @@ def test_in_the_engine_the_text_is_plain_and_the_drafts_are_the_oracles(name, tm
         target, config = with_mtp(name, tmp_path)[0], {"method": "qwen3_next_mtp"}
     else:
         target, config = with_assistant(name, tmp_path, True)[0], {"model": tmp_path / "assistant"}
-    llm = specjax.LLM(target, speculative_config=config, **SIZES)
+    llm = specjax.LLM(target, speculative_config=config | {"num_speculative_tokens": 3}, **SIZES)
     plain = [
         llm.generate(tiny.ids(prompt), params.model_copy(update={"max_speculative_tokens": 0}))[0]
         for prompt, params in exactness.JOBS

@@ -18,6 +18,7 @@ from scipy.special import expit, log_softmax, softmax
 
 import specjax
 from specjax import SamplingParams, SpeculationStats, cli
+from specjax.bench.drafts import with_usual_depth
 from specjax.drafters import recipes
 from specjax.drafters.tapped import Guess
 from specjax.training.answers import Corpus, split_prompts
@@ -100,7 +101,7 @@ def held_out(home):
 
 def decode_held_out(target, drafter, home):
     prompts = [answer.tokens[answer.top_probs[:, 0] == 0].tolist() for answer in held_out(home)]
-    llm = specjax.LLM(target, speculative_config={"model": drafter}, max_num_seqs=4)
+    llm = specjax.LLM(target, speculative_config=with_usual_depth(target, model=drafter), max_num_seqs=4)
     results = llm.generate(
         [tiny.ids(prompt) for prompt in prompts], SamplingParams(temperature=0, max_tokens=24)
     )

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from specjax.bench.drafts import with_usual_depth
 from specjax.bench.forward import forward
 from specjax.bench.measure import Job, run_jobs
 from specjax.config import EngineConfig, SamplingParams
@@ -81,7 +82,7 @@ def compare_targets(settings: ConvertConfig) -> dict[str, float]:
 
 def compare_drafters(settings: ConvertConfig, target: str) -> dict[str, float]:
     def accepted(**drafter: Any) -> float:
-        parts = _load(target, speculative_config=drafter)
+        parts = _load(target, speculative_config=with_usual_depth(target, **drafter))
         traces = run_jobs(Engine(parts), _jobs(parts), len(PROMPTS)).traces
         return SpeculationStats.total(trace.stats for trace in traces).mean_accepted_length
 

@@ -163,7 +163,7 @@ class Metrics:
         if engine.layout.depth:
             stats, name = now.speculation, "vllm:spec_decode_num_{}_total".format
             yield name("drafts"), "Rounds in which a request had drafts.", stats.num_drafts
-            yield name("draft_tokens"), "Tokens proposed.", stats.num_draft_tokens
+            yield name("draft_tokens"), "Draft tokens that were verified.", stats.num_draft_tokens
             yield name("verified_tokens"), "Proposals that the target scored.", stats.num_draft_tokens
             yield name("verified_tokens_per_pos"), "The same by position.", engine.totals.verified_per_pos
             yield name("accepted_tokens"), "Proposals that stood.", stats.num_accepted_tokens

@@ -1,24 +1,35 @@
-"""A drafter's logits along a given text, for comparing it with another implementation."""
+"""Comparing drafters: with each other at a fixed N, and with another implementation by their logits."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from specjax.config import EngineConfig
 from specjax.decoding.round import Models
 from specjax.drafters import Context, Draft, Memory, Observed
-from specjax.engine import Parts
+from specjax.engine import Parts, outline
 from specjax.layers.cache import Cache, CachePass
 from specjax.layers.ragged import Ragged
+
+
+def with_usual_depth(target: str | Path, **speculative: Any) -> dict[str, Any]:
+    """A `speculative_config` with the drafter's usual N. Under automatic N, acceptance depends on timing."""
+    shape = outline(EngineConfig.of(model=target, speculative_config=speculative)).shape
+    return speculative | {"num_speculative_tokens": shape.usual_depth}
 
 
 def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """Logits `[anchor, N, V]` and confidences `[anchor, N]`, if each draft were the text's next token."""
     layout, tokens = parts.layout, jnp.asarray(text)
+    layout = replace(layout, depth=layout.usual_depth or layout.depth)
 
     def force(
         draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None

@@ -162,7 +162,7 @@ def _column(level: Level) -> dict[str, str]:
         cells["Speedup"] = level.speedup.describe()
         cells["Mean accepted length"] = f"{level.mean_accepted_length:.2f}"
         cells["Acceptance by position"] = " ".join(
-            f"{rate:.2f}" for rate in level.per_position_acceptance_rate or []
+            f"{rate:.2f}" for rate in level.per_position_acceptance_rate or [] if rate
         )
         cells["Round cost, plain steps"] = f"{cost:.2f}" if cost else "-"
         cells["Same text as plain"] = f"{level.identical_outputs} of {level.requests}"

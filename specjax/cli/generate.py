@@ -111,7 +111,10 @@ def generate(
         measure.run_jobs(
             plain, [(request.prompt, params.model_copy(update={"max_tokens": 2, "min_tokens": 0}))]
         )
-        level = measure.compare([plain, engine], [(request.prompt, params)], concurrency=1, repeats=1)
+        programs, compiled = engine.runner.programs, 0
+        while compiled < programs.num_compiled:  # Automatic N may turn to a program that it has not used yet.
+            compiled = programs.num_compiled
+            level = measure.compare([plain, engine], [(request.prompt, params)], concurrency=1, repeats=1)
     if as_json:
         report = dataclasses.asdict(result)
         report |= {"comparison": level and dataclasses.asdict(level)}
@@ -140,7 +143,7 @@ def _summary(result: RequestOutput, printer: Printer) -> str:
         line += f", {sum(count for _, count in steady[1:]) / (steady[-1][0] - steady[0][0]):.1f} tokens/s"
     stats = SpeculationStats.total(done.stats for done in result.outputs)
     if stats.num_drafts:
-        rates = " ".join(f"{rate:.2f}" for rate in stats.per_position_acceptance_rate)
+        rates = " ".join(f"{rate:.2f}" for rate in stats.per_position_acceptance_rate if rate) or "0"
         line += f". Mean accepted length {stats.mean_accepted_length:.2f} in {stats.num_drafts} drafts"
         line += f"; by position {rates}"
     return line + "."

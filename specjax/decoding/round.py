@@ -27,6 +27,8 @@ from specjax.layers.ragged import Ragged
 from specjax.models import Target
 from specjax_kernels import TopLogprobs
 
+ASLEEP = -1  # As a depth: no drafts, and the drafter need not take in the pass either.
+
 _zeros: Any = np.zeros  # A plan is NumPy until it is sent.
 
 
@@ -124,14 +126,16 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
             counts=jnp.where(ran, 0, state.draft.counts),
             grades=jnp.where(ran[:, None], UNGRADED, draft.grades),
         )
-        wanted = jnp.minimum(plan.depth, room)
+        wanted = plan.depth.clip(0, room)
         state = state._replace(requests=requests, cache=step.commit(kept), draft=spent, wanted=wanted)
         if plan.span is not None:
             state = copy_drafts(
                 layout, width, state, jnp.minimum(plan.span, room), plan.excerpts, plan.steering
             )
         if models.drafter is not None:
-            follows = (jnp.where(samples, state.wanted, plan.depth) > 0) if layout.lags else True
+            follows: Array | bool = not layout.lags or plan.depth != ASLEEP
+            if layout.lags and layout.catches_up:
+                follows = jnp.where(samples, state.wanted, plan.depth) > 0
             seen = Observed(rows, step.positions, hidden, kept, follows)
             state = state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
 

@@ -59,7 +59,8 @@ class Layout:
     limit: int | None = None  # Of the drafter's own drafts. A lookup may go further.
     stepwise: bool = True  # Whether the drafter makes its drafts one by one, and so gains by stopping early.
     lookup: Lookup | None = None
-    lags: bool = False  # Whether the drafter's cache falls behind while it does not draft.
+    lags: bool = False  # Whether the drafter's cache may fall behind while it does not draft.
+    catches_up: bool = False  # Whether it fills in later. If not, it goes on as if that text were not there.
 
     @property
     def reach(self) -> int:

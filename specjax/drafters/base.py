@@ -72,7 +72,7 @@ class Observed(NamedTuple):
     positions: Int[Array, " T"]
     hidden: Hidden
     kept: Int[Array, " S"]
-    drafts_next: Bool[Array, " S"] | bool = True  # Where this is False, a drafter that catches up may lag.
+    follows: Bool[Array, " S"] | bool = True  # Where this is False, the drafter leaves its cache behind.
 
 
 class Pick(Protocol):

@@ -41,9 +41,8 @@ class Chain(Tapped):
 
         Rows that `propose` wrote came from guessed states, so those of accepted drafts are redone too.
         """
-        step, features = self.kept_rows(memory, context, seen)
+        step, features, following = self.kept_rows(memory, context, seen)
         rows, states = step.rows, self.fuse(features, step.live)
-        following = context.tokens[rows.slots, step.positions + 1]
         self.forward(context.target.tables, following, states, step, as_context=True)
         return Memory(step.commit(rows.counts), rows.last_of(states, rows.counts, memory.carry))
 

@@ -34,7 +34,7 @@ class DFlash(Tapped):
         self.unused_rows = int(not config.sample_from_anchor)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        step, features = self.kept_rows(memory, context, seen)
+        step, features, _ = self.kept_rows(memory, context, seen)
         self._remember(features, step)
         return memory._replace(cache=step.commit(step.rows.counts))
 

@@ -39,7 +39,7 @@ class DraftModel(nnx.Module):
         # Accepted drafts are in the cache already. The anchor never is: it replaced a draft, or followed all.
         valid = jnp.where(ran, jnp.minimum(memory.cache.length, context.length - 1), memory.cache.length)
         behind = goal - valid > (goal + 1 == context.length)
-        follows = ran & behind & seen.drafts_next & (context.length < self.max_len)
+        follows = ran & behind & seen.follows & (context.length < self.max_len)
 
         def missing(cache: Cache) -> Array:
             return jnp.where(follows, goal - cache.length, 0)

@@ -16,12 +16,11 @@ from specjax.drafters.base import Blueprint, Context, Draft, Lookup, Memory, Obs
 from specjax.errors import InputError
 from specjax.layers.cache_spec import CacheSpec
 
-_WINDOW = 256  # Positions searched at a time, so that the cost follows the live context.
-
 
 def search(
     rule: Lookup,
     depth: int,
+    window: int,
     tokens: Int[Array, "S max_len"],
     slots: Int[Array, " R"],
     length: Int[Array, " R"],
@@ -30,6 +29,7 @@ def search(
     """What followed each text's longest match, padded with -1, and that match's size.
 
     Of equal matches the latest wins, and the text's own beats one in its excerpt of an earlier reply.
+    It searches `window` positions at a time, so that its cost follows the live context.
     """
     back, ahead, length = 1 + jnp.arange(rule.longest), jnp.arange(depth), length[:, None]
 
@@ -45,10 +45,11 @@ def search(
         return jnp.where(allowed & (size > 0), size * texts.shape[1] + ends, 0).max(axis=1)
 
     def scan(index: Array, best: Array) -> Array:
-        ends = index * _WINDOW + jnp.arange(_WINDOW)
+        ends = index * window + jnp.arange(window)
         return jnp.maximum(best, rank(tokens, ends, ends < length))
 
-    best = jax.lax.fori_loop(0, -(-length.max() // _WINDOW), scan, jnp.zeros(len(slots), jnp.int32))
+    windows = 1 if window >= tokens.shape[1] else -(-length.max() // window)
+    best = jax.lax.fori_loop(0, windows, scan, jnp.zeros(len(slots), jnp.int32))
     size, end = jnp.divmod(best[:, None], tokens.shape[1])
     # A continuation that runs into the end of the text repeats with the same period.
     found = read(tokens, end + ahead % jnp.maximum(length - end, 1))

@@ -130,16 +130,17 @@ class Tapped(nnx.Module):
         blank = jnp.full((len(logits), width), -jnp.inf)
         return blank.at[:, places].set(whole, unique_indices=split.count == 1, mode="drop")
 
-    def kept_rows(self, memory: Memory, context: Context, seen: Observed) -> tuple[CachePass, Array]:
-        """A pass over the rows that the target committed, and their taps side by side."""
+    def kept_rows(self, memory: Memory, context: Context, seen: Observed) -> tuple[CachePass, Array, Array]:
+        """A pass over the target's committed rows, their taps side by side, and the token after each."""
         assert memory.cache is not None
-        rows = Ragged.pack(seen.kept * (context.length < self.max_len), len(seen.positions))
+        rows = Ragged.pack(seen.kept * seen.follows * (context.length < self.max_len), len(seen.positions))
         states = zip(self.taps, seen.hidden.taps, strict=True)
         features = jnp.concatenate(
             [seen.hidden.final if tap == self.normed_tap else x for tap, x in states], axis=1
         )
         source = seen.rows.starts[rows.slots] + rows.offsets
-        return CachePass(self.ops, memory.cache, rows), features[source].astype(self.dtype)
+        following = context.tokens[rows.slots, seen.positions[source] + 1]
+        return CachePass(self.ops, memory.cache, rows), features[source].astype(self.dtype), following
 
     def within_context(self, context: Context, draft: Draft) -> Draft:
         return draft._replace(counts=draft.counts.clip(0, jnp.maximum(self.max_len - context.length, 0)))

@@ -154,7 +154,7 @@ class Engine:
             for seat, _, gain in turns:
                 if gain and plan.span[seat.slot]:
                     self._corpus.excerpt(seat.sample.tokens, np.asarray(plan.excerpts)[seat.slot])
-        drafting = sum(bool(gain and plan.depth[seat.slot]) for seat, _, gain in turns)
+        drafting = sum(bool(gain and plan.depth[seat.slot] > 0) for seat, _, gain in turns)
         if self.tracer or self.pilot.wants_timing:
             report, timing = run_timed(self.runner, schedule, plan, drafting)
             if not timing.compiled:

@@ -145,7 +145,8 @@ def shape(
         limit=0 if blueprint.limit == 0 else None,
         stepwise=blueprint.limit is None,
         lookup=blueprint.lookup,
-        lags=varies and blueprint.catches_up and keeps_all,
+        lags=(varies if blueprint.catches_up else speculative.automatic) and keeps_all and len(caches) > 1,
+        catches_up=blueprint.catches_up,
     )
     if not speculative.automatic:
         return layout

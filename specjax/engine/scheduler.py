@@ -69,7 +69,7 @@ class Scheduler:
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
         self._layout, self._prefix_caching = layout, prefix_caching
         self.pools = [PagePool(pool.pages, pool.group.window) for pool in layout.pools]
-        # A drafter that can catch up takes what it finds of a prefix, and does not shorten the hit.
+        # A drafter that may lag takes what it finds of a prefix, and does not shorten the hit.
         self._resuming = [
             pool
             for pool, spec in zip(self.pools, layout.pools, strict=True)
@@ -122,11 +122,13 @@ class Scheduler:
 
     def publish(self, seat: Seat, committed: list[int]) -> None:
         """Offer a seat's committed pages to later prompts, and move its windows on."""
-        seat.held = committed
+        seat.held, layout = committed, self._layout
         if self._prefix_caching:
             extend_digests(seat.digests, seat.sample.tokens, self._layout.lookahead)
         for spec, pool, table in zip(self._layout.pools, self.pools, seat.tables, strict=True):
-            if table:
+            # After a gap, a drafter's rows are not at their tokens' positions.
+            gapped = spec.cache and layout.lags and not layout.catches_up and committed[1] < committed[0]
+            if table and not gapped:
                 pool.publish(table, seat.digests, min(committed[spec.cache], len(seat.sample.tokens)))
 
     def remove(self, sample: Sample) -> None:

@@ -20,7 +20,7 @@ class AcceptanceWatch:
         self._hits += accepted > 0
         if self._drafts == _SAMPLE and self._hits < _FLOOR * _SAMPLE:
             log.warning(
-                "Only %d of the first %d drafts had a token accepted, so drafting slows this model down. "
+                "Only %d of the first %d drafts had a token accepted, so drafting gains nothing. "
                 "Check that the drafter was made for this very target and revision (not its base or a "
                 "fine-tune), that prompts use the chat template and thinking mode of its training, and that "
                 "its config has the right layer ids and mask token.",

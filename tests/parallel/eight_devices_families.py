@@ -10,6 +10,7 @@ import tiny
 import specjax
 
 pytestmark = pytest.mark.usefixtures("one_bucket")
+THREE = {"num_speculative_tokens": 3}
 SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
 QUICK = [("qwen3.5-moe",), ("kimi",)]
 
@@ -37,7 +38,9 @@ def check(whole, split):
 def test_with_scripted_drafts(name, tmp_path):
     folder = families.save_release(name, families.build(name), tmp_path)
     whole, split = (
-        specjax.LLM(folder, speculative_config={"method": "scripted"}, tensor_parallel_size=n, **SIZES)
+        specjax.LLM(
+            folder, speculative_config={"method": "scripted"} | THREE, tensor_parallel_size=n, **SIZES
+        )
         for n in (1, 4)
     )
     for result in exactness.one_by_one(whole):
@@ -57,4 +60,9 @@ def test_with_mtp(name, tmp_path):
         )
     else:
         folder, config = test_mtp.with_mtp(name, tmp_path)[0], {"method": "mtp"}
-    check(*(specjax.LLM(folder, speculative_config=config, tensor_parallel_size=n, **SIZES) for n in (1, 4)))
+    check(
+        *(
+            specjax.LLM(folder, speculative_config=config | THREE, tensor_parallel_size=n, **SIZES)
+            for n in (1, 4)
+        )
+    )

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from specjax.checkpoint.files import cache_folder
+from specjax.decoding.round import ASLEEP
 from specjax.engine.auto import policy
 from specjax.engine.auto.beliefs import Beliefs, Leaning
 from specjax.engine.auto.costs import Costs
@@ -70,7 +71,7 @@ class Navigator:
             verify, draft = verify + draft[-1], 0 * draft
         steering, catch_up = self.steering_seconds(load, verify[0]), self._catch_up_seconds(seats)
         depths, rate = policy.decide(survival, load, verify, draft + steering)
-        if layout.lags and depths.any():
+        if catch_up.any() and depths.any():
             left = np.array([seat.sample.request.max_length - len(seat.sample.tokens) for seat in seats])
             if (late := catch_up > np.minimum(left, _HORIZON) * (verify[0] / load - 1 / rate)).any():
                 depths, rate = policy.decide(survival * ~late[:, None], load, verify, draft + steering)
@@ -83,13 +84,20 @@ class Navigator:
         worth = (
             ((survival - tolls[:reach] - steps) * (np.arange(reach) < depths[:, None])).sum(axis=1).clip(0)
         )
+        if layout.lags and not rows:  # Where only the load is in the way, the drafter stays ready.
+            depths = np.where(acceptance[:, 0] < self._break_even(), ASLEEP, 0)
         floors = np.zeros((len(seats), 0))
         if layout.automatic and layout.stepwise:
             floors = policy.floors(acceptance, tolls[:reach], steps)
             # Its confidence may take a request further, but in a batch each step holds up all the others.
-            depths = np.where(depths > 0, np.minimum(depths + max(reach // drafting**2, 1), allowed), 0)
+            depths = np.where(depths > 0, np.minimum(depths + max(reach // drafting**2, 1), allowed), depths)
         probe = catch_up + self.costs.draft_seconds(1, np.array(1)) + tolls[0] / rate + 4 * steering
         return Course(seats, depths, rows, rate, verify[0], steering, probe, chances, floors, tolls, worth)
+
+    def _break_even(self) -> float:
+        """The acceptance at which one draft pays for a request that is alone."""
+        one, two = self.costs.verify_seconds(np.array([1, 2]), 1)
+        return (two + self.costs.draft_seconds(1, np.array(1)) + self.steering_seconds(1, one)) / one - 1
 
     def _verify_seconds(self, load: int) -> np.ndarray:
         layout, buckets = self._layout, self._buckets
@@ -98,7 +106,8 @@ class Navigator:
         return self.costs.verify_seconds(padded, load)
 
     def _catch_up_seconds(self, seats: list[Seat]) -> np.ndarray:
-        lags = [len(seat.sample.tokens) - seat.held[1] - 2 if self._layout.lags else 0 for seat in seats]
+        owes = self._layout.lags and self._layout.catches_up
+        lags = [len(seat.sample.tokens) - seat.held[1] - 2 if owes else 0 for seat in seats]
         return np.maximum(lags, 0) * self.costs.draft_seconds(_BULK, np.array(1)) / _BULK
 
     def _recent_rate(self, load: int, verify: np.ndarray, draft: np.ndarray) -> float:

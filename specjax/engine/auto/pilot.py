@@ -69,9 +69,12 @@ class AutoPilot(Pilot):
         looks, depths = layout.lookup is not None, course.depths
         if layout.automatic and not course.rows:
             depths = self._pick_probe(course)
+            if schedule.prompt_rows:  # A prompt's pages may serve many later requests.
+                depths = depths.clip(0)
             looks = looks and self._affords_lookup(course)
             for seat, depth in zip(seats, depths.tolist(), strict=True):
-                seat.drafts = seat.drafts if looks or seat.guide else depth
+                seat.drafts = seat.drafts if looks or seat.guide else max(depth, 0)
+                schedule.plan.depth[seat.slot] = depth
             if not (waiting or any(seat.drafts for seat in seats)):
                 return self._plain(schedule)
 
@@ -144,7 +147,7 @@ class AutoPilot(Pilot):
         leanings = [self._leaning(seat) for seat in seats]
         self._course = course = self.navigator.chart(seats, leanings, load)
         for leaning, depth in zip(leanings, course.depths, strict=True):
-            if not depth:
+            if depth <= 0:
                 leaning.fade()
         self._for_lookups += arrivals * 3 * course.steering_seconds / load
         self._rounds_left = _ROUNDS_PER_COURSE if course.rows or self._looks else _ROUNDS_PER_IDLE_COURSE
@@ -175,7 +178,7 @@ class AutoPilot(Pilot):
         return self._looks
 
     def _pick_probe(self, course: Course) -> np.ndarray:
-        """Depths that are all 0, or have a 1 for the request whose draft is the cheapest to try."""
+        """The depths, perhaps with a 1 for the request whose draft is the cheapest to try."""
         self._for_probes += _PROBING_SHARE * course.plain_seconds
         if not self.layout.reach or self._for_probes < course.probe_seconds.min():
             return course.depths
@@ -184,5 +187,5 @@ class AutoPilot(Pilot):
             lasts = len(seat.sample.tokens) + 8 < seat.sample.request.max_length
             if seat.drafts and lasts and self._for_probes >= course.probe_seconds[index]:
                 self._for_probes, self._probe, self._probing = 0.0, seat, True
-                return (np.arange(len(course.seats)) == index).astype(int)
+                return np.where(np.arange(len(course.seats)) == index, 1, course.depths)
         return course.depths
