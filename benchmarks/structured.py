@@ -7,7 +7,9 @@ python benchmarks/structured.py speed    extraction with a schema and a drafter,
 import argparse
 import json
 import random
+import re
 from dataclasses import replace
+from datetime import date
 from typing import Any
 
 import jsonschema
@@ -42,6 +44,13 @@ GOODS = [
 ]
 CITIES = ["Lisbon", "Nairobi", "Osaka", "Calgary", "Hamburg", "Buenos Aires", "Adelaide"]
 STATES = ["shipped", "delayed", "delivered"]
+FORMATS = jsonschema.FormatChecker()
+
+
+@FORMATS.checks("date", raises=ValueError)
+def is_date(value: object) -> bool:
+    """RFC 3339 has a year 0000, a leap year. Python has not."""
+    return not isinstance(value, str) or bool(date.fromisoformat(re.sub("^0000", "2000", value)))
 
 
 def record(**fields: Schema) -> Schema:
@@ -102,7 +111,7 @@ def exact(args: argparse.Namespace) -> None:
     assert parts.tokenizer
     for trace, schema in zip(plain, schemas, strict=True):
         reply = json.loads(parts.tokenizer.decode(trace.token_ids, skip_special_tokens=True))
-        jsonschema.validate(reply, schema, format_checker=jsonschema.FormatChecker())
+        jsonschema.validate(reply, schema, format_checker=FORMATS)
     tokens = sum(len(trace.token_ids) for trace in plain)
     print(
         f"{len(plain)} replies validate: {len(set(map(json.dumps, schemas)))} schemas, {tokens} tokens.",
