@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-import jax
 import numpy as np
 from common import MEDIUM, SMALL, load, machine, spread
 
@@ -51,7 +50,7 @@ def through_engine(engine: Engine, **sampling: float) -> float:
 
 
 def bare_loop(engine: Engine) -> float:
-    """Seconds a round of the compiled calls alone: nothing is scheduled, uploaded or read."""
+    """Seconds a round of the compiled calls alone: nothing is scheduled or read."""
     block = engine.layout.depth + 1
     request = engine.prepare(PROMPT, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     engine.submit(request)
@@ -65,7 +64,6 @@ def bare_loop(engine: Engine) -> float:
     engine.runner.run(plan, int(plan.grant.sum()), 1)
     engine.runner.wait()
     plan.grant[seat.slot] = block
-    plan = jax.device_put(plan)
     rounds = ROUNDS if block == 1 else ROUNDS // 3
     start = time.perf_counter()
     for _ in range(rounds):

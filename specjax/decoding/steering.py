@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -68,6 +69,8 @@ def share_out(steering: Steering, grades: Int[Array, "S N"], counts: Int[Array, 
     it. So no token decides its own admission, which keeps rejection sampling unbiased.
     """
     scores = jnp.where(jnp.arange(grades.shape[1]) < counts[:, None], survival(steering.chances, grades), 0)
-    order = jnp.argsort(-scores.ravel(), stable=True)[: len(steering.prices)]
-    admitted = scores.ravel()[order] > steering.prices[: len(order)]
+    best, order = jax.lax.top_k(
+        scores.ravel(), min(len(steering.prices), scores.size)
+    )  # Ties keep their order.
+    admitted = best > steering.prices[: len(order)]
     return jnp.zeros_like(counts).at[order // grades.shape[1]].add(admitted.astype(counts.dtype))

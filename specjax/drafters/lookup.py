@@ -31,22 +31,28 @@ def search(
     Of equal matches the latest wins, and the text's own beats one in its excerpt of an earlier reply.
     It searches `window` positions at a time, so that its cost follows the live context.
     """
-    back, ahead, length = 1 + jnp.arange(rule.longest), jnp.arange(depth), length[:, None]
+    longest, ahead, length = rule.longest, jnp.arange(depth), length[:, None]
 
     def read(texts: Array, positions: Array) -> Array:
         inside = (positions >= 0) & (positions < texts.shape[1])
-        return jnp.where(inside, texts[slots.reshape(-1, *[1] * (positions.ndim - 1)), positions], -1)
+        return jnp.where(inside, texts[slots[:, None], positions], -1)
 
-    ending = read(tokens, length - back)[:, None]
+    ending = read(tokens, length - longest + jnp.arange(longest))
+    ending = jnp.where(ending < 0, -2, ending)  # Padding matches nothing.
 
-    def rank(texts: Array, ends: Array, allowed: Array) -> Array:
-        earlier = read(texts, (ends[:, None] - back)[None])
-        size = jnp.where((earlier == ending) & (earlier >= 0), rule.longest, back - 1).min(axis=2)
-        return jnp.where(allowed & (size > 0), size * texts.shape[1] + ends, 0).max(axis=1)
+    def rank(texts: Array, first: Array | int, count: int) -> tuple[Array, Array]:
+        """The matches that end before each of `count` positions, and those positions."""
+        stretch = read(texts, first - longest + jnp.arange(longest + count)[None])
+        stretch, last = jax.lax.optimization_barrier((stretch, ending))  # Or each comparison gathers anew.
+        ends, size = first + jnp.arange(count), jnp.full((len(slots), count), longest)
+        for index in range(longest):
+            differs = stretch[:, index : index + count] != last[:, index : index + 1]
+            size = jax.lax.select(differs, jnp.full_like(size, longest - 1 - index), size)
+        return jnp.where(size > 0, size * texts.shape[1] + ends, 0), ends
 
     def scan(index: Array, best: Array) -> Array:
-        ends = index * window + jnp.arange(window)
-        return jnp.maximum(best, rank(tokens, ends, ends < length))
+        ranks, ends = rank(tokens, index * window, window)
+        return jnp.maximum(best, jnp.where(ends < length, ranks, 0).max(axis=1))
 
     windows = 1 if window >= tokens.shape[1] else -(-length.max() // window)
     best = jax.lax.fori_loop(0, windows, scan, jnp.zeros(len(slots), jnp.int32))
@@ -54,7 +60,7 @@ def search(
     # A continuation that runs into the end of the text repeats with the same period.
     found = read(tokens, end + ahead % jnp.maximum(length - end, 1))
     if excerpts is not None:
-        best = rank(excerpts, jnp.arange(excerpts.shape[1]), excerpts[slots] >= 0)
+        best = jnp.where(excerpts[slots] >= 0, rank(excerpts, 0, excerpts.shape[1])[0], 0).max(axis=1)
         other, end = jnp.divmod(best[:, None], excerpts.shape[1])
         found, size = jnp.where(other > size, read(excerpts, end + ahead), found), jnp.maximum(other, size)
     return jnp.where(size >= rule.shortest, found, -1), size[:, 0]

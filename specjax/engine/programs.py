@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from specjax.decoding import round as rounds
 from specjax.decoding.round import Models, Plan
 from specjax.decoding.state import Layout, State, admit, copy_recurrent, guide, new_state
+from specjax.decoding.steering import Steering
 from specjax.drafters import Memory
 from specjax.layers.cache import Cache
 from specjax_kernels import AXIS, DeltaState, spec_of
@@ -24,6 +26,21 @@ Result = TypeVar("Result")
 
 def _buckets(first: int, last: int, growth: int) -> list[int]:
     return [last] if first >= last else [first, *_buckets(first * growth, last, growth)]
+
+
+def _pack(orders: Plan | Steering | None) -> np.ndarray | None:
+    """As one array of words, since each transfer to the device has a fixed cost."""
+    leaves = jax.tree.leaves(orders)
+    return np.concatenate([leaf.view(np.int32) for leaf in leaves], axis=None) if leaves else None
+
+
+def _unpack(words: Any, like: Result) -> Result:
+    leaves, structure = jax.tree.flatten(like)
+    ends = np.cumsum([leaf.size for leaf in leaves])
+    return structure.unflatten(
+        words[end - leaf.size : end].view(leaf.dtype).reshape(leaf.shape)
+        for leaf, end in zip(leaves, ends, strict=True)
+    )
 
 
 def _state_specs(layout: Layout) -> State:
@@ -69,16 +86,17 @@ class Programs:
     def num_compiled(self) -> int:
         return len(self._ready)
 
-    def run(self, name: str, width: int, *args: Any) -> Any:
+    def run(self, name: str, width: int, state: State, orders: Plan | Steering | None) -> Any:
+        args = state, _pack(orders)
         if program := self._ready.get((name, width)):
             return program(self.weights, *args)
         return self._first_use(name, width, lambda program: program(self.weights, *args))
 
     def build(self, name: str, width: int) -> Any:
-        def flat(weights: list[jax.Array], *args: Any) -> Any:
-            return (rounds.propose if name == "propose" else rounds.verify)(
-                self._layout, width, jax.tree.unflatten(self._structure, weights), *args
-            )
+        def flat(weights: list[jax.Array], state: State, words: jax.Array | None) -> Any:
+            call: Any = rounds.propose if name == "propose" else rounds.verify
+            models = jax.tree.unflatten(self._structure, weights)
+            return call(self._layout, width, models, state, _unpack(words, self._blank_orders(name)))
 
         flat.__name__, shared = name, ([spec_of(array) for array in self.weights], self._specs)
         if name != "propose":
@@ -91,9 +109,7 @@ class Programs:
             return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
         state = jax.tree.map(place, self._specs, jax.eval_shape(self.new_state))
-        plan = Plan.blank(self._layout)
-        full = plan.in_full(self._layout)
-        return self.weights, state, {"plain": plan, "verify": full, "propose": full.steering}[name]
+        return self.weights, state, _pack(self._blank_orders(name))
 
     def working_bytes(self) -> int:
         """What each device needs besides weights and caches, as the compiler lays out the largest calls."""
@@ -112,6 +128,11 @@ class Programs:
             [cache._replace(pages=None, recurrent=None) for cache in arguments[1].caches]
         )
         return most + sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
+
+    def _blank_orders(self, name: str) -> Plan | Steering | None:
+        plan = Plan.blank(self._layout)
+        full = plan.in_full(self._layout)
+        return plan if name == "plain" else full if name == "verify" else full.steering
 
     def _first_use(self, name: str, width: int, use: Callable[..., Result]) -> Result:
         """A call that does not compile has not taken its state yet, and can be tried again."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -66,14 +65,10 @@ class Runner:
         buckets = self.programs.plain_buckets if plain else self.programs.token_buckets
         return "plain" if plain else "verify", buckets[bisect.bisect_left(buckets, tokens)]
 
-    def run(
-        self, plan: Plan, tokens: int, drafting: int, between: Callable[[], None] | None = None
-    ) -> Report:
+    def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
         programs = self.programs
         self.state, report = programs.run(*self.call_for(plan, tokens), self.state, plan)
-        if between:
-            between()
         if drafting and programs.request_buckets:
             width = programs.request_buckets[bisect.bisect_left(programs.request_buckets, drafting)]
             self.state = programs.run("propose", width, self.state, plan.steering)

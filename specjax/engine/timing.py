@@ -41,15 +41,14 @@ class RoundTrace(NamedTuple):
 
 
 def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> tuple[Report, Timing]:
-    programs, moments = runner.programs.num_compiled, []
-
-    def mark() -> None:
-        runner.wait()
-        moments.append(time.perf_counter())
-
-    mark()
-    report = runner.run(plan, schedule.rows, drafting, mark)
-    mark()
+    programs = runner.programs.num_compiled
+    runner.wait()
+    moments = [time.perf_counter()]
+    report = runner.run(plan, schedule.rows, drafting)  # Both calls are queued, as in any other round.
+    report.emitted.block_until_ready()
+    moments.append(time.perf_counter())
+    runner.wait()
+    moments.append(time.perf_counter())
     wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
     emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
     # A request that ended in the round before has a turn still, but takes no row.

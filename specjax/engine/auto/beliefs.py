@@ -60,7 +60,7 @@ class Beliefs:
             error = hit - self._means[at]
             self._counts[at] += 1
             self._means[at] += error * max(
-                1 / (self._counts[at] + 3), 0.12 if rare and grade < COPIED else 0.01
+                1 / (self._counts[at] + 8), 0.12 if rare and grade < COPIED else 0.01
             )
             leaning.counts[own] += 1
             leaning.shifts[own] += (error - leaning.shifts[own]) * max(1 / (leaning.counts[own] + 15), 0.04)

@@ -20,6 +20,8 @@ from specjax.engine.scheduler import Seat
 from specjax_kernels.platforms import describe_devices
 
 _HORIZON = 200  # The tokens that a reply is taken to have left, at most.
+_HOPELESS = 0.7  # Of the acceptance that would pay. Sleep leaves a gap, which costs the drafter later.
+_HANDICAP = 2  # For a lookup. Where the text repeats, the drafter too does better than on average.
 _BULK = 128  # Rows in a pass of a drafter that catches up.
 
 
@@ -54,7 +56,7 @@ class Navigator:
 
     def steering_seconds(self, requests: int, round_seconds: float) -> float:
         """Too small to tell from the noise of timings, so it is assumed."""
-        return min(8e-4 + 1.5e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
+        return min(4e-4 + 1e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
 
     def saw(self, rounds: int, load: int, *sums: int) -> None:
         """`sums` are those of `_pace`, over `rounds` rounds of single requests."""
@@ -81,11 +83,10 @@ class Navigator:
         # Padding aside: over many rounds, each row has its share in the step to a wider bucket.
         smooth = self.costs.verify_seconds(load + drafting * np.arange(layout.depth + 1), load)
         tolls, steps = policy.row_prices(rate, smooth) / drafting, rate * np.diff(draft) / drafting
-        worth = (
-            ((survival - tolls[:reach] - steps) * (np.arange(reach) < depths[:, None])).sum(axis=1).clip(0)
-        )
+        gains = (survival - tolls[:reach] - steps) * (np.arange(reach) < depths[:, None])
+        worth = _HANDICAP * gains.sum(axis=1).clip(0)
         if layout.lags and not rows:  # Where only the load is in the way, the drafter stays ready.
-            depths = np.where(acceptance[:, 0] < self._break_even(), ASLEEP, 0)
+            depths = np.where(acceptance[:, 0] < _HOPELESS * self._break_even(), ASLEEP, 0)
         floors = np.zeros((len(seats), 0))
         if layout.automatic and layout.stepwise:
             floors = policy.floors(acceptance, tolls[:reach], steps)
