@@ -32,6 +32,10 @@ def check_round(settings, card, folder):
     )
 
     texts, sums = [], []
+    if layout.automatic:
+        amd.lower(
+            programs.build("plain", 4), *programs.imagined_arguments("plain"), placement=layout.placement
+        )
     for name, width in (("verify", 32), ("propose", 4)):
         lowered = amd.lower(
             programs.build(name, width), *programs.imagined_arguments(name), placement=layout.placement
@@ -76,6 +80,8 @@ def check_round(settings, card, folder):
 def test_qwen3_8b_with_each_drafter(drafter, devices, card, settings, tmp_path):
     target, drafters = models.write_configs(tmp_path, models.QWEN3_8B)
     given = {"model": target, "speculative_config": drafters[drafter], "tensor_parallel_size": devices}
+    if card == "r9700":
+        given["speculative_config"]["num_speculative_tokens"] = "auto"
     assert not any("stablehlo.sort" in text for text in check_round(given | settings, card, tmp_path))
 
 

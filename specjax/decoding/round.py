@@ -7,6 +7,7 @@ drafts.
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -53,7 +54,7 @@ class Plan(NamedTuple):
         return cls(_zeros(slots, np.int32), _zeros(slots, np.int32), _zeros(pages, np.int32))
 
     def in_full(self, layout: Layout) -> Plan:
-        """With blanks for the rest. Without them, automatic N runs a program that knows nothing of either."""
+        """With blanks for the rest. Without them, automatic N runs `plain`."""
         slots, depth = layout.num_slots, layout.depth
         shapes = (slots, len(FIRST_GUESSES)), layout.max_logit_rows, (slots, depth), depth, slots
         return self._replace(
@@ -142,6 +143,15 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
     cached = jnp.stack([cache.length for cache in state.caches], axis=1)
     figures = emitted, draft.counts, verdict.accepted, cached, outs.starts, scores
     return state, Report(verdict.tokens, *figures, draft.confidence, draft.tokens, draft.grades)
+
+
+def plain(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
+    """`verify` when no drafts wait and no grammar applies. A drafter that may lag sleeps through it."""
+    zeros = jnp.zeros((layout.num_slots, 1), jnp.int32)
+    none: Any = {"draft": Draft(zeros, zeros[:, 0], None, zeros + 1.0, zeros), "allowed": None}
+    awake = Models(models.target, None) if layout.lags else models
+    new, report = verify(replace(layout, draft_method="coupled"), width, awake, state._replace(**none), plan)
+    return new._replace(draft=state.draft, wanted=state.wanted, allowed=state.allowed), report
 
 
 def propose(layout: Layout, width: int, models: Models, state: State, steering: Steering | None) -> State:

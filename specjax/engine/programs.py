@@ -94,7 +94,7 @@ class Programs:
 
     def build(self, name: str, width: int) -> Any:
         def flat(weights: list[jax.Array], state: State, words: jax.Array | None) -> Any:
-            call: Any = rounds.propose if name == "propose" else rounds.verify
+            call = getattr(rounds, name)
             models = jax.tree.unflatten(self._structure, weights)
             return call(self._layout, width, models, state, _unpack(words, self._blank_orders(name)))
 

@@ -52,15 +52,13 @@ class Beliefs:
         return chances[:, :_GRADES], chances[:, _GRADES:]
 
     def saw(self, leaning: Leaning, grade: int, position: int, hit: bool, rare: bool = False) -> None:
-        """A draft whose forerunners all stood. A `rare` one speaks for a long stretch without drafts."""
+        """A draft whose forerunners all stood. A `rare` one ends a long pause, which outdates the mean."""
         if grade == FORCED:
             return
         for column in (grade,) if grade >= COPIED else (grade, _GRADES + position):
             at, own = (leaning.kind, column), self._shift_of[column]
             error = hit - self._means[at]
-            self._counts[at] += 1
-            self._means[at] += error * max(
-                1 / (self._counts[at] + 8), 0.12 if rare and grade < COPIED else 0.01
-            )
+            self._counts[at] = min(self._counts[at] + 1, 3 if rare and grade < COPIED else 95)
+            self._means[at] += error / (self._counts[at] + 5)
             leaning.counts[own] += 1
             leaning.shifts[own] += (error - leaning.shifts[own]) * max(1 / (leaning.counts[own] + 15), 0.04)

@@ -20,7 +20,6 @@ from specjax.engine.scheduler import Seat
 from specjax_kernels.platforms import describe_devices
 
 _HORIZON = 200  # The tokens that a reply is taken to have left, at most.
-_HOPELESS = 0.7  # Of the acceptance that would pay. Sleep leaves a gap, which costs the drafter later.
 _HANDICAP = 2  # For a lookup. Where the text repeats, the drafter too does better than on average.
 _BULK = 128  # Rows in a pass of a drafter that catches up.
 
@@ -56,7 +55,7 @@ class Navigator:
 
     def steering_seconds(self, requests: int, round_seconds: float) -> float:
         """Too small to tell from the noise of timings, so it is assumed."""
-        return min(4e-4 + 1e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
+        return min(7e-4 + 1.5e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
 
     def saw(self, rounds: int, load: int, *sums: int) -> None:
         """`sums` are those of `_pace`, over `rounds` rounds of single requests."""
@@ -85,8 +84,8 @@ class Navigator:
         tolls, steps = policy.row_prices(rate, smooth) / drafting, rate * np.diff(draft) / drafting
         gains = (survival - tolls[:reach] - steps) * (np.arange(reach) < depths[:, None])
         worth = _HANDICAP * gains.sum(axis=1).clip(0)
-        if layout.lags and not rows:  # Where only the load is in the way, the drafter stays ready.
-            depths = np.where(acceptance[:, 0] < _HOPELESS * self._break_even(), ASLEEP, 0)
+        if layout.lags and not rows:
+            depths = np.full_like(depths, ASLEEP)
         floors = np.zeros((len(seats), 0))
         if layout.automatic and layout.stepwise:
             floors = policy.floors(acceptance, tolls[:reach], steps)
@@ -94,11 +93,6 @@ class Navigator:
             depths = np.where(depths > 0, np.minimum(depths + max(reach // drafting**2, 1), allowed), depths)
         probe = catch_up + self.costs.draft_seconds(1, np.array(1)) + tolls[0] / rate + 4 * steering
         return Course(seats, depths, rows, rate, verify[0], steering, probe, chances, floors, tolls, worth)
-
-    def _break_even(self) -> float:
-        """The acceptance at which one draft pays for a request that is alone."""
-        one, two = self.costs.verify_seconds(np.array([1, 2]), 1)
-        return (two + self.costs.draft_seconds(1, np.array(1)) + self.steering_seconds(1, one)) / one - 1
 
     def _verify_seconds(self, load: int) -> np.ndarray:
         layout, buckets = self._layout, self._buckets

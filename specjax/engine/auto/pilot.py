@@ -75,7 +75,7 @@ class AutoPilot(Pilot):
             for seat, depth in zip(seats, depths.tolist(), strict=True):
                 seat.drafts = seat.drafts if looks or seat.guide else max(depth, 0)
                 schedule.plan.depth[seat.slot] = depth
-            if not (waiting or any(seat.drafts for seat in seats)):
+            if not (waiting or any(seat.drafts or seat.guide for seat in seats)):
                 return self._plain(schedule)
 
         plan, slots = self.with_drafting(schedule, looks), [seat.slot for seat in course.seats]
@@ -117,7 +117,8 @@ class AutoPilot(Pilot):
     def timed(self, timing: Timing) -> None:
         self._timed_at, navigator, seconds = time.monotonic(), self.navigator, timing.verify_seconds
         if rows := timing.rows if self.layout.ops.skips_padding else timing.width:
-            seconds -= timing.steered * navigator.steering_seconds(timing.requests, seconds)
+            # The other half of steering is the host's, and lies outside the timing.
+            seconds -= timing.steered * navigator.steering_seconds(timing.requests, seconds) / 2
             navigator.costs.saw_verify(seconds, rows, timing.requests, timing.prompt_rows)
         if steps := max(timing.drafted, default=0):
             navigator.costs.saw_draft(timing.draft_seconds, sum(timing.drafted) / steps, steps)
@@ -129,8 +130,8 @@ class AutoPilot(Pilot):
             self._saved_at = time.monotonic()
 
     def _plain(self, schedule: Schedule) -> Plan:
-        """Prompts go through the widest programs, of which there are no plain ones."""
-        return schedule.plan if schedule.rows <= self.layout.num_slots else schedule.plan.in_full(self.layout)
+        """Prompts go through `verify`, which has the widths for them, and the drafter."""
+        return schedule.plan.in_full(self.layout) if schedule.prompt_rows else schedule.plan
 
     def _leaning(self, seat: Seat) -> Leaning:
         if seat not in self._leanings:
@@ -173,8 +174,9 @@ class AutoPilot(Pilot):
         """A match shows its worth to the host three rounds after the search, so that is the shortest try."""
         cost = course.steering_seconds
         self._for_lookups = min(self._for_lookups + _LOOKING_SHARE * course.plain_seconds, 60 * cost)
-        self._looks = self._given_rows > 0 or self._for_lookups >= (0 if self._looks else 3 * cost)
-        self._for_lookups = max(self._for_lookups - self._looks * cost, -20 * cost)
+        # A promising match may run the account into debt, but only so far.
+        self._looks = self._for_lookups >= cost * (-6 if self._given_rows else 0 if self._looks else 3)
+        self._for_lookups -= self._looks * cost
         return self._looks
 
     def _pick_probe(self, course: Course) -> np.ndarray:

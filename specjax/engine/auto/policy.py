@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-_MARGIN = 1.02  # What drafting must promise over plain decoding, since both figures are estimates.
+_MARGIN = 1.03  # What drafting must promise over plain decoding, since both figures are estimates.
 _CURIOSITY = 0.85  # One more draft also opens the way to the next, and need not be verified if it looks bad.
 
 
