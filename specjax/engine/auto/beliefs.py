@@ -31,9 +31,14 @@ class Leaning:
     def at(cls, temperature: float) -> Leaning:
         return cls(bisect.bisect(_TEMPERATURES, temperature))
 
+    @property
+    def discouraged(self) -> bool:
+        """Whether a bad stretch of its own, and not the engine's means, may keep it from drafting."""
+        return self.shifts[_PLACED] < -0.04
+
     def fade(self) -> None:
         """A request that has stopped drafting learns nothing, so it has to forget its bad stretch."""
-        self.shifts[_PLACED] *= 0.8
+        self.shifts[_PLACED] *= 0.7
 
 
 class Beliefs:

@@ -55,7 +55,7 @@ class Navigator:
 
     def steering_seconds(self, requests: int, round_seconds: float) -> float:
         """Too small to tell from the noise of timings, so it is assumed."""
-        return min(7e-4 + 1.5e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
+        return min(5e-4 + 1.5e-4 * requests if self._layout.ops.on_host else 1e-4, 0.15 * round_seconds)
 
     def saw(self, rounds: int, load: int, *sums: int) -> None:
         """`sums` are those of `_pace`, over `rounds` rounds of single requests."""

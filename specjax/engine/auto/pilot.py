@@ -21,7 +21,7 @@ from specjax.engine.timing import Timing
 
 # While the batch stays the same. Deciding takes the host's time too.
 _ROUNDS_PER_COURSE, _ROUNDS_PER_IDLE_COURSE = 12, 128
-_FIRST_TIMINGS, _SECONDS_PER_TIMING, _SECONDS_PER_SAVE = 24, 1, 30
+_FIRST_TIMINGS, _SECONDS_PER_TIMING, _SECONDS_PER_SAVE = 24, 0.4, 30
 _PROBING_SHARE, _LOOKING_SHARE = 0.005, 0.003  # Of the time without drafts: for the drafter, and the lookup.
 _NEVER = 2.0  # A price that no survival meets.
 
@@ -106,7 +106,8 @@ class AutoPilot(Pilot):
             judged = verified + (not own or self.layout.draft_method != "probabilistic")
             for position in range(min(accepted + 1, judged, made, len(tokens))):
                 hit = position < accepted or (position == verified and tokens[position] == drafts[position])
-                self.navigator.beliefs.saw(leaning, grades[position], position, hit, rare=not course.rows)
+                rare = not (course.rows or leaning.discouraged)
+                self.navigator.beliefs.saw(leaning, grades[position], position, hit, rare)
             if own and not course.rows and tokens[0] == drafts[0]:
                 self._for_probes, self._rounds_left = math.inf, 0  # Think again, and try again.
             if not own and seat in course.seats:
@@ -151,7 +152,8 @@ class AutoPilot(Pilot):
             if depth <= 0:
                 leaning.fade()
         self._for_lookups += arrivals * 3 * course.steering_seconds / load
-        self._rounds_left = _ROUNDS_PER_COURSE if course.rows or self._looks else _ROUNDS_PER_IDLE_COURSE
+        changing = course.rows or self._looks or any(leaning.discouraged for leaning in leanings)
+        self._rounds_left = _ROUNDS_PER_COURSE if changing else _ROUNDS_PER_IDLE_COURSE
         if self.navigator.costs.observations < _FIRST_TIMINGS:
             self._rounds_left = 4
         self._tally, self._prices = [0, 0, 0, 0], None
