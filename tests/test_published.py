@@ -17,6 +17,7 @@ from specjax.bench.drafts import draft_logits
 from specjax.config import EngineConfig
 from specjax.engine import load_parts
 from specjax.layers.dense import Texts
+from specjax.layers.ragged import Ragged
 
 CASES = list(published.cases())
 ONE_OF_EACH = ["speculators-eagle3", "zlab", "deepspec-dspark-rnn"]
@@ -42,7 +43,8 @@ def from_scratch(parts, oracle):
     @functools.partial(jax.jit, static_argnums=2)
     def unroll(models, texts, depth):
         guesses = models.drafter.unroll(models.target.tables, texts, depth)
-        return [guess._replace(logits=models.drafter.widen(guess.logits)) for guess in guesses]
+        rows = Ragged.pack(jnp.array([count := len(guesses[0].logits)]), count)
+        return [guess._replace(logits=models.drafter.widen(guess.logits, rows)) for guess in guesses]
 
     def run(text, anchors, depth):
         states = oracle(torch.tensor([text]), output_hidden_states=True).hidden_states

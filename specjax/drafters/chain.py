@@ -59,7 +59,7 @@ class Chain(Tapped):
             x = self.forward(tables, context.newest(draft, index)[rows.slots], states[rows.slots], step)
             logits, state = self.predict(tables, x, rows.live)
             states = states.at[rows.owners].set(state, mode="drop")
-            return pick(draft, index, self.widen(logits), rows), states, step.commit(rows.counts)
+            return pick(draft, index, self.widen(logits, rows), rows), states, step.commit(rows.counts)
 
         rewound = memory.cache._replace(length=length - 1)
         draft, _, cache = each_step(extend, self.within_context(context, draft), memory.carry, rewound)

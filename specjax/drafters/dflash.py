@@ -63,7 +63,7 @@ class DFlash(Tapped):
             previous = context.newest(draft, index)[rows.slots]
             guess, state = self.refine(logits[at], final[at], previous, state, rows.live)
             confidence = None if guess.confidence is None else jax.nn.sigmoid(guess.confidence)
-            return pick(draft, index, self.widen(guess.logits), rows, confidence), state
+            return pick(draft, index, self.widen(guess.logits, rows), rows, confidence), state
 
         draft, _ = each_step(choose, draft, self.new_state(width))
         return draft, memory._replace(cache=step.commit(0 * counts))

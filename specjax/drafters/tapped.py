@@ -20,7 +20,7 @@ from specjax.layers.decoder import DecoderLayer
 from specjax.layers.dense import Texts
 from specjax.layers.latent import LatentAttention, LatentConfig
 from specjax.layers.mlp import GatedMLP
-from specjax.layers.ragged import Ragged
+from specjax.layers.ragged import Ragged, for_live_rows
 from specjax.models import Tables
 
 
@@ -118,17 +118,20 @@ class Tapped(nnx.Module):
             else logits
         )
 
-    def widen(self, logits: Float[Array, "R draft_vocab"]) -> Float[Array, "R V"]:
+    def widen(self, logits: Float[Array, "R draft_vocab"], rows: Ragged) -> Float[Array, "R V"]:
         if self.token_ids is None:
             return logits
         split = self.vocab_split
         width = -(-self.config.body.vocab_size // split.count)
-        whole = split.gather(logits)[
-            :, : self.config.head_rows
-        ]  # Its tokens do not fall evenly into the runs.
+        # Its tokens do not fall evenly into the runs.
+        whole = split.gather(logits)[:, : self.config.head_rows]
         places = split.local(self.token_ids.get_value(), width)
-        blank = jnp.full((len(logits), width), -jnp.inf)
-        return blank.at[:, places].set(whole, unique_indices=split.count == 1, mode="drop")
+
+        def spread(values: Array) -> Array:
+            blank = jnp.full((len(values), width), -jnp.inf)
+            return blank.at[:, places].set(values, unique_indices=split.count == 1, mode="drop")
+
+        return for_live_rows(self.ops, rows, spread, whole)
 
     def kept_rows(self, memory: Memory, context: Context, seen: Observed) -> tuple[CachePass, Array, Array]:
         """A pass over the target's committed rows, their taps side by side, and the token after each."""

@@ -113,7 +113,9 @@ class AutoPilot(Pilot):
             if not own and seat in course.seats:
                 survival = course.chances[course.seats.index(seat), grades[:made]].cumprod()
                 self._given_rows += int((survival > np.maximum(course.tolls[:made], 0.2)).sum())
-                self._for_lookups += (accepted - course.tolls[:verified].sum()) / course.rate
+                # A batch ends with its slowest request, so of a token's worth only its own row is certain.
+                worth = 1 if len(course.seats) == 1 else (1 + min(course.tolls[0], 1)) / 2
+                self._for_lookups += (worth * accepted - course.tolls[:verified].sum()) / course.rate
 
     def timed(self, timing: Timing) -> None:
         self._timed_at, navigator, seconds = time.monotonic(), self.navigator, timing.verify_seconds
