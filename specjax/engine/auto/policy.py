@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 _MARGIN = 1.03  # What drafting must promise over plain decoding, since both figures are estimates.
+_STAKE = 0.25  # And this share of a first step, for the prompts and unused drafts that its timing leaves out.
 _CURIOSITY = 0.85  # One more draft also opens the way to the next, and need not be verified if it looks bad.
 
 
@@ -31,7 +32,8 @@ def decide(
         draft_seconds: The drafter's work, by its number of steps.
     """
     best = Decision(np.zeros(len(survival), int), requests / verify_seconds[0])
-    to_beat, previous = _MARGIN * best.rate, 0.0
+    first_step = np.diff(draft_seconds[:2]).sum() / verify_seconds[0]
+    to_beat, previous = (_MARGIN + _STAKE * first_step) * best.rate, 0.0
     for steps in range(1, survival.shape[1] + 1):
         scores = survival[:, :steps].ravel()
         order = np.argsort(-scores, kind="stable")[: len(verify_seconds) - 1]
