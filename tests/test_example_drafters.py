@@ -18,7 +18,8 @@ def plain():
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash", "dspark"])
 def test_it_brings_its_target_and_drafts_well(plain, method):
-    done = specjax.generate(FOLDER / f"smollm2-135m-{method}", PROMPT, **SETTINGS)
+    three = {"num_speculative_tokens": 3}  # Automatic N would let the lookup hide a bad drafter.
+    done = specjax.generate(FOLDER / f"smollm2-135m-{method}", PROMPT, speculative_config=three, **SETTINGS)
     assert done.text == plain.text
     assert done.stats.mean_accepted_length > 1.6
 

@@ -86,7 +86,7 @@ def test_smollm2_in_float32_gives_the_greedy_tokens_of_transformers():
         "Übersetze: 猫",
     ]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    drafter = {"model": SMOLLM2, "quantization": "mxfp4"}
+    drafter = {"model": SMOLLM2, "quantization": "mxfp4", "num_speculative_tokens": 4}
     llm = specjax.LLM(SMOLLM2, dtype="float32", max_model_len=256, speculative_config=drafter)
     results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=40))
     for chat, result in zip(chats, results, strict=True):

@@ -37,10 +37,9 @@ def _pack(orders: Plan | Steering | None) -> np.ndarray | None:
 def _unpack(words: Any, like: Result) -> Result:
     leaves, structure = jax.tree.flatten(like)
     ends = np.cumsum([leaf.size for leaf in leaves])
-    return structure.unflatten(
-        words[end - leaf.size : end].view(leaf.dtype).reshape(leaf.shape)
-        for leaf, end in zip(leaves, ends, strict=True)
-    )
+    pieces = [words[end - leaf.size : end] for leaf, end in zip(leaves, ends, strict=True)]
+    arrays = [piece.view(leaf.dtype).reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+    return jax.tree.unflatten(structure, arrays)
 
 
 def _state_specs(layout: Layout) -> State:

@@ -89,6 +89,7 @@ def test_smollm2_on_two_times_three_devices_through_grpc():
         {"max_tokens": 16, "seed": 0, "temperature": 0.7},
     )
     sizes = {"max_model_len": 128, "max_num_batched_tokens": 4}
+    sizes["speculative_config"] = '{"num_speculative_tokens": 3}'
     flags = [f"--{name}={value}" for name, value in sizes.items()]
     with Server(drafter, "-tp", 3, "-dp", 2, *flags) as server, ThreadPoolExecutor() as pool:
         right = specjax.generate(drafter, prompts, **sizes, **options)
