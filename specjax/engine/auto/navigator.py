@@ -33,7 +33,7 @@ class Course(NamedTuple):
     rate: float  # Tokens a second.
     plain_seconds: float  # Of a round without drafts.
     steering_seconds: float  # What it adds to such a round to look for matches and to price drafts.
-    probe_seconds: np.ndarray  # What it would add to try one draft.
+    probe_seconds: list[float]  # What it would add to try one draft.
     chances: np.ndarray
     floors: np.ndarray
     tolls: np.ndarray
@@ -92,7 +92,8 @@ class Navigator:
             # Its confidence may take a request further, but in a batch each step holds up all the others.
             depths = np.where(depths > 0, np.minimum(depths + max(reach // drafting**2, 1), allowed), depths)
         probe = catch_up + self.costs.draft_seconds(1, np.array(1)) + tolls[0] / rate + 4 * steering
-        return Course(seats, depths, rows, rate, verify[0], steering, probe, chances, floors, tolls, worth)
+        seconds = float(verify[0]), float(steering), probe.tolist()  # Idle rounds read these, without NumPy.
+        return Course(seats, depths, rows, rate, *seconds, chances, floors, tolls, worth)
 
     def _verify_seconds(self, load: int) -> np.ndarray:
         layout, buckets = self._layout, self._buckets

@@ -21,8 +21,8 @@ from specjax.engine.timing import Timing
 
 # While the batch stays the same. Deciding takes the host's time too.
 _ROUNDS_PER_COURSE, _ROUNDS_PER_IDLE_COURSE = 12, 128
-_FIRST_TIMINGS, _SECONDS_PER_TIMING, _SECONDS_PER_SAVE = 24, 0.4, 30
-_PROBING_SHARE, _LOOKING_SHARE = 0.005, 0.003  # Of the time without drafts: for the drafter, and the lookup.
+_FIRST_TIMINGS, _SECONDS_PER_TIMING, _SECONDS_PER_IDLE_TIMING, _SECONDS_PER_SAVE = 24, 0.4, 2, 30
+_PROBING_SHARE, _LOOKING_SHARE = 0.003, 0.002  # Of the time without drafts: for the drafter, and the lookup.
 _NEVER = 2.0  # A price that no survival meets.
 
 
@@ -49,7 +49,8 @@ class AutoPilot(Pilot):
 
     @property
     def wants_timing(self) -> bool:
-        stale = time.monotonic() - self._timed_at > _SECONDS_PER_TIMING
+        pause = _SECONDS_PER_TIMING if self._course and self._course.rows else _SECONDS_PER_IDLE_TIMING
+        stale = time.monotonic() - self._timed_at > pause
         return stale or self._probing or self.navigator.costs.observations < _FIRST_TIMINGS
 
     def allot(self, decoding: list[Seat]) -> int:
@@ -68,15 +69,15 @@ class AutoPilot(Pilot):
         course = self._course_for(seats or [seat for seat, _, _ in schedule.turns], load)
         looks, depths = layout.lookup is not None, course.depths
         if layout.automatic and not course.rows:
-            depths = self._pick_probe(course)
+            depths, looks = self._pick_probe(course), looks and self._affords_lookup(course)
+            if not (waiting or self._probe or any(seat.guide or (looks and seat.drafts) for seat in seats)):
+                for seat in seats:
+                    seat.drafts = 0
+                return self._plain(schedule)
             if schedule.prompt_rows:  # A prompt's pages may serve many later requests.
                 depths = depths.clip(0)
-            looks = looks and self._affords_lookup(course)
             for seat, depth in zip(seats, depths.tolist(), strict=True):
                 seat.drafts = seat.drafts if looks or seat.guide else max(depth, 0)
-                schedule.plan.depth[seat.slot] = depth
-            if not (waiting or any(seat.drafts or seat.guide for seat in seats)):
-                return self._plain(schedule)
 
         plan, slots = self.with_drafting(schedule, looks), [seat.slot for seat in course.seats]
         steering = plan.steering
@@ -186,9 +187,9 @@ class AutoPilot(Pilot):
     def _pick_probe(self, course: Course) -> np.ndarray:
         """The depths, perhaps with a 1 for the request whose draft is the cheapest to try."""
         self._for_probes += _PROBING_SHARE * course.plain_seconds
-        if not self.layout.reach or self._for_probes < course.probe_seconds.min():
+        if not self.layout.reach or self._for_probes < min(course.probe_seconds):
             return course.depths
-        for index in course.probe_seconds.argsort():
+        for index in np.argsort(course.probe_seconds).tolist():
             seat = course.seats[index]
             lasts = len(seat.sample.tokens) + 8 < seat.sample.request.max_length
             if seat.drafts and lasts and self._for_probes >= course.probe_seconds[index]:
