@@ -26,7 +26,7 @@ def main() -> None:
     axes.set_xlabel("Against plain decoding. A digit is that fixed N.")
     axes.invert_yaxis()
     axes.grid(color="#eee")
-    axes.legend()
+    axes.legend(loc="lower right")
     figure.savefig(out, metadata={"Date": None})
 
 
