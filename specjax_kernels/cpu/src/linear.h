@@ -14,7 +14,15 @@ namespace {
 
 constexpr int kPanelTokens = 48;  // Their running sums and one block of weights fit in L1.
 constexpr int kPanelWidth = kStreams * kTileRows;
-constexpr int kPrefetchBytes = 2048;
+
+// How far ahead to fetch the weights, when `groups` groups of tokens read each block.
+INLINE int prefetch_bytes([[maybe_unused]] int groups) {
+#if defined(__AVX512F__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+  // Zen 4, where the longer distance costs a pass over a few tokens a fifth of its speed.
+  if (groups == 1 && __builtin_cpu_is("amdfam19h")) return 256;
+#endif
+  return 2048;
+}
 
 // One token's inputs to one block.
 struct FloatInputs {
@@ -145,13 +153,13 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const In
 
   // The groups of tokens share out the prefetching, which keeps memory busy throughout.
   const int groups = divide_up(tokens, kTokens), group_size = divide_up(tokens, groups);
-  const int ahead_step = divide_up(kLineBytes<Fmt>, groups);
+  const int ahead = prefetch_bytes(groups), ahead_step = divide_up(kLineBytes<Fmt>, groups);
   for (int block = 0; block < m.blocks; ++block, inputs += tokens) {
     for (int first = 0; first < kPanelWidth; first += kColumns * kLanes) {
       const int64_t index = first / kTileRows * stream_blocks + int64_t{tile} * m.blocks + block;
       Columns w{m.data + index * kBlockBytes<Fmt>, m.scales + index * kScaleStep,
                 stream_blocks * kBlockBytes<Fmt>,  stream_blocks * kScaleStep,
-                kPrefetchBytes,                    ahead_step};
+                ahead,                             ahead_step};
       if constexpr (Fmt::kScaleBytes > 0) {
         UNROLL for (int s = 0; s < kColumns * kLanes / kTileRows; ++s) {
           __builtin_prefetch(w.scales + s * w.scale_gap + 8 * kScaleStep);
