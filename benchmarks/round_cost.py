@@ -15,7 +15,7 @@ from common import MEDIUM, SMALL, load, machine, spread
 
 from specjax import SamplingParams
 from specjax.bench.measure import run_jobs
-from specjax.decoding.round import Plan
+from specjax.decoding.plan import Plan
 from specjax.drafters import Context, Draft, Memory, Pick
 from specjax.drafters.lookup import NoModel
 from specjax.engine import Engine, Parts

@@ -6,7 +6,8 @@ from specjax_kernels.mesh import AXIS, WHOLE, Placement, Split, spec_of
 from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences
 from specjax_kernels.platforms import PlatformError, imagine, select_backend
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
-from specjax_kernels.reference.rows import Norm
+from specjax_kernels.reference.routing import Sorting
+from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, top_k, uniform
 from specjax_kernels.weights import (
     BLOCK,
@@ -32,6 +33,7 @@ __all__ = [
     "DeltaState",
     "Filters",
     "Format",
+    "Heads",
     "KVPages",
     "Mask",
     "Matrix",
@@ -40,6 +42,7 @@ __all__ = [
     "Placement",
     "PlatformError",
     "Sequences",
+    "Sorting",
     "Split",
     "Steps",
     "TopLogprobs",

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
 import psutil
+from jax import Array
 
 from specjax_kernels.environment import pool_fraction
-from specjax_kernels.paging import FP8
-from specjax_kernels.reference import attention, delta, rows, sampling
+from specjax_kernels.paging import FP8, KVPages
+from specjax_kernels.reference import attention, delta, lookup, routing, rows, sampling
+from specjax_kernels.reference.rows import Heads
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,9 @@ class Backend:
     on_host: bool = True  # Whether the device is the CPU.
     skips_padding: bool = False  # Whether rows past `live` cost nothing.
     notice: str | None = None  # Why this is not the fastest path, and the remedy.
+    # Whether a call may hold conditionals and loops of unknown length. A GPU waits for the host at each.
+    branches: bool = True
+    dropped: set[str] = field(default_factory=set, compare=False)  # Kernels whose reference runs instead.
 
     load_weight = staticmethod(rows.load_weight)
     embed = staticmethod(rows.embed)
@@ -37,6 +44,44 @@ class Backend:
     delta_net = staticmethod(delta.delta_net)
     sample = staticmethod(sampling.sample)
     top_logprobs = staticmethod(sampling.top_logprobs)
+    longest_match = staticmethod(lookup.longest_match)
+    best_few = staticmethod(routing.best_few)
+    sort_by_group = staticmethod(routing.sort_by_group)
+
+    def store_heads(
+        self,
+        cache: KVPages,
+        layer: Array,
+        places: Array,
+        qkv: Array,
+        positions: Array,
+        heads: Heads,
+        *,
+        live: Array,
+    ) -> tuple[Array, KVPages]:
+        """Split a fused projection into heads, write its keys and values, and return its queries."""
+        q, k, v = self.heads_of(qkv, positions, heads, live=live)
+        return q, self.write_cache(cache, layer, k, v, places)
+
+    def heads_of(
+        self, qkv: Array, positions: Array, heads: Heads, *, live: Array
+    ) -> tuple[Array, Array, Array]:
+        options: Any = {"kv_heads": heads.kv_heads, "dim": heads.dim, "norms": heads.norms}
+        q, k, v = self.split_heads(qkv, positions, heads.frequencies, live=live, **options)
+        if heads.value_norm is not None and heads.kv_heads:
+            v = self.rms_norm(v.reshape(-1, heads.dim), heads.value_norm, live=live * heads.kv_heads).reshape(
+                v.shape
+            )
+        return q, k, v
+
+    def when(self, needed: Array, work: Callable[[], Result], shortcut: Callable[[], Result]) -> Result:
+        """`work()`, for which `shortcut()` may stand in unless it is `needed`."""
+        return jax.lax.cond(needed, work, shortcut) if self.branches else work()
+
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        """XLA's settings for the round's calls."""
+        return {}
 
     @property
     def bandwidth(self) -> float | None:

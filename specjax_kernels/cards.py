@@ -5,15 +5,26 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
+class MatmulTiles(NamedTuple):
+    rows: int
+    outputs: int
+    depth: int  # Inputs in one step of the loop, for 16-bit activations.
+    warps: int
+    stages: int = 1  # Of Triton's software pipeline.
+
+
 class Tiles(NamedTuple):
-    """The largest that compile without spilling registers. None has been timed."""
+    """The listed ones compile without spilling registers. A card's trial times them against others."""
 
     queries: int  # Elements in a tile of attention's queries.
     keys: int  # Bytes in a tile of its keys or values, once widened.
-    weights: int  # Elements in a tile of a matrix.
-    warps: int = 4
+    few_rows: MatmulTiles
+    many_rows: MatmulTiles
+    warps: int = 4  # Of attention and DeltaNet.
     widest_head: int = 512  # Whose queries stay in registers.
     state_columns: int = 32  # Of a DeltaNet matrix, in one program.
+    programs_per_unit: int = 2  # Short of these, a small batch's work is split further.
+    dense_rows: int = 0  # Up to these, unquantised weights go to the matmul kernel, not to the vendor's GEMM.
 
 
 class Card(NamedTuple):
@@ -26,20 +37,19 @@ class Card(NamedTuple):
     wavefront: int
     lds: int  # Bytes of shared memory for a workgroup.
     widens_fp8: bool  # Whether Triton converts e4m3fn in its hardware.
+    rounds_bfloat16: bool  # Whether an instruction rounds float32 to it.
     tiles: Tiles
 
 
 _KIB, _GIB = 2**10, 2**30
-_CDNA3, _CDNA4, _RDNA4 = (
-    Tiles(8192, 8192, 8192),
-    Tiles(16384, 8192, 16384),
-    Tiles(8192, 8192, 4096, 8, 256, 16),
-)
+_CDNA3 = Tiles(8192, 8192, MatmulTiles(64, 64, 256, 4), MatmulTiles(128, 256, 64, 4))
+_CDNA4 = Tiles(16384, 8192, MatmulTiles(64, 64, 256, 4), MatmulTiles(128, 256, 64, 4))
+_RDNA4 = Tiles(8192, 8192, MatmulTiles(64, 64, 256, 4), MatmulTiles(128, 128, 64, 8), 8, 256, 16)
 CARDS = {
-    "mi300x": Card("MI300X", "rocm", "gfx942", 192 * _GIB, 5.3e12, 304, 64, 64 * _KIB, False, _CDNA3),
-    "mi355x": Card("MI355X", "rocm", "gfx950", 288 * _GIB, 8.0e12, 256, 64, 160 * _KIB, True, _CDNA4),
-    "r9700": Card("R9700", "rocm", "gfx1201", 32 * _GIB, 0.64e12, 64, 32, 64 * _KIB, False, _RDNA4),
-    "h100": Card("H100", "cuda", "9.0", 80 * _GIB, 3.35e12, 132, 32, 227 * _KIB, True, _CDNA3),
+    "mi300x": Card("MI300X", "rocm", "gfx942", 192 * _GIB, 5.3e12, 304, 64, 64 * _KIB, False, False, _CDNA3),
+    "mi355x": Card("MI355X", "rocm", "gfx950", 288 * _GIB, 8.0e12, 256, 64, 160 * _KIB, True, True, _CDNA4),
+    "r9700": Card("R9700", "rocm", "gfx1201", 32 * _GIB, 0.64e12, 64, 32, 64 * _KIB, False, False, _RDNA4),
+    "h100": Card("H100", "cuda", "9.0", 80 * _GIB, 3.35e12, 132, 32, 227 * _KIB, True, True, _CDNA3),
 }
 
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import importlib.metadata
 import os
+from typing import Any
 
+_GRAPHS = "xla_gpu_enable_command_buffer"
 # XLA aborts on a flag that it does not know, so there are few. docs/rocm.md gives the reasons.
 ROCM_FLAGS = {
-    "xla_gpu_enable_command_buffer": "",
+    _GRAPHS: "",
     "xla_gpu_enable_triton_gemm": "false",
     "xla_gpu_enable_nccl_comm_splitting": "false",
 }
+_ROUND_OPTIONS = {"xla_gpu_dot_merger_threshold_mb": 0, "xla_disable_hlo_passes": "rematerialization"}
+_IN_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL"
+_added: set[str] = set()  # The flags in XLA_FLAGS that are ours.
 _FRACTIONS = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses both at once.
 _MOST = 0.95  # Collectives and graphs allocate outside JAX's pool.
 
@@ -26,14 +31,39 @@ def set_defaults(memory_share: float | None) -> None:
     rocm = has_plugin("rocm")
     if memory_share and (rocm or has_plugin("cuda")) and not any(map(os.environ.get, _FRACTIONS)):
         os.environ[_FRACTIONS[0]] = str(min(memory_share, _MOST))
+    if rocm:
+        set_rocm_flags()
+
+
+def set_rocm_flags() -> None:
     given = os.environ.get("XLA_FLAGS", "").strip()
-    if not rocm or (given and not given.startswith("-")):  # The latter names a file of flags.
+    if given and not given.startswith("-"):  # It names a file of flags.
         return
-    flags = dict(ROCM_FLAGS)
-    if os.environ.get("SPECJAX_HIP_GRAPHS", "").strip().lower() in ("1", "true", "yes", "on"):
-        del flags["xla_gpu_enable_command_buffer"]
-    ours = [f"--{name}={value}" for name, value in flags.items() if name not in given]
-    os.environ["XLA_FLAGS"] = " ".join([*ours, given]).strip()
+    ours = {name: value for name, value in ROCM_FLAGS.items() if name not in given}
+    if graphs_setting():
+        ours.pop(_GRAPHS, None)
+    _added.update(ours)
+    os.environ["XLA_FLAGS"] = " ".join(
+        [*(f"--{name}={value}" for name, value in ours.items()), given]
+    ).strip()
+
+
+def _users_flag(name: str) -> bool:
+    return name in os.environ.get("XLA_FLAGS", "") and name not in _added
+
+
+def graphs_setting() -> bool | None:
+    """Whether the user has turned HIP graphs on or off. None leaves it to the card's trial."""
+    if _users_flag(_GRAPHS):
+        return f"{_GRAPHS}= " not in os.environ["XLA_FLAGS"] + " "
+    setting = os.environ.get("SPECJAX_HIP_GRAPHS", "").strip().lower()
+    return setting in ("1", "true", "yes", "on") if setting else None
+
+
+def compiler_options(platform: str, graphs: bool) -> dict[str, Any]:
+    """For the round's calls. Unlike flags, these hold even if JAX was started first."""
+    options = _ROUND_OPTIONS | ({_GRAPHS: _IN_GRAPHS if graphs else ""} if platform == "rocm" else {})
+    return {name: value for name, value in options.items() if not _users_flag(name)}
 
 
 def pool_fraction() -> float:

@@ -43,6 +43,16 @@ class Split:
         width = padded.shape[-1] // self.count
         return jax.lax.dynamic_slice_in_dim(padded, self.first(width), width, whole.ndim - 1)
 
+    def own_rows(self, whole: Array) -> Array:
+        """This device's run of the first axis."""
+        return self.share(whole.T).T
+
+    def whole_rows(self, x: Array) -> Array:
+        """From a run of every row's columns to all the columns of `own_rows`."""
+        if self.count == 1:
+            return x
+        return jax.lax.all_to_all(jnp.pad(x, ((0, -len(x) % self.count), (0, 0))), AXIS, 0, 1, tiled=True)
+
     def hide_padding(self, logits: Array, total: int) -> Array:
         return (
             jnp.where(self.ids(logits.shape[-1]) < total, logits, -jnp.inf) if total % self.count else logits

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -77,14 +78,15 @@ def select_backend(reference: bool = False, memory_share: float | None = None) -
     return cpu.CpuBackend(description, skips_padding=True, notice=_unused_gpu_notice())
 
 
-def imagine(name: str, count: int) -> tuple[Backend, Placement]:
+def imagine(name: str, count: int, devices: Sequence[jax.Device] = ()) -> tuple[Backend, Placement]:
     """The backend and `count` devices of a kind in `CARDS`, for planning and lowering without them."""
     from specjax_kernels.gpu import ImaginedBackend
 
     card = CARDS[name]
-    return ImaginedBackend(f"Pallas ({card.arch})", card=card), Placement.imagined(
-        count, card.arch, card.platform
-    )
+    placement = Placement.on(devices) if devices else Placement.imagined(count, card.arch, card.platform)
+    return ImaginedBackend(
+        f"Pallas ({card.arch})", card=card, graphs=bool(environment.graphs_setting())
+    ), placement
 
 
 def describe_devices() -> list[str]:

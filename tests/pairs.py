@@ -121,8 +121,16 @@ METHODS = {
 PAIRS = [(name, method) for name, methods in METHODS.items() for method in methods]
 
 
-def _drafter(name, method):
-    target = TARGETS[name][0]
+def _shortened(target, layers):
+    """With each kind of layer that it has, if `layers` is 4 or more."""
+    text = target.get("text_config", target) | {"num_hidden_layers": layers}
+    if "moe_layer_freq" in text:
+        kinds = [0] + [1] * (layers - 1)
+        text |= {"moe_layer_freq": kinds, "sparse_attention_config": {"sparse_attention_freq": kinds}}
+    return target | {"text_config": text} if "text_config" in target else text
+
+
+def _drafter(name, target, method):
     text = target.get("text_config", target)
     width, layers, vocab = (text[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
     if method == "assistant":
@@ -140,7 +148,7 @@ def _drafter(name, method):
         return body | {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": guess(32000)}
     block = {
         "mask_token_id": guess(vocab - 1),
-        "target_layer_ids": guess([1 + i * (layers - 4) // 4 for i in range(5)]),
+        "target_layer_ids": guess(sorted({1 + i * (layers - 4) // 4 for i in range(5)})),
     }
     body["model_type"] = "qwen3"
     if method == "dflash":
@@ -149,12 +157,13 @@ def _drafter(name, method):
     return body | block | heads | {"architectures": ["Qwen3DSparkModel"]}
 
 
-def write(folder, name, method):
-    """The settings of an engine for a pair."""
+def write(folder, name, method, layers=None):
+    """The settings of an engine for a pair. `layers` shortens the target."""
     target, size = TARGETS[name]
-    configs = {"target": target} | ({} if method == "mtp" else {"drafter": _drafter(name, method)})
+    target = _shortened(target, layers) if layers else target
+    configs = {"target": target} | ({} if method == "mtp" else {"drafter": _drafter(name, target, method)})
     for role, config in configs.items():
-        (folder / role).mkdir()
+        (folder / role).mkdir(parents=True)
         (folder / role / "config.json").write_text(json.dumps(config))
     drafter = {"method": "mtp"} if method == "mtp" else {"model": str(folder / "drafter")}
     return {

@@ -37,7 +37,7 @@ def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> t
         if confidence is not None:
             draft = draft._replace(confidence=draft.confidence.at[0, step].set(confidence[0]))
         assert draft.probs is not None
-        return draft._replace(probs=draft.probs.at[0, step].set(logits[0]))
+        return draft._replace(probs=draft.probs.at[0, step].set(logits if jnp.ndim(step) else logits[0]))
 
     @jax.jit
     def run(models: Models, anchor: Array) -> tuple[Array, Array]:

@@ -33,7 +33,12 @@ def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
     )
     drafted = jnp.arange(draft.tokens.shape[1]) < draft.counts[:, None]
     tokens, cutoffs = layout.ops.sample(
-        logits, spots.filters, spots.keys(TARGET_NOISE), live=spots.rows.live, split=layout.sampling_split
+        logits,
+        spots.filters,
+        spots.keys(TARGET_NOISE),
+        live=spots.rows.live,
+        split=layout.sampling_split,
+        cutoffs=layout.draft_method == "probabilistic",
     )
     verdict, matches = match(tokens[block], draft.tokens, drafted), spots.requests.guided
     if layout.synthetic_rates is not None:

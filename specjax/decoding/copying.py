@@ -12,8 +12,6 @@ from specjax.decoding.steering import UNGRADED, Steering, grade_match, survival
 from specjax.drafters import lookup
 from specjax.layers.ragged import Ragged, for_live_rows
 
-_WINDOW = 256  # A GPU takes more at once, since it waits for the host at each turn of a loop.
-
 
 def copy_drafts(
     layout: Layout,
@@ -26,13 +24,12 @@ def copy_drafts(
     """Draft up to `spans` tokens, for each slot whose match is worth more than its drafter's guess."""
     rule, requests, step = layout.lookup, state.requests, jnp.arange(layout.depth)
     assert rule is not None
-    window = min(_WINDOW if layout.ops.on_host else 16 * _WINDOW, layout.max_len)
     rows = Ragged.pack(spans > 0, min(width, layout.num_slots))
     found, size = for_live_rows(
         layout.ops,
         rows,
         lambda slots, length: lookup.search(
-            rule, layout.depth, window, requests.tokens, slots, length, excerpts
+            layout.ops, rule, layout.depth, requests.tokens, slots, length, excerpts
         ),
         rows.slots,
         requests.length[rows.slots] * rows.mask,

@@ -1,36 +1,33 @@
-"""The round's two calls: `verify` (pass, accept, commit), then `propose`.
+"""The round's calls: `verify` (run the target, accept, commit), then `propose`.
 
 Prefill is the same `verify` with more than one token pending, and plain decoding is the same with no
-drafts.
+drafts. Where a backend cannot branch, the host repeats what would be a loop: a drafter's steps, and its
+`catch_up`.
 """
 
 from __future__ import annotations
 
 import functools
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Int
 
 from specjax.config import MAX_LOGPROBS
 from specjax.decoding.acceptance import Verdict, judge, leading
 from specjax.decoding.copying import copy_drafts
+from specjax.decoding.plan import ASLEEP, Plan, Report
 from specjax.decoding.sampling import Spots, pick_draft, with_adjusted
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests, State
-from specjax.decoding.steering import FIRST_GUESSES, UNGRADED, Steering, share_out
-from specjax.drafters import Context, Draft, Drafter, Observed
+from specjax.decoding.steering import UNGRADED, share_out
+from specjax.drafters import CatchesUp, Context, Draft, Drafter, Observed, Stepwise
 from specjax.layers.cache import CachePass
 from specjax.layers.ragged import Ragged
-from specjax.models import Target
+from specjax.models import Hidden, Target
 from specjax_kernels import TopLogprobs
-
-ASLEEP = -1  # As a depth: no drafts, and the drafter need not take in the pass either.
-
-_zeros: Any = np.zeros  # A plan is NumPy until it is sent.
 
 
 class Models(NamedTuple):
@@ -38,110 +35,40 @@ class Models(NamedTuple):
     drafter: Drafter | None
 
 
-class Plan(NamedTuple):
-    """The host's orders. It has not seen the previous round yet, so they are upper bounds."""
+class _Batch(NamedTuple):
+    """The rows of a pass: each slot's pending tokens, then its drafts."""
 
-    grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
-    depth: Int[Array, " S"]  # Drafts that the drafter may make for the next.
-    new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
-    span: Int[Array, " S"] | None = None  # Drafts that a lookup may find instead.
-    excerpts: Int[Array, "S E"] | None = None  # Of earlier replies that the text may follow. -1 is padding.
-    steering: Steering | None = None  # Without it, every draft is verified.
-
-    @classmethod
-    def blank(cls, layout: Layout) -> Plan:
-        slots, pages = layout.num_slots, (len(layout.pools), layout.pages_per_round, 3)
-        return cls(_zeros(slots, np.int32), _zeros(slots, np.int32), _zeros(pages, np.int32))
-
-    def in_full(self, layout: Layout) -> Plan:
-        """With blanks for the rest. Without them, automatic N runs `plain`."""
-        slots, depth = layout.num_slots, layout.depth
-        shapes = (slots, len(FIRST_GUESSES)), layout.max_logit_rows, (slots, depth), depth, slots
-        return self._replace(
-            span=_zeros(slots, np.int32) if layout.lookup else None,
-            excerpts=_zeros((slots, layout.excerpt_size), np.int32) - 1 if layout.excerpt_size else None,
-            steering=Steering(*(_zeros(shape, np.float32) for shape in shapes)) if layout.adaptive else None,
-        )
-
-
-class Report(NamedTuple):
-    """What the host learns of a round."""
-
-    tokens: Int[Array, "S N+1"]
-    emitted: Int[Array, " S"]
-    verified: Int[Array, " S"]  # Drafts that the target scored.
-    accepted: Int[Array, " S"]  # Before a stop id cut the block.
-    cached: Int[Array, "S caches"]
-    first_score: Int[Array, " S"]  # A slot's first row in `scores`.
-    scores: TopLogprobs
-    confidence: Float[Array, "S N"]  # The drafter's, in the drafts that were verified.
-    drafts: Int[Array, "S N"]  # These two cover those that were not verified, too.
-    grades: Int[Array, "S N"]
+    rows: Ragged
+    pending: Int[Array, " S"]  # Tokens of its text that the target has not consumed.
+    draft: Draft  # Cut to the drafts that have a row.
+    samples: Bool[Array, " S"]  # Whether it reaches the end of its text, and so gains tokens.
 
 
 def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
     """Run up to `width` tokens through the target. Each slot past its prompt gains 1 to N + 1 tokens."""
     state = state.with_tables(_map_pages, plan.new_pages)
-    requests = state.requests
-    pending = requests.length - state.cache.length
-    grant = plan.grant * requests.running
-    counts = jnp.minimum(state.draft.counts, jnp.maximum(grant - pending, 0))
-    if plan.steering is not None:
-        counts = share_out(plan.steering, state.draft.grades, counts)
-    rows = Ragged.pack(jnp.minimum(grant, pending + counts), width)
-    ran = rows.counts > 0
-    samples = ran & (rows.counts >= pending)
-    draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
+    batch = _fill_batch(width, state, plan)
+    draft = batch.draft
 
     with jax.named_scope("target"):
-        step = CachePass(
-            layout.ops, state.cache, rows, settles=state.cache.length + rows.counts - draft.counts
-        )
-        taps = () if models.drafter is None else models.drafter.taps
-        hidden = models.target(
-            _context(models, state).token_at(draft, rows.slots, step.positions), step, taps
-        )
-        needed = jnp.where(requests.scores_prompt, rows.counts, samples * (draft.counts + 1))
-        outs = Ragged.pack(needed, min(width, layout.max_logit_rows))
-        source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
-        logits = layout.for_sampling(models.target.logits(hidden.final[source], outs.live))
+        step, hidden = _run_target(layout, models, state, batch)
+        logits, spots = _score_rows(layout, models, state.requests, batch, step, hidden)
 
     with jax.named_scope("accept"):
-        spots = Spots(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])
-        verdict = with_adjusted(
-            layout,
-            logits,
-            spots,
-            draft.tokens,
-            lambda logits: judge(layout, logits, spots, draft),
-            state.allowed,
-        )
-        requests, emitted = _append(requests, verdict, samples)
-        scores = _score(layout, logits, spots._replace(requests=requests), spots.positions)
+        decide = functools.partial(judge, layout, spots=spots, draft=draft)
+        verdict = with_adjusted(layout, logits, spots, draft.tokens, decide, state.allowed)
+        requests, emitted = _append(state.requests, verdict, batch.samples)
+        scores = _logprobs(layout, logits, spots, requests)
 
     with jax.named_scope("commit"):
-        kept = jnp.where(samples, pending + emitted - 1, rows.counts)
-        # A block yields one token more than its drafts.
-        room = jnp.where(samples & requests.running, requests.max_length - requests.length - 1, 0)
-        spent = state.draft._replace(
-            counts=jnp.where(ran, 0, state.draft.counts),
-            grades=jnp.where(ran[:, None], UNGRADED, draft.grades),
+        kept = jnp.where(batch.samples, batch.pending + emitted - 1, batch.rows.counts)
+        state = state._replace(requests=requests, cache=step.commit(kept))
+        state = _start_drafts(layout, width, state, plan, batch)
+        state = _observe(
+            layout, models, state, plan, batch, Observed(batch.rows, step.positions, hidden, kept)
         )
-        wanted = plan.depth.clip(0, room)
-        state = state._replace(requests=requests, cache=step.commit(kept), draft=spent, wanted=wanted)
-        if plan.span is not None:
-            state = copy_drafts(
-                layout, width, state, jnp.minimum(plan.span, room), plan.excerpts, plan.steering
-            )
-        if models.drafter is not None:
-            follows: Array | bool = not layout.lags or plan.depth != ASLEEP
-            if layout.lags and layout.catches_up:
-                follows = jnp.where(samples, state.wanted, plan.depth) > 0
-            seen = Observed(rows, step.positions, hidden, kept, follows)
-            state = state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
 
-    cached = jnp.stack([cache.length for cache in state.caches], axis=1)
-    figures = emitted, draft.counts, verdict.accepted, cached, outs.starts, scores
+    figures = emitted, draft.counts, verdict.accepted, _cached(state), spots.rows.starts, scores
     return state, Report(verdict.tokens, *figures, draft.confidence, draft.tokens, draft.grades)
 
 
@@ -154,18 +81,34 @@ def plain(layout: Layout, width: int, models: Models, state: State, plan: Plan) 
     return new._replace(draft=state.draft, wanted=state.wanted, allowed=state.allowed), report
 
 
-def propose(layout: Layout, width: int, models: Models, state: State, steering: Steering | None) -> State:
-    """Draft for the slots that `verify` marked, of which there are at most `width`."""
-    assert models.drafter is not None
-    pick, old, reach = (
-        functools.partial(pick_draft, layout, state.requests, steering),
-        state.draft,
-        layout.reach,
+def catch_up(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Array]:
+    """Give a drafter up to `width` of the positions that it lacks."""
+    assert plan.backlog is not None
+    drafter = cast(CatchesUp, models.drafter)
+    state = state._replace(
+        memory=drafter.catch_up(state.memory, _context(models, state), plan.backlog > 0, width)
     )
-    blank = Draft(
+    return state, _cached(state)
+
+
+def steps_on_host(layout: Layout, models: Models) -> bool:
+    """Whether `propose` makes one draft a call."""
+    return isinstance(models.drafter, Stepwise) and not layout.ops.branches
+
+
+def propose(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, None]:
+    """Draft for the slots that `verify` marked, of which there are at most `width`."""
+    drafter, old, reach = models.drafter, state.draft, layout.reach
+    assert drafter is not None
+    given = Draft(
         old.tokens[:, :reach], state.wanted, old.probs, old.confidence[:, :reach], old.grades[:, :reach]
     )
-    new, memory = models.drafter.propose(state.memory, _context(models, state), blank, pick, width)
+    pick = functools.partial(pick_draft, layout, state.requests, plan.steering)
+    arguments = state.memory, _context(models, state), given, pick, width
+    if steps_on_host(layout, models):
+        new, memory = cast(Stepwise, drafter).step(*arguments, state.draft_step)
+    else:
+        new, memory = drafter.propose(*arguments)
     draft = Draft(
         old.tokens.at[:, :reach].set(new.tokens),
         jnp.where(state.wanted > 0, new.counts, old.counts),
@@ -173,7 +116,70 @@ def propose(layout: Layout, width: int, models: Models, state: State, steering: 
         old.confidence.at[:, :reach].set(new.confidence),
         old.grades.at[:, :reach].set(new.grades),
     )
-    return state._replace(memory=memory, draft=draft)
+    return state._replace(
+        memory=memory, draft=draft, wanted=new.counts, draft_step=state.draft_step + 1
+    ), None
+
+
+def _fill_batch(width: int, state: State, plan: Plan) -> _Batch:
+    pending = state.requests.length - state.cache.length
+    grant = plan.grant * state.requests.running
+    counts = jnp.minimum(state.draft.counts, jnp.maximum(grant - pending, 0))
+    if plan.steering is not None:
+        counts = share_out(plan.steering, state.draft.grades, counts)
+    rows = Ragged.pack(jnp.minimum(grant, pending + counts), width)
+    draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
+    return _Batch(rows, pending, draft, (rows.counts > 0) & (rows.counts >= pending))
+
+
+def _run_target(layout: Layout, models: Models, state: State, batch: _Batch) -> tuple[CachePass, Hidden]:
+    certain = state.cache.length + batch.rows.counts - batch.draft.counts
+    step = CachePass(layout.ops, state.cache, batch.rows, settles=certain)
+    tokens = _context(models, state).token_at(batch.draft, batch.rows.slots, step.positions)
+    return step, models.target(tokens, step, () if models.drafter is None else models.drafter.taps)
+
+
+def _score_rows(
+    layout: Layout, models: Models, requests: Requests, batch: _Batch, step: CachePass, hidden: Hidden
+) -> tuple[Array, Spots]:
+    """Logits for the rows that need them: each slot's block, and a prompt that is being scored."""
+    rows = batch.rows
+    needed = jnp.where(requests.scores_prompt, rows.counts, batch.samples * (batch.draft.counts + 1))
+    outs = Ragged.pack(needed, min(len(rows.slots), layout.max_logit_rows))
+    source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
+    logits = layout.for_sampling(models.target.logits(hidden.final[source], outs.live))
+    return logits, Spots(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])
+
+
+def _start_drafts(layout: Layout, width: int, state: State, plan: Plan, batch: _Batch) -> State:
+    """Clear the drafts that were judged, and mark the slots that get new ones. A lookup fills its own."""
+    requests, ran = state.requests, batch.rows.counts > 0
+    # A block yields one token more than its drafts.
+    room = jnp.where(batch.samples & requests.running, requests.max_length - requests.length - 1, 0)
+    spent = state.draft._replace(
+        counts=jnp.where(ran, 0, state.draft.counts),
+        grades=jnp.where(ran[:, None], UNGRADED, state.draft.grades),
+    )
+    state = state._replace(draft=spent, wanted=plan.depth.clip(0, room), draft_step=jnp.int32(0))
+    if plan.span is None:
+        return state
+    return copy_drafts(layout, width, state, jnp.minimum(plan.span, room), plan.excerpts, plan.steering)
+
+
+def _observe(
+    layout: Layout, models: Models, state: State, plan: Plan, batch: _Batch, seen: Observed
+) -> State:
+    if models.drafter is None:
+        return state
+    if layout.lags and layout.catches_up:
+        seen = seen._replace(follows=jnp.where(batch.samples, state.wanted, plan.depth) > 0)
+    elif layout.lags:
+        seen = seen._replace(follows=plan.depth != ASLEEP)
+    return state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
+
+
+def _cached(state: State) -> Int[Array, "S caches"]:
+    return jnp.stack([cache.length for cache in state.caches], axis=1)
 
 
 def _context(models: Models, state: State) -> Context:
@@ -200,9 +206,9 @@ def _append(requests: Requests, verdict: Verdict, samples: Array) -> tuple[Reque
     ), emitted
 
 
-def _score(layout: Layout, logits: Array, spots: Spots, positions: Array) -> TopLogprobs:
-    """The logprobs of the tokens that now stand at `positions`, for the requests that asked."""
-    requests, slots = spots.requests, spots.rows.slots
+def _logprobs(layout: Layout, logits: Array, spots: Spots, requests: Requests) -> TopLogprobs:
+    """Of the tokens that `requests` now have at the rows' positions, for those that asked."""
+    slots, positions = spots.rows.slots, spots.positions
     asked = (spots.depth < 0) | requests.scores_output[slots]
     stands = spots.rows.mask & asked & (positions < requests.length[slots])
     tokens = jnp.where(stands, requests.tokens[slots, positions], -1)

@@ -57,9 +57,10 @@ def _adjust(
     slots: Array,
     depth: Array,
 ) -> Array:
-    earlier = jnp.arange(drafts.shape[1]) < depth[:, None]
-    drafted = jnp.arange(len(slots))[:, None], split.local(drafts[slots], logits.shape[1])
-    marks = split.share(requests.marks[slots]).at[drafted].add(GENERATED * earlier, mode="drop")
+    marks, ids = split.share(requests.marks[slots]), split.ids(logits.shape[1])
+    earlier = jnp.where(jnp.arange(drafts.shape[1]) < depth[:, None], drafts[slots], -1)
+    for token in earlier.T:  # Unlike a scatter, these fuse with the rest.
+        marks += jnp.where(ids == token[:, None], GENERATED, 0)
     repetition, frequency, presence = (values[slots, None] for values in requests.penalties)
     logits += split.share(requests.bias[slots])
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition).clip(-1e30, 1e30)
@@ -85,12 +86,13 @@ def with_adjusted(
     """Call `use` on the logits after bias, penalties, min_tokens and grammars. Drafts count as output.
 
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
+    Without branches they are always adjusted, which changes nothing for a request that has no such setting.
     """
     requests, rows = spots.requests, spots.rows
     needed = requests.adjusts | (requests.length < requests.min_length)
     needed |= allowed is not None and requests.guided
     adjust = functools.partial(_adjust, layout.sampling_split, requests, drafts, allowed)
-    return jax.lax.cond(
+    return layout.ops.when(
         (needed & (rows.counts > 0)).any(),
         lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, spots.depth)),
         lambda: use(logits),
@@ -114,21 +116,29 @@ def pick_draft(
     rows: Ragged,
     confidence: Array | None = None,
 ) -> Draft:
-    """Choose draft `step` as the target would choose its own token there."""
+    """Choose draft `step` as the target would choose its own token there.
+
+    With a `step` for each row, a block is chosen at once, so its penalties cannot count its own drafts.
+    """
     spots, split = Spots(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
+    at_once = jnp.ndim(step) > 0
     filters, logits = spots.filters, layout.for_sampling(logits)
     if layout.draft_method == "greedy":
         filters = filters._replace(temperature=jnp.zeros(len(logits)))
     keys = spots.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
-        tokens, cutoffs = layout.ops.sample(logits, filters, keys, live=rows.live, split=split)
+        tokens, cutoffs = layout.ops.sample(
+            logits, filters, keys, live=rows.live, split=split, cutoffs=draft.probs is not None
+        )
         return tokens, None if draft.probs is None else distribution(logits, filters, tokens, cutoffs)
 
     def put(whole: Array, values: Any) -> Array:
         return whole.at[rows.owners, step].set(values, mode="drop")
 
-    tokens, probs = with_adjusted(layout, logits, spots, draft.tokens, choose)
+    tokens, probs = with_adjusted(
+        layout, logits, spots, draft.tokens[:, :0] if at_once else draft.tokens, choose
+    )
     draft = draft._replace(
         tokens=put(draft.tokens, tokens), probs=None if draft.probs is None else put(draft.probs, probs)
     )
@@ -140,7 +150,9 @@ def pick_draft(
         # Under rejection sampling, a token must have no say in whether it is verified.
         scored = jnp.where(rows.mask, tokens if probs is None else logits.argmax(axis=1), -1)
         confidence = jnp.exp(layout.ops.top_logprobs(logits, scored, top=0, split=split).logprobs[:, 0])
-    made = step < draft.counts
-    grades = put(draft.grades, jnp.where(made[rows.slots], grade_confidence(confidence), UNGRADED))
-    stops = made & (survival(steering.chances, grades)[:, step] < steering.floors[:, step])
+    made = step < draft.counts[rows.slots]
+    grades = put(draft.grades, jnp.where(made, grade_confidence(confidence), UNGRADED))
+    if at_once or not layout.ops.branches:  # Stopping early would save nothing.
+        return draft._replace(grades=grades)
+    stops = (step < draft.counts) & (survival(steering.chances, grades)[:, step] < steering.floors[:, step])
     return draft._replace(grades=grades, counts=jnp.where(stops, step + 1, draft.counts))

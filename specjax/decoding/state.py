@@ -57,7 +57,7 @@ class Layout:
     adaptive: bool = False  # Whether it chooses how much of that to verify.
     usual_depth: int | None = None  # The drafts that every slot has room to verify at once, if not `depth`.
     limit: int | None = None  # Of the drafter's own drafts. A lookup may go further.
-    stepwise: bool = True  # Whether the drafter makes its drafts one by one, and so gains by stopping early.
+    stepwise: bool = True  # Whether the drafter makes its drafts one by one.
     lookup: Lookup | None = None
     lags: bool = False  # Whether the drafter's cache may fall behind while it does not draft.
     catches_up: bool = False  # Whether it fills in later. If not, it goes on as if that text were not there.
@@ -172,6 +172,7 @@ class State(NamedTuple):
     memory: Memory
     draft: Draft  # For the next pass to verify.
     wanted: Int[Array, " S"]  # How many tokens the drafter is to propose next.
+    draft_step: Int[Array, ""]  # The calls of `propose` since the last pass.
     allowed: UInt32[
         Array, "S N+1 V/32"
     ]  # A bit for each token that a grammar allows, at each row of a block.
@@ -236,7 +237,7 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
     tokens = zeros(jnp.int32, columns)
     draft = Draft(tokens, count, probs, zeros(jnp.float32, columns) + 1, tokens + UNGRADED)
     allowed = zeros(jnp.uint32, layout.depth + 1, -(-vocab // 32))
-    return State(requests, caches[0], memory, draft, count, allowed).with_caches(caches)
+    return State(requests, caches[0], memory, draft, count, jnp.int32(0), allowed).with_caches(caches)
 
 
 def admit(state: State, slot: Array, request: Requests, tables: list[Array], cached: Array) -> State:

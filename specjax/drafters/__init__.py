@@ -7,12 +7,25 @@ from collections.abc import Callable
 from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
 from specjax.drafters import assistant, draft_model, loading, lookup, mtp
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Lookup, Memory, Observed, Pick, Setup
+from specjax.drafters.base import (
+    Blueprint,
+    CatchesUp,
+    Context,
+    Draft,
+    Drafter,
+    Lookup,
+    Memory,
+    Observed,
+    Pick,
+    Setup,
+    Stepwise,
+)
 from specjax.drafters.published import declared_target, detect_method
 from specjax.errors import InputError, suggest
 
 __all__ = [
     "Blueprint",
+    "CatchesUp",
     "Context",
     "Draft",
     "Drafter",
@@ -21,6 +34,7 @@ __all__ = [
     "Observed",
     "Pick",
     "Setup",
+    "Stepwise",
     "find_method",
     "target_of",
 ]

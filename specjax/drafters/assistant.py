@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -13,12 +12,11 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from specjax.checkpoint import Checkpoint, load_weights
 from specjax.config.base import explain
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, each_step
+from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, Stepwise
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheClaims, CacheSpec
-from specjax.layers.experts import Sorting
 from specjax.layers.gemma import GemmaConfig, GemmaLayer
 from specjax.layers.ragged import Ragged
 from specjax.models import Target
@@ -59,16 +57,21 @@ class CentroidHead(nnx.Module):
 
     def logits(self, final: Array, live: Array) -> Array:
         members, row = self.members.get_value(), jnp.arange(len(final))[:, None]
-        _, chosen = jax.lax.top_k(self.centroids.share(final, live, dtype=jnp.float32), self.count)
-        rows, counts, places = Sorting.of(jnp.where(row < live, chosen, len(members)), len(members))
+        _, chosen = self.ops.best_few(self.centroids.share(final, live, dtype=jnp.float32), self.count)
+        rows, counts, places = self.ops.sort_by_group(
+            jnp.where(row < live, chosen, len(members)), len(members)
+        )
         scores = self.ops.grouped_linear(final[rows], self.weight.get_value(), counts)[places]
         blank = jnp.full((len(final), -(-members.size // self.split.count)), -jnp.inf)
         ids = self.split.local(members[chosen], blank.shape[1])
         return blank.at[row[..., None], ids].set(scores.astype(blank.dtype), mode="drop")
 
 
-class Assistant(nnx.Module):
-    """Its carry is the target's final state at the last committed position. All drafts stand there."""
+class Assistant(Stepwise, nnx.Module):
+    """Its carry is the target's final state at the last committed position, then each step's guess.
+
+    All drafts stand at that position.
+    """
 
     taps: tuple[int, ...] = ()
     cache_spec: CacheSpec | None = None
@@ -108,31 +111,24 @@ class Assistant(nnx.Module):
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
         return memory._replace(carry=seen.rows.last_of(seen.hidden.final, seen.kept, memory.carry))
 
-    def propose(
-        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    def step(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
     ) -> tuple[Draft, Memory]:
-        draft, target = draft._replace(counts=draft.counts * (context.length < self.max_len)), context.target
-        rows = Ragged.pack(draft.counts > 0, width)
-        step, live = (
-            CachePass(self.ops, context.cache._replace(length=context.cache.length - 1), rows),
-            rows.live,
-        )
-
-        def extend(index: Array, draft: Draft, state: Array) -> tuple[Draft, Array]:
-            tokens = context.newest(draft, index)[rows.slots]
-            embedded = target.tables.embedding.embed(tokens, live) * self.config.backbone_hidden_size**0.5
-            x = self.pre_projection(jnp.concatenate([embedded, state], axis=1), live)
-            for layer in self.layers:
-                x = layer(x, step)
-            final = self.norm(x, live)
-            logits = self.head.logits(final, live)
-            if suppressed := self.config.suppress_tokens:
-                logits = logits.at[:, self.split.local(jnp.array(suppressed), logits.shape[1])].set(
-                    -jnp.inf, mode="drop"
-                )
-            return pick(draft, index, logits, rows), self.post_projection(final, live)
-
-        return each_step(extend, draft, memory.carry[rows.slots])[0], memory
+        draft = draft._replace(counts=draft.counts * (context.length < self.max_len))
+        rows = Ragged.pack(draft.counts > index, width)
+        step = CachePass(self.ops, context.cache._replace(length=context.cache.length - 1), rows)
+        tokens, live = context.newest(draft, index)[rows.slots], rows.live
+        embedded = context.target.tables.embedding.embed(tokens, live) * self.config.backbone_hidden_size**0.5
+        x = self.pre_projection(jnp.concatenate([embedded, memory.carry[rows.slots]], axis=1), live)
+        for layer in self.layers:
+            x = layer(x, step)
+        final = self.norm(x, live)
+        logits = self.head.logits(final, live)
+        if suppressed := self.config.suppress_tokens:
+            ids = self.split.local(jnp.array(suppressed), logits.shape[1])
+            logits = logits.at[:, ids].set(-jnp.inf, mode="drop")
+        carry = memory.carry.at[rows.owners].set(self.post_projection(final, live), mode="drop")
+        return pick(draft, index, logits, rows), memory._replace(carry=carry)
 
 
 def read_config(checkpoint: Checkpoint) -> AssistantConfig:

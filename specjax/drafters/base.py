@@ -2,7 +2,7 @@
 
 A round calls `observe` after the target's pass, then `propose`. Between them they cover every kind:
 
-- one with its own model loops over single steps, and catches up in `observe` if it is behind;
+- one with its own model takes single steps, and catches up if it is behind;
 - one that pairs the target's states with the next token (EAGLE-3, MTP) reads `Observed.hidden`;
 - a block drafter (DFlash, DSpark) stores context in `observe` and proposes in one pass;
 - one that shares the target's cache (Gemma's assistant) reads `Context.cache` and has none.
@@ -82,16 +82,42 @@ class Pick(Protocol):
         """Fill position `step` of the slots in `rows`, by each request's sampling settings and noise.
 
         `logits` are over this device's run of the target's vocabulary, and `confidence` is a head's. It
-        lowers the count of a slot for which further drafts would not pay.
+        lowers the count of a slot for which further drafts would not pay. A drafter whose drafts do not
+        depend on each other gives a `step` for each row, and so fills whole blocks at once.
         """
 
 
-def each_step(extend: Callable[..., tuple[Any, ...]], draft: Draft, *carry: Any) -> tuple[Any, ...]:
-    """Repeat `draft, *carry = extend(step, draft, *carry)` while a slot wants another draft."""
-    start: Any = (0, draft, *carry)
+class Stepwise:
+    """For a drafter that runs once for each draft. On a GPU the host launches each `step`."""
+
+    def step(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
+    ) -> tuple[Draft, Memory]:
+        """Make draft `index` for the slots whose count exceeds it, and lower the counts that cannot be met."""
+        raise NotImplementedError
+
+    def propose(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    ) -> tuple[Draft, Memory]:
+        def extend(index: Array, draft: Draft, memory: Memory) -> tuple[Draft, Memory]:
+            return self.step(memory, context, draft, pick, width, index)
+
+        return each_step(extend, draft, memory)
+
+
+def each_step(extend: Callable[[Array, Draft, Any], tuple[Draft, Any]], draft: Draft, carry: Any) -> Any:
+    """Repeat `draft, carry = extend(step, draft, carry)` while a slot wants another draft."""
+    start: Any = (0, draft, carry)
     return jax.lax.while_loop(
         lambda loop: loop[0] < loop[1].counts.max(), lambda loop: (loop[0] + 1, *extend(*loop)), start
     )[1:]
+
+
+class CatchesUp(Protocol):
+    """A drafter that can fill its cache from the tokens alone. On a GPU the host launches each pass."""
+
+    def catch_up(self, memory: Memory, context: Context, follows: Bool[Array, " S"], width: int) -> Memory:
+        """One pass, over at most `width` of the positions that the target has consumed and it has not."""
 
 
 class Lookup(NamedTuple):

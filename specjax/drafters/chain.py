@@ -5,17 +5,17 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from specjax.drafters.base import Context, Draft, Memory, Observed, Pick, each_step
+from specjax.drafters.base import Context, Draft, Memory, Observed, Pick, Stepwise
 from specjax.drafters.tapped import Guess, Tapped
 from specjax.layers.attention import Pass
-from specjax.layers.cache import Cache, CachePass
+from specjax.layers.cache import CachePass
 from specjax.layers.dense import BlockPass, TextPass, Texts
 from specjax.layers.ragged import Ragged
 from specjax.models import Tables
 
 
-class Chain(Tapped):
-    """Its carry is the state of the last row, the one that holds the anchor."""
+class Chain(Stepwise, Tapped):
+    """Its carry is the state of the last row: the one that holds the anchor, then each step's guess."""
 
     lookahead = 1
 
@@ -46,24 +46,24 @@ class Chain(Tapped):
         self.forward(context.target.tables, following, states, step, as_context=True)
         return Memory(step.commit(rows.counts), rows.last_of(states, rows.counts, memory.carry))
 
-    def propose(
-        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
+    def step(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
     ) -> tuple[Draft, Memory]:
-        """The first step runs the last committed row again, now in full."""
+        """The first step runs the last committed row again, now in full. None commits its row."""
         assert memory.cache is not None
-        tables, length = context.target.tables, memory.cache.length
-
-        def extend(index: Array, draft: Draft, states: Array, cache: Cache) -> tuple[Draft, Array, Cache]:
-            rows = Ragged.pack(draft.counts > index, width)
-            step = CachePass(self.ops, cache, rows)
-            x = self.forward(tables, context.newest(draft, index)[rows.slots], states[rows.slots], step)
-            logits, state = self.predict(tables, x, rows.live)
-            states = states.at[rows.owners].set(state, mode="drop")
-            return pick(draft, index, self.widen(logits, rows), rows), states, step.commit(rows.counts)
-
-        rewound = memory.cache._replace(length=length - 1)
-        draft, _, cache = each_step(extend, self.within_context(context, draft), memory.carry, rewound)
-        return draft, memory._replace(cache=cache._replace(length=length))
+        tables, length, draft = (
+            context.target.tables,
+            memory.cache.length,
+            self.within_context(context, draft),
+        )
+        rows = Ragged.pack(draft.counts > index, width)
+        step = CachePass(self.ops, memory.cache._replace(length=length - 1 + index), rows)
+        x = self.forward(tables, context.newest(draft, index)[rows.slots], memory.carry[rows.slots], step)
+        logits, state = self.predict(tables, x, rows.live)
+        cache, carry = step.commit(rows.counts), memory.carry.at[rows.owners].set(state, mode="drop")
+        return pick(draft, index, self.widen(logits, rows), rows), Memory(
+            cache._replace(length=length), carry
+        )
 
     def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
         """The training-time test: each step takes the true token, but the state that the last one made."""

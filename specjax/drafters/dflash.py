@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from specjax.drafters.base import Context, Draft, Memory, Observed, Pick, each_step
+from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
 from specjax.drafters.published import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess, Tapped
 from specjax.layers.attention import Pass
@@ -55,18 +54,21 @@ class DFlash(Tapped):
         outs = Ragged.pack(counts, width * depth)
         final = self._forward(tables, anchors[block.slots], block.offsets, step)
         final = final[block.starts[outs.slots] + self.unused_rows + outs.offsets]
-        logits = self.head(tables, final, outs.live)
-        rows = Ragged.pack(counts > 0, width)
-
-        def choose(index: Array, draft: Draft, state: Any) -> tuple[Draft, Any]:
-            at = (outs.starts + jnp.minimum(index, counts - 1))[rows.slots]
-            previous = context.newest(draft, index)[rows.slots]
-            guess, state = self.refine(logits[at], final[at], previous, state, rows.live)
-            confidence = None if guess.confidence is None else jax.nn.sigmoid(guess.confidence)
-            return pick(draft, index, self.widen(guess.logits, rows), rows, confidence), state
-
-        draft, _ = each_step(choose, draft, self.new_state(width))
+        draft = self.choose(context, draft, pick, self.head(tables, final, outs.live), final, outs, width)
         return draft, memory._replace(cache=step.commit(0 * counts))
+
+    def choose(
+        self,
+        context: Context,
+        draft: Draft,
+        pick: Pick,
+        logits: Array,
+        final: Array,
+        outs: Ragged,
+        width: int,
+    ) -> Draft:
+        """The drafts, from a row of logits for each. None depends on another."""
+        return pick(draft, outs.offsets, self.widen(logits, outs), outs)
 
     def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
         text, anchors, size = TextPass(texts.positions), texts.anchors, depth + self.unused_rows

@@ -8,19 +8,20 @@ from flax import nnx
 from jax import Array
 
 from specjax.checkpoint import load_weights
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, each_step
+from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, Stepwise
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
-from specjax.layers.cache import Cache, CachePass
+from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheSpec
 from specjax.layers.ragged import Ragged
 from specjax.models import Target, build_model
 from specjax_kernels import Backend
 
 _CATCH_UP_ROWS = 128  # In one pass, at least.
+_STEP_ROWS = 32  # On a GPU a step has these anyway, so a small batch makes up for a short lag in passing.
 
 
-class DraftModel(nnx.Module):
+class DraftModel(Stepwise, nnx.Module):
     taps: tuple[int, ...] = ()
     default_depth = 4
     uses_pick = True
@@ -33,44 +34,52 @@ class DraftModel(nnx.Module):
         return None
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        """Consume what the target has, unless that is one token, which the first draft step takes along."""
         assert memory.cache is not None
-        ran, goal = seen.rows.counts > 0, context.cache.length
+        ran, length = seen.rows.counts > 0, memory.cache.length
         # Accepted drafts are in the cache already. The anchor never is: it replaced a draft, or followed all.
-        valid = jnp.where(ran, jnp.minimum(memory.cache.length, context.length - 1), memory.cache.length)
-        behind = goal - valid > (goal + 1 == context.length)
-        follows = ran & behind & seen.follows & (context.length < self.max_len)
-
-        def missing(cache: Cache) -> Array:
-            return jnp.where(follows, goal - cache.length, 0)
-
-        def consume(cache: Cache) -> Cache:
-            rows = Ragged.pack(missing(cache), max(len(seen.positions), _CATCH_UP_ROWS))
-            step = CachePass(self.ops, cache, rows)
-            self.model(context.tokens[rows.slots, step.positions], step)
-            return step.commit(rows.counts)
-
-        start = memory.cache._replace(length=valid)
-        return Memory(jax.lax.while_loop(lambda cache: missing(cache).any(), consume, start), None)
-
-    def propose(
-        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
-    ) -> tuple[Draft, Memory]:
-        assert memory.cache is not None
-        room = jnp.where(memory.cache.length + 2 >= context.length, self.max_len - context.length, 0)
-
-        def extend(index: Array, draft: Draft, cache: Cache) -> tuple[Draft, Cache]:
-            outs = Ragged.pack(draft.counts > index, width)
-            rows = Ragged.pack(outs.counts * (context.length + index - cache.length), 2 * width)
-            step = CachePass(self.ops, cache, rows, settles=context.length)
-            tokens = context.token_at(draft, rows.slots, step.positions)
-            final = self.model(tokens, step).final[(rows.starts + rows.counts - 1)[outs.slots]]
-            return pick(draft, index, self.model.logits(final, outs.live), outs), step.commit(rows.counts)
-
-        draft, cache = each_step(
-            extend, draft._replace(counts=draft.counts.clip(0, room.clip(0))), memory.cache
+        valid = jnp.where(ran, jnp.minimum(length, context.length - 1), length)
+        memory = Memory(memory.cache._replace(length=valid), None)
+        if not self.ops.branches:
+            return memory
+        follows, width = ran & seen.follows, max(len(seen.positions), _CATCH_UP_ROWS)
+        return jax.lax.while_loop(
+            lambda memory: self._missing(memory, context, follows).any(),
+            lambda memory: self.catch_up(memory, context, follows, width),
+            memory,
         )
-        return draft, Memory(cache, None)
+
+    def catch_up(self, memory: Memory, context: Context, follows: Array, width: int) -> Memory:
+        assert memory.cache is not None
+        rows = Ragged.pack(self._missing(memory, context, follows), width)
+        step = CachePass(self.ops, memory.cache, rows)
+        self.model(context.tokens[rows.slots, step.positions], step)
+        return Memory(step.commit(rows.counts), None)
+
+    def step(
+        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
+    ) -> tuple[Draft, Memory]:
+        """The first step takes the anchor, and the few tokens before it that the cache lacks."""
+        assert memory.cache is not None
+        cache, most = memory.cache, 2 if self.ops.branches else max(_STEP_ROWS // width, 2)
+        room = jnp.where(cache.length + most >= context.length, self.max_len - context.length, 0)
+        draft = draft._replace(counts=draft.counts.clip(0, room.clip(0)))
+        outs = Ragged.pack(draft.counts > index, width)
+        rows = Ragged.pack(outs.counts * (context.length + index - cache.length), most * width)
+        step = CachePass(self.ops, cache, rows, settles=context.length)
+        tokens = context.token_at(draft, rows.slots, step.positions)
+        final = self.model(tokens, step).final[(rows.starts + rows.counts - 1)[outs.slots]]
+        return pick(draft, index, self.model.logits(final, outs.live), outs), Memory(
+            step.commit(rows.counts), None
+        )
+
+    def _missing(self, memory: Memory, context: Context, follows: Array) -> Array:
+        """What the target has consumed beyond it, unless that is one token, which a step takes along."""
+        assert memory.cache is not None
+        goal = context.cache.length
+        lag = goal - memory.cache.length
+        return jnp.where(
+            follows & (lag > (goal + 1 == context.length)) & (context.length < self.max_len), lag, 0
+        )
 
 
 def prepare(setup: Setup) -> Blueprint:

@@ -10,10 +10,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from specjax.drafters.base import Context, Draft, Pick, each_step
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.published import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess
 from specjax.layers.basic import Linear, Scope, Vocabulary
+from specjax.layers.ragged import Ragged
 from specjax.models import Tables
 from specjax_kernels import WHOLE, top_k
 
@@ -72,6 +74,33 @@ class DSpark(DFlash):
 
     def reads(self, tables: Tables, depth: int) -> list[object]:
         return [*super().reads(tables, depth), *[self.markov_head and self.markov_head.markov_w2] * depth]
+
+    def choose(
+        self,
+        context: Context,
+        draft: Draft,
+        pick: Pick,
+        logits: Array,
+        final: Array,
+        outs: Ragged,
+        width: int,
+    ) -> Draft:
+        """One by one. Without branches, every position of the block takes its turn."""
+        counts, state = draft.counts, self.new_state(width)
+        rows = Ragged.pack(counts > 0, width)
+
+        def extend(index: Array | int, draft: Draft, state: Any) -> tuple[Draft, Any]:
+            at = (outs.starts + jnp.minimum(index, counts - 1))[rows.slots]
+            previous = context.newest(draft, index)[rows.slots]
+            guess, state = self.refine(logits[at], final[at], previous, state, rows.live)
+            confidence = None if guess.confidence is None else jax.nn.sigmoid(guess.confidence)
+            return pick(draft, index, self.widen(guess.logits, rows), rows, confidence), state
+
+        if self.ops.branches:
+            return each_step(extend, draft, state)[0]
+        for index in range(draft.tokens.shape[1]):
+            draft, state = extend(index, draft, state)
+        return draft
 
     def new_state(self, rows: int) -> Array:
         return jnp.zeros((rows, self.config.markov_rank), self.dtype)

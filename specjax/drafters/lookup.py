@@ -5,7 +5,6 @@ It is a method of its own (`ngram`, `suffix`), and with automatic N it works bes
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
@@ -15,12 +14,13 @@ from specjax.config import SpeculativeConfig
 from specjax.drafters.base import Blueprint, Context, Draft, Lookup, Memory, Observed, Pick, Setup
 from specjax.errors import InputError
 from specjax.layers.cache_spec import CacheSpec
+from specjax_kernels import Backend
 
 
 def search(
+    ops: Backend,
     rule: Lookup,
     depth: int,
-    window: int,
     tokens: Int[Array, "S max_len"],
     slots: Int[Array, " R"],
     length: Int[Array, " R"],
@@ -29,7 +29,6 @@ def search(
     """What followed each text's longest match, padded with -1, and that match's size.
 
     Of equal matches the latest wins, and the text's own beats one in its excerpt of an earlier reply.
-    It searches `window` positions at a time, so that its cost follows the live context.
     """
     longest, ahead, length = rule.longest, jnp.arange(depth), length[:, None]
 
@@ -40,28 +39,14 @@ def search(
     ending = read(tokens, length - longest + jnp.arange(longest))
     ending = jnp.where(ending < 0, -2, ending)  # Padding matches nothing.
 
-    def rank(texts: Array, first: Array | int, count: int) -> tuple[Array, Array]:
-        """The matches that end before each of `count` positions, and those positions."""
-        stretch = read(texts, first - longest + jnp.arange(longest + count)[None])
-        stretch, last = jax.lax.optimization_barrier((stretch, ending))  # Or each comparison gathers anew.
-        ends, size = first + jnp.arange(count), jnp.full((len(slots), count), longest)
-        for index in range(longest):
-            differs = stretch[:, index : index + count] != last[:, index : index + 1]
-            size = jax.lax.select(differs, jnp.full_like(size, longest - 1 - index), size)
-        return jnp.where(size > 0, size * texts.shape[1] + ends, 0), ends
+    def match(texts: Array, ends: Array) -> tuple[Array, Array]:
+        return jnp.divmod(ops.longest_match(texts, slots, ends, ending)[:, None], texts.shape[1])
 
-    def scan(index: Array, best: Array) -> Array:
-        ranks, ends = rank(tokens, index * window, window)
-        return jnp.maximum(best, jnp.where(ends < length, ranks, 0).max(axis=1))
-
-    windows = 1 if window >= tokens.shape[1] else -(-length.max() // window)
-    best = jax.lax.fori_loop(0, windows, scan, jnp.zeros(len(slots), jnp.int32))
-    size, end = jnp.divmod(best[:, None], tokens.shape[1])
+    size, end = match(tokens, length[:, 0])
     # A continuation that runs into the end of the text repeats with the same period.
     found = read(tokens, end + ahead % jnp.maximum(length - end, 1))
     if excerpts is not None:
-        best = jnp.where(excerpts[slots] >= 0, rank(excerpts, 0, excerpts.shape[1])[0], 0).max(axis=1)
-        other, end = jnp.divmod(best[:, None], excerpts.shape[1])
+        other, end = match(excerpts, jnp.full(len(slots), excerpts.shape[1]))
         found, size = jnp.where(other > size, read(excerpts, end + ahead), found), jnp.maximum(other, size)
     return jnp.where(size >= rule.shortest, found, -1), size[:, 0]
 

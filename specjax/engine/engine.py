@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from specjax.config import SamplingParams
-from specjax.decoding.round import Plan, Report
+from specjax.decoding.plan import Report
 from specjax.decoding.state import Guidance
 from specjax.decoding.steering import COPIED
 from specjax.engine.auto import AutoPilot
@@ -22,6 +22,7 @@ from specjax.engine.guide import GrammarFailed
 from specjax.engine.intake import Intake
 from specjax.engine.loading import Parts
 from specjax.engine.pilot import Outcome, Pilot
+from specjax.engine.planning import write_plan
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler, Turn
@@ -102,15 +103,13 @@ class Engine:
     def warm_up(self) -> None:
         """Compile everything that this engine can need."""
         programs = self.runner.programs
-        plain = Plan.blank(self.layout)
-        rounds = [(plain, n, 0) for n in programs.plain_buckets]
-        rounds += [(plain.in_full(self.layout), n, 0) for n in programs.token_buckets]
-        rounds += [(plain.in_full(self.layout), 1, n) for n in programs.request_buckets]
-        advice = "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens"
-        with explaining_exhaustion("warming up", advice), progress_bar("Compiling", len(rounds)) as advance:
-            for arguments in rounds:
-                self.runner.run(*arguments)
-                advance(1)
+        calls, advice = (
+            programs.all_calls,
+            "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens",
+        )
+        with explaining_exhaustion("warming up", advice), progress_bar("Compiling", len(calls)) as advance:
+            programs.compile(calls, advance)
+            self.runner.run_idle(calls)
             if self.layout.num_snapshots:
                 self.runner.copy_recurrent(0, 0)
             self.runner.guide(0, Guidance.blank(self.layout))
@@ -147,13 +146,8 @@ class Engine:
                 self.totals.count_prompt(len(seat.sample.tokens), seat.held[0])
         turns = schedule.turns
         self._guide([turn for turn in turns if turn.seat.guide and turn.gain])
-        plan = self.pilot.steer(
-            schedule, min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
-        )
-        if self._corpus and plan.span is not None:
-            for seat, _, gain in turns:
-                if gain and plan.span[seat.slot]:
-                    self._corpus.excerpt(seat.sample.tokens, np.asarray(plan.excerpts)[seat.slot])
+        load = min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
+        plan = write_plan(self.layout, schedule, self.pilot.steer(schedule, load), self._corpus)
         drafting = sum(bool(gain and plan.depth[seat.slot] > 0) for seat, _, gain in turns)
         if self.tracer or self.pilot.wants_timing:
             report, timing = run_timed(self.runner, schedule, plan, drafting)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -130,9 +130,15 @@ class Outline:
 
 
 def outline(
-    config: EngineConfig, prepare_drafter: Callable[[Setup], Blueprint] | None = None, card: str | None = None
+    config: EngineConfig,
+    prepare_drafter: Callable[[Setup], Blueprint] | None = None,
+    card: str | None = None,
+    devices: Sequence[Any] = (),
 ) -> Outline:
-    """`prepare_drafter` takes the place of the one that the settings name, and `card` that of the devices."""
+    """`prepare_drafter` takes the place of the one that the settings name, and `card` that of the devices.
+
+    `devices` are a compiler's stand-ins for such cards. Without them, programs can be lowered but not compiled.
+    """
     dummy = config.load_format == "dummy"
     files = Checkpoint.open(config.model, config.revision, dummy)
     if target_of(files):
@@ -141,7 +147,7 @@ def outline(
     speculative = config.speculative_config
     if speculative is not None:
         prepare_drafter = prepare_drafter or find_method(speculative, dummy)
-    ops, imagined = imagine(card, config.tensor_parallel_size) if card else (_start(config), None)
+    ops, imagined = imagine(card, config.tensor_parallel_size, devices) if card else (_start(config), None)
 
     precision = Precision(
         files.dtype if config.dtype == "auto" else config.dtype, config.quantization, files.packing

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 from typing import NamedTuple
 
-from specjax.decoding.round import Plan
+from specjax.decoding.steering import Steering
 from specjax.engine.loading import Parts
 from specjax.engine.scheduler import Schedule, Seat
 from specjax.engine.timing import Timing
@@ -22,6 +22,14 @@ class Outcome(NamedTuple):
     grades: list[int]  # Both are empty after a plain round.
 
 
+class Drafting(NamedTuple):
+    """A pilot's decision for a round."""
+
+    depths: dict[int, int]  # By slot: the drafts that the drafter may make for the next round.
+    looks_up: bool  # Whether a lookup may draft instead.
+    steering: Steering | None = None
+
+
 class Pilot:
     def __init__(self, parts: Parts) -> None:
         self.layout, config = parts.layout, parts.config.speculative_config
@@ -36,23 +44,18 @@ class Pilot:
         """The rows of the next pass that are kept for drafts."""
         return sum(seat.drafts for seat in decoding)
 
-    def steer(self, schedule: Schedule, load: int) -> Plan:
-        """The plan, with its drafting. `load` is the requests that have a slot or are about to."""
+    def steer(self, schedule: Schedule, load: int) -> Drafting | None:
+        """None stands for a plain round. `load` is the requests that have a slot or are about to."""
         self.set_limits(schedule)
-        return self.with_drafting(schedule, looks=True)
+        return Drafting(self.most_drafts(schedule), looks_up=True)
 
     def set_limits(self, schedule: Schedule) -> None:
         depth = self._depths[bisect.bisect(self._starts, len(schedule.turns)) - 1]
         for seat, _, _ in schedule.turns:
             seat.drafts = min(depth, seat.depth)
 
-    def with_drafting(self, schedule: Schedule, looks: bool) -> Plan:
-        plan = schedule.plan.in_full(self.layout)
-        for seat, _, _ in schedule.turns:
-            plan.depth[seat.slot] = min(seat.drafts, self.layout.reach)
-            if looks and plan.span is not None:
-                plan.span[seat.slot] = seat.drafts
-        return plan
+    def most_drafts(self, schedule: Schedule) -> dict[int, int]:
+        return {seat.slot: min(seat.drafts, self.layout.reach) for seat, _, _ in schedule.turns}
 
     def learn(self, outcomes: list[Outcome]) -> None:
         pass

@@ -2,39 +2,52 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import logging
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import PartitionSpec as P
 
 from specjax.decoding import round as rounds
-from specjax.decoding.round import Models, Plan
+from specjax.decoding.plan import Plan
+from specjax.decoding.round import Models
 from specjax.decoding.state import Layout, State, admit, copy_recurrent, guide, new_state
-from specjax.decoding.steering import Steering
 from specjax.drafters import Memory
 from specjax.layers.cache import Cache
 from specjax_kernels import AXIS, DeltaState, spec_of
 
 log = logging.getLogger("specjax")
 
-Result = TypeVar("Result")
+_FREE_ROWS = 64  # Up to here a GPU's pass takes as long as reading the weights, so padding costs little.
+_CATCH_UP_ROWS = 1024
+_MOST_COMPILERS = 8  # Each takes a few GB of the host's memory.
 
 
-def _buckets(first: int, last: int, growth: int) -> list[int]:
-    return [last] if first >= last else [first, *_buckets(first * growth, last, growth)]
+class Call(NamedTuple):
+    name: str  # Of a function in `decoding.round`.
+    width: int
 
 
-def _pack(orders: Plan | Steering | None) -> np.ndarray | None:
+def _buckets(first: int, last: int, growth: Callable[[int], int]) -> list[int]:
+    return [last] if first >= last else [first, *_buckets(first * growth(first), last, growth)]
+
+
+def _fitting(buckets: Sequence[int], count: int) -> int:
+    return buckets[min(bisect.bisect_left(buckets, count), len(buckets) - 1)]
+
+
+def pack(plan: Plan) -> np.ndarray:
     """As one array of words, since each transfer to the device has a fixed cost."""
-    leaves = jax.tree.leaves(orders)
-    return np.concatenate([leaf.view(np.int32) for leaf in leaves], axis=None) if leaves else None
+    return np.concatenate([leaf.view(np.int32) for leaf in jax.tree.leaves(plan)], axis=None)
 
 
-def _unpack(words: Any, like: Result) -> Result:
+def _unpack(words: Any, like: Plan) -> Plan:
     leaves, structure = jax.tree.flatten(like)
     ends = np.cumsum([leaf.size for leaf in leaves])
     pieces = [words[end - leaf.size : end] for leaf, end in zip(leaves, ends, strict=True)]
@@ -50,30 +63,26 @@ def _state_specs(layout: Layout) -> State:
         cast(Any, Cache)(by_head, P(), P(), recurrent if spec.recurrence else None, P())
         for spec in layout.caches
     ]
-    cache, memory = caches[0], Memory([*caches, None][1], P())
-    return cast(Any, State)(requests=P(), cache=cache, memory=memory, draft=P(), wanted=P(), allowed=P())
+    shared = State._make([P()] * len(State._fields))
+    return shared._replace(cache=caches[0], memory=Memory([*caches, None][1], P()))
 
 
 class Programs:
-    """Both calls take the weights and the state; then `verify` takes a plan, and `propose` its steering.
+    """Each call of a round takes the weights, the state and the packed plan, and returns the new state.
 
-    `plain` is `verify` for a plan that is not in full: with automatic N, a round without drafts.
+    Beside it, `verify` and `plain` return a report, and `catch_up` the caches' lengths.
     """
 
     def __init__(self, layout: Layout, models: Models) -> None:
         self._layout, self._specs = layout, _state_specs(layout)
         # Walking the modules on every call would cost more than a small model's whole step.
         self.weights, self._structure = jax.tree.flatten(models)
-        self._ready: dict[tuple[str, int], Any] = {}
-        growth = 8 if layout.ops.skips_padding else 2
-        least = (
-            min(2, layout.max_tokens)
-            if layout.adaptive and not layout.ops.skips_padding
-            else layout.depth + 1
-        )
-        self.token_buckets = _buckets(least, layout.max_tokens, growth)
-        self.plain_buckets = _buckets(1, layout.num_slots, growth) if layout.automatic else []
-        self.request_buckets = _buckets(1, layout.num_slots, growth) if layout.reach else []
+        self._ready: dict[Call, Any] = {}
+        self._steps_on_host = rounds.steps_on_host(layout, models)
+        self.token_buckets, self.plain_buckets, self.request_buckets = self._choose_buckets()
+        catches_up = Plan.blank(layout).backlog is not None
+        most = min(_CATCH_UP_ROWS, layout.max_tokens)
+        self.catch_up_buckets = _buckets(_FREE_ROWS, most, lambda _: most) if catches_up else []
         self.admit = self._jit(admit, (self._specs, *[P()] * 4), self._specs, donate_argnums=0)
         self.copy_recurrent = self._jit(
             copy_recurrent, (self._specs, P(), P()), self._specs, donate_argnums=0
@@ -85,71 +94,141 @@ class Programs:
     def num_compiled(self) -> int:
         return len(self._ready)
 
-    def run(self, name: str, width: int, state: State, orders: Plan | Steering | None) -> Any:
-        args = state, _pack(orders)
-        if program := self._ready.get((name, width)):
-            return program(self.weights, *args)
-        return self._first_use(name, width, lambda program: program(self.weights, *args))
+    @property
+    def all_calls(self) -> list[Call]:
+        widths = {
+            "verify": self.token_buckets,
+            "plain": self.plain_buckets,
+            "catch_up": self.catch_up_buckets,
+            "propose": self.request_buckets,
+        }
+        return [Call(name, width) for name, buckets in widths.items() for width in buckets]
+
+    def calls_for(self, plan: Plan, tokens: int, drafting: int) -> list[Call]:
+        """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
+        if self._layout.automatic and plan.steering is None:
+            return [Call("plain", _fitting(self.plain_buckets, tokens))]
+        calls = [Call("verify", _fitting(self.token_buckets, tokens))]
+        if backlog := 0 if plan.backlog is None else int(plan.backlog.sum()):
+            width = _fitting(self.catch_up_buckets, backlog)
+            calls += [Call("catch_up", width)] * -(-backlog // width)
+        if drafting and self.request_buckets:
+            steps = int(plan.depth.max()) if self._steps_on_host else 1
+            calls += [Call("propose", _fitting(self.request_buckets, drafting))] * steps
+        return calls
+
+    def lone_request(self, prompt: int = 0) -> list[Call]:
+        """The round of one request at the usual N: while it decodes, or as its prompt's last chunk goes in."""
+        layout, plan = self._layout, Plan.blank(self._layout)
+        depth, prompt = layout.usual_depth or layout.depth, min(prompt, layout.max_tokens)
+        plan.depth[0] = min(depth, layout.reach)
+        if plan.backlog is not None:
+            plan.backlog[0] = prompt
+        return self.calls_for(plan, prompt or depth + 1, drafting=int(plan.depth[0] > 0))
+
+    def run(self, call: Call, state: State, words: Any) -> tuple[State, Any]:
+        return (self._ready.get(call) or self.compiled(call))(self.weights, state, words)
+
+    def compiled(self, call: Call) -> Any:
+        self.compile([call])
+        return self._ready[call]
+
+    def compile(
+        self,
+        calls: Sequence[Call],
+        advance: Callable[[int], None] = lambda count: None,
+        fall_back: bool = True,
+    ) -> None:
+        """Side by side: tracing holds Python's lock, but XLA does not.
+
+        With `fall_back`, a kernel that does not compile gives way to its reference.
+        """
+        ops, cores = self._layout.ops, min(psutil.cpu_count() or 1, _MOST_COMPILERS)
+
+        def finish(call: Call, lowered: Any) -> None:
+            self._ready[call] = lowered.compile()
+            advance(1)
+
+        while missing := [call for call in dict.fromkeys(calls) if call not in self._ready]:
+            dropped = set(ops.dropped)  # Another replica may be the one to find the culprit.
+            try:
+                with ThreadPoolExecutor(cores) as pool:
+                    jobs = [
+                        pool.submit(
+                            finish, call, self.build(*call).lower(*self.imagined_arguments(call.name))
+                        )
+                        for call in missing
+                    ]
+                for job in jobs:
+                    job.result()
+            except Exception:
+                for notice in ops.drop_broken_kernels() if fall_back else ():
+                    log.warning("%s", notice)
+                if ops.dropped == dropped:
+                    raise
 
     def build(self, name: str, width: int) -> Any:
-        def flat(weights: list[jax.Array], state: State, words: jax.Array | None) -> Any:
-            call = getattr(rounds, name)
-            models = jax.tree.unflatten(self._structure, weights)
-            return call(self._layout, width, models, state, _unpack(words, self._blank_orders(name)))
+        def flat(weights: list[jax.Array], state: State, words: jax.Array) -> Any:
+            models, plan = (
+                jax.tree.unflatten(self._structure, weights),
+                _unpack(words, self._blank_plan(name)),
+            )
+            return getattr(rounds, name)(self._layout, width, models, state, plan)
 
-        flat.__name__, shared = name, ([spec_of(array) for array in self.weights], self._specs)
-        if name != "propose":
-            return self._jit(flat, (*shared, P()), (self._specs, P()), donate_argnums=1)
-        return self._jit(flat, (*shared, P()), self._specs, donate_argnums=1)
+        flat.__name__, specs = name, ([spec_of(array) for array in self.weights], self._specs, P())
+        return self._jit(flat, specs, (self._specs, P()), donate_argnums=1)
 
     def imagined_arguments(self, name: str) -> tuple[Any, ...]:
-        def place(spec: P, tree: Any) -> Any:
-            sharding = self._layout.placement.sharding(spec)
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
-
-        state = jax.tree.map(place, self._specs, jax.eval_shape(self.new_state))
-        return self.weights, state, _pack(self._blank_orders(name))
+        return self.weights, self._imagined_state, self._place(P(), pack(self._blank_plan(name)))
 
     def working_bytes(self) -> int:
         """What each device needs besides weights and caches, as the compiler lays out the largest calls."""
-        calls = {"verify": self.token_buckets[-1:], "propose": self.request_buckets[-1:]}
-        most = 0
-        for name, width in ((name, width) for name, widths in calls.items() for width in widths):
-            arguments = self.imagined_arguments(name)
-            used = self._first_use(
-                name, width, lambda call, given=arguments: call.lower(*given).compile()
-            ).memory_analysis()
-            # The host runs a round ahead, so there are two reports.
-            most = max(
-                most, used.temp_size_in_bytes + 2 * (used.output_size_in_bytes - used.alias_size_in_bytes)
-            )
-        state = arguments[1].with_caches(
-            [cache._replace(pages=None, recurrent=None) for cache in arguments[1].caches]
+        largest = list({call.name: call for call in self.all_calls if call.name != "plain"}.values())
+        self.compile(largest)
+        # The host runs a round ahead, so there are two reports.
+        most = max(
+            used.temp_size_in_bytes + 2 * (used.output_size_in_bytes - used.alias_size_in_bytes)
+            for used in (self._ready[call].memory_analysis() for call in largest)
+        )
+        state = self._imagined_state
+        state = state.with_caches(
+            [cache._replace(pages=cast(Any, None), recurrent=None) for cache in state.caches]
         )
         return most + sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
 
-    def _blank_orders(self, name: str) -> Plan | Steering | None:
-        plan = Plan.blank(self._layout)
-        full = plan.in_full(self._layout)
-        return plan if name == "plain" else full if name == "verify" else full.steering
+    def _choose_buckets(self) -> tuple[list[int], list[int], list[int]]:
+        """For tokens, for plain rounds' tokens, and for requests that draft."""
+        layout, block = self._layout, self._layout.depth + 1
 
-    def _first_use(self, name: str, width: int, use: Callable[..., Result]) -> Result:
-        """A call that does not compile has not taken its state yet, and can be tried again."""
-        while True:
-            program = self.build(name, width)
-            try:
-                result = use(program)
-            except Exception:
-                if not (notices := self._layout.ops.drop_broken_kernels()):
-                    raise
-                for notice in notices:
-                    log.warning("%s", notice)
-            else:
-                self._ready[name, width] = program
-                return result
+        def buckets(first: int, last: int, rows_each: int = 1) -> list[int]:
+            if layout.ops.skips_padding:
+                return _buckets(first, last, lambda _: 8)
+            while first * rows_each < 4:  # Attention's smallest tile has room for about as many tokens.
+                first *= 2
+            return _buckets(first, last, lambda width: 4 if 2 * width * rows_each <= _FREE_ROWS else 2)
+
+        adapts = layout.adaptive and not layout.ops.skips_padding
+        rows_each = 1 if layout.stepwise else layout.reach + 1
+        return (
+            buckets(1 if adapts else block, layout.max_tokens),
+            buckets(1, layout.num_slots) if layout.automatic else [],
+            buckets(1, layout.num_slots, rows_each) if layout.reach else [],
+        )
+
+    def _blank_plan(self, name: str) -> Plan:
+        return Plan.blank(self._layout, plain=name == "plain")
+
+    @functools.cached_property
+    def _imagined_state(self) -> State:
+        return jax.tree.map(self._place, self._specs, jax.eval_shape(self.new_state))
+
+    def _place(self, spec: P, tree: Any) -> Any:
+        sharding = self._layout.placement.sharding(spec)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
     def _jit(self, function: Callable[..., Any], in_specs: Any, out_specs: Any, **options: Any) -> Any:
         placement = self._layout.placement
         if placement.sharding(P()) is not None:
             options["out_shardings"] = jax.tree.map(placement.sharding, out_specs)
-        return jax.jit(placement.per_device(function, in_specs, out_specs), **options)
+        per_device = placement.per_device(function, in_specs, out_specs)
+        return jax.jit(per_device, compiler_options=self._layout.ops.compiler_options, **options)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import bisect
 from typing import Any, cast
 
 import jax
 import numpy as np
+from jax.sharding import PartitionSpec as P
 
-from specjax.decoding.round import Models, Plan, Report
+from specjax.decoding.plan import Plan, Report
+from specjax.decoding.round import Models
 from specjax.decoding.state import (
     GENERATED,
     IN_PROMPT,
@@ -20,7 +21,7 @@ from specjax.decoding.state import (
     State,
 )
 from specjax.engine.devices import explaining_exhaustion
-from specjax.engine.programs import Programs
+from specjax.engine.programs import Call, Programs, pack
 from specjax.engine.scheduler import Seat
 from specjax.layers.cache_spec import pages_for
 from specjax_kernels import Filters
@@ -59,20 +60,23 @@ class Runner:
     def guide(self, slot: int, block: Guidance) -> None:
         self.state = self.programs.guide(self.state, np.int32(slot), block)
 
-    def call_for(self, plan: Plan, tokens: int) -> tuple[str, int]:
-        """The name and width of the program for a pass."""
-        plain = self._layout.automatic and plan.steering is None
-        buckets = self.programs.plain_buckets if plain else self.programs.token_buckets
-        return "plain" if plain else "verify", buckets[bisect.bisect_left(buckets, tokens)]
-
     def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
-        programs = self.programs
-        self.state, report = programs.run(*self.call_for(plan, tokens), self.state, plan)
-        if drafting and programs.request_buckets:
-            width = programs.request_buckets[bisect.bisect_left(programs.request_buckets, drafting)]
-            self.state = programs.run("propose", width, self.state, plan.steering)
+        (first, *rest), words = self.programs.calls_for(plan, tokens, drafting), pack(plan)
+        if rest and not self._layout.ops.on_host:  # One transfer for all the calls.
+            words = jax.device_put(words, self._layout.placement.sharding(P()))
+        self.state, report = self.programs.run(first, self.state, words)
+        for call in rest:
+            self.state, cached = self.programs.run(call, self.state, words)
+            report = report if cached is None else report._replace(cached=cached)
         return report
+
+    def run_idle(self, calls: list[Call]) -> None:
+        """Run each call without any rows, so that its kernels are loaded and its memory is known to fit."""
+        for call in calls:
+            self.state, _ = self.programs.run(
+                call, self.state, pack(Plan.blank(self._layout, call.name == "plain"))
+            )
 
 
 def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:

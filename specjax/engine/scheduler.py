@@ -10,7 +10,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from specjax.decoding.round import Plan
 from specjax.decoding.state import Layout
 from specjax.engine.guide import Guide
 from specjax.engine.pages import PagePool, Table, extend_digests
@@ -37,6 +36,7 @@ class Seat:
     stops: list[int] = field(default_factory=list)
     ahead: int = 0  # The most tokens that the rounds in flight can add.
     drafts: int = 0  # The most that wait for its next round.
+    caught_up: int = 0  # The positions that a draft model has been ordered to catch up on.
     guide: Guide | None = None
 
     @property
@@ -56,7 +56,7 @@ class Turn(NamedTuple):
 
 @dataclass
 class Schedule:
-    plan: Plan
+    new_pages: list[list[tuple[int, int, int]]]  # For each pool: slot, table index and page.
     admitted: list[Seat]
     turns: list[Turn]
     snapshots: list[tuple[int, int]]  # Slots to copy after the round, and the rows to copy them to.
@@ -117,8 +117,10 @@ class Scheduler:
             turns.append(Turn(seat, rows, int(seat.unfed == 0)))
         if not turns:
             return None
+        for seat, _, gain in turns:
+            seat.ahead += gain
         sizes = layout.max_tokens - budget, draft_rows, for_prompts - budget
-        return Schedule(self._write_plan(turns), admitted, turns, self._take_snapshots(turns), *sizes)
+        return Schedule(self._map_pages(turns), admitted, turns, self._take_snapshots(turns), *sizes)
 
     def publish(self, seat: Seat, committed: list[int]) -> None:
         """Offer a seat's committed pages to later prompts, and move its windows on."""
@@ -253,13 +255,12 @@ class Scheduler:
             for seat in stopped
         ]
 
-    def _write_plan(self, turns: list[Turn]) -> Plan:
-        plan, filled = Plan.blank(self._layout), [0] * len(self.pools)
-        for seat, rows, gain in turns:
-            seat.ahead += gain
-            plan.grant[seat.slot] = rows
-            for pool, table in enumerate(seat.tables):
+    def _map_pages(self, turns: list[Turn]) -> list[list[tuple[int, int, int]]]:
+        """The pages that the device's tables do not have yet."""
+        new: list[list[tuple[int, int, int]]] = [[] for _ in self.pools]
+        for seat, _, _ in turns:
+            for pages, table in zip(new, seat.tables, strict=True):
                 while table and table.mapped < len(table.pages):
-                    plan.new_pages[pool, filled[pool]] = seat.slot, table.mapped, table.pages[table.mapped]
-                    table.mapped, filled[pool] = table.mapped + 1, filled[pool] + 1
-        return plan
+                    pages.append((seat.slot, table.mapped, table.pages[table.mapped]))
+                    table.mapped += 1
+        return new

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from specjax.decoding.round import Plan, Report
+from specjax.decoding.plan import Plan, Report
 from specjax.engine.request import Sample
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Schedule
@@ -44,8 +44,8 @@ def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> 
     programs = runner.programs.num_compiled
     runner.wait()
     moments = [time.perf_counter()]
-    report = runner.run(plan, schedule.rows, drafting)  # Both calls are queued, as in any other round.
-    report.emitted.block_until_ready()
+    report = runner.run(plan, schedule.rows, drafting)  # All calls are queued, as in any other round.
+    report.cached.block_until_ready()
     moments.append(time.perf_counter())
     runner.wait()
     moments.append(time.perf_counter())
@@ -56,7 +56,7 @@ def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> 
     return report, Timing(
         verify_seconds=moments[1] - moments[0],
         draft_seconds=moments[2] - moments[1],
-        width=runner.call_for(plan, schedule.rows)[1],
+        width=runner.programs.calls_for(plan, schedule.rows, drafting)[0].width,
         rows=int(schedule.rows - schedule.draft_rows - idle + verified.sum()),
         prompt_rows=schedule.prompt_rows,
         requests=len(schedule.turns),

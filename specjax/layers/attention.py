@@ -14,7 +14,7 @@ from jaxtyping import Int
 from specjax.layers.basic import Linear, RMSNorm, Scope
 from specjax.layers.cache_spec import Group, Place
 from specjax.layers.config import DecoderConfig
-from specjax_kernels import CAUSAL, Mask, Norm
+from specjax_kernels import CAUSAL, Heads, Mask, Norm
 
 
 class Pass(Protocol):
@@ -26,9 +26,11 @@ class Pass(Protocol):
     def store(self, place: Place, k: Array, v: Array) -> None:
         """Keep the rows as context, without attending."""
 
-    def attend(
-        self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL
-    ) -> Array: ...
+    def store_heads(self, place: Place, fused: Array, heads: Heads) -> Array:
+        """`store` the keys and values of a fused projection, and return its queries."""
+
+    def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        """Attend to the rows that are stored."""
 
 
 def pages_of(scope: Scope, config: DecoderConfig, window: int | None = None) -> Group:
@@ -86,30 +88,25 @@ class Attention(nnx.Module):
 
     def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
         """Store keys and values alone."""
-        _, k, v = self.split(self._part_gate(self.projections[-1](x, step.live, norm=norm))[0], step)
-        step.store(self.place, k, v)
+        fused, _ = self._part_gate(self.projections[-1](x, step.live, norm=norm))
+        step.store_heads(self.place, fused, self.head_layout)
 
     def mix(self, fused: Array, step: Any) -> Array:
-        q, k, v = self.split(fused, step)
-        return step.attend(self.place, q, k, v, self.scale, self.mask)
+        return step.read(self.place, self.queries(fused, step), self.scale, self.mask)
 
-    def split(self, fused: Array, step: Pass) -> tuple[Array, Array, Array]:
-        frequencies = self.rope.frequencies(self.dim)
+    @property
+    def head_layout(self) -> Heads:
         norms = (self.q_norm.params, (self.k_norm or self.q_norm).params) if self.q_norm else None
-        q, k, v = self.ops.split_heads(
-            fused,
-            step.positions,
-            frequencies,
-            live=step.live,
-            kv_heads=self.kv_heads,
-            dim=self.dim,
-            norms=norms,
-        )
-        if self.rope.score_factor != 1:  # It applies to the part that rotates.
-            q = (q * np.where(np.arange(self.dim) < 2 * len(frequencies), self.rope.score_factor, 1)).astype(
-                q.dtype
-            )
-        return q, k, v
+        return Heads(self.dim, self.kv_heads, self.rope.frequencies(self.dim), norms)
+
+    def queries(self, fused: Array, step: Pass) -> Array:
+        """Keys and values go to the cache."""
+        heads = self.head_layout
+        q = step.store_heads(self.place, fused, heads)
+        if self.rope.score_factor == 1:
+            return q
+        rotates = np.arange(self.dim) < 2 * len(heads.frequencies)
+        return (q * np.where(rotates, self.rope.score_factor, 1)).astype(q.dtype)
 
     def _part_gate(self, fused: Array) -> tuple[Array, Array | None]:
         if not self.gated:

@@ -45,12 +45,6 @@ class Scope:
         return nnx.Param(Stored(parts, role, cut if cut and max(cut.pieces) > 1 else None, **details))
 
 
-def normalise(ops: Backend, x: Array, norm: Norm, live: Array) -> Array:
-    """Along the last axis, of rows or of their heads."""
-    rows = x.reshape(-1, x.shape[-1])
-    return ops.rms_norm(rows, norm, live=live if x.ndim == 2 else live * x.shape[1]).reshape(x.shape)
-
-
 def _plus_one(weight: Any) -> Any:
     return weight + 1
 
@@ -69,7 +63,9 @@ class RMSNorm(nnx.Module):
         return Norm(self.weight.get_value(), self.eps)
 
     def __call__(self, x: Array, live: Array) -> Array:
-        return normalise(self.ops, x, self.params, live)
+        """Along the last axis, of rows or of their heads."""
+        rows, live = x.reshape(-1, x.shape[-1]), live if x.ndim == 2 else live * x.shape[1]
+        return self.ops.rms_norm(rows, self.params, live=live).reshape(x.shape)
 
 
 class Linear(nnx.Module):

@@ -17,6 +17,7 @@ from specjax_kernels import (
     Backend,
     DeltaParams,
     DeltaState,
+    Heads,
     KVPages,
     Mask,
     Sequences,
@@ -82,17 +83,23 @@ class CachePass:
         return self._cache.pages[place.group], jnp.int32(place.layer), sequences
 
     def store(self, place: Place, k: Array, v: Array) -> None:
-        pages = list(self._cache.pages)
-        pages[place.group] = self._ops.write_cache(*self.view(place)[:2], k, v, self._places[place.group])
-        self._cache = self._cache._replace(pages=tuple(pages))
+        self._replace_pages(
+            place, self._ops.write_cache(*self.view(place)[:2], k, v, self._places[place.group])
+        )
+
+    def store_heads(self, place: Place, fused: Array, heads: Heads) -> Array:
+        if not heads.kv_heads:  # The pages may be another model's.
+            return self._ops.heads_of(fused, self.positions, heads, live=self.live)[0]
+        places = self._places[place.group]
+        q, pages = self._ops.store_heads(
+            *self.view(place)[:2], places, fused, self.positions, heads, live=self.live
+        )
+        self._replace_pages(place, pages)
+        return q
 
     def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
         """Attend to rows that are there already."""
         return self._ops.paged_attention(q, *self.view(place), scale=scale, mask=mask)
-
-    def attend(self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        self.store(place, k, v)
-        return self.read(place, q, scale, mask)
 
     def recur(self, layer: int, x: Array, params: DeltaParams) -> Array:
         assert self._cache.recurrent is not None
@@ -109,3 +116,7 @@ class CachePass:
     def commit(self, kept: Int[Array, " S"]) -> Cache:
         """Keep each slot's first `kept` rows. The rest lie past its length, and get overwritten."""
         return self._cache._replace(length=self._cache.length + kept, settled=self._steps.settles)
+
+    def _replace_pages(self, place: Place, new: KVPages) -> None:
+        pages = self._cache.pages
+        self._cache = self._cache._replace(pages=(*pages[: place.group], new, *pages[place.group + 1 :]))

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from specjax.layers.cache_spec import Place
-from specjax_kernels import CAUSAL, Mask
+from specjax_kernels import CAUSAL, Backend, Heads, Mask
 
 _HIDDEN = -1e30
 
@@ -29,7 +29,20 @@ def _sees(mask: Mask, queries: Array, keys: Array) -> Array:
     return (keys >= begin) & (keys < end)
 
 
-class TextPass:
+class _DensePass:
+    positions: Array
+    live: Array
+
+    def store(self, place: Place, k: Array, v: Array) -> None:
+        raise NotImplementedError
+
+    def store_heads(self, place: Place, fused: Array, heads: Heads) -> Array:
+        q, k, v = Backend().heads_of(fused, self.positions, heads, live=self.live)
+        self.store(place, k, v)
+        return q
+
+
+class TextPass(_DensePass):
     """Every row of the texts. It keeps their keys and values for the blocks that follow."""
 
     def __init__(self, positions: Int[Array, " L"]) -> None:
@@ -39,12 +52,13 @@ class TextPass:
     def store(self, place: Place, k: Array, v: Array) -> None:
         self.stored[place] = k, v
 
-    def attend(self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        self.store(place, k, v)
-        return BlockPass(self, jnp.arange(len(q))).advance(1).attend(place, q, k, v, scale, mask)
+    def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
+        rows = BlockPass(self, jnp.arange(len(q))).advance(1)
+        rows.store(place, *self.stored[place])
+        return rows.read(place, q, scale, mask)
 
 
-class BlockPass:
+class BlockPass(_DensePass):
     """Blocks that branch off the texts. Each sees its own text before `starts`, and itself."""
 
     def __init__(self, text: TextPass, starts: Int[Array, " A"]) -> None:
@@ -65,14 +79,13 @@ class BlockPass:
             k, v = jnp.concatenate([earlier[0], k], axis=1), jnp.concatenate([earlier[1], v], axis=1)
         self._stored[place] = k, v
 
-    def attend(self, place: Place, q: Array, k: Array, v: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        self.store(place, k, v)
+    def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
         (text_k, text_v), starts = self._text.stored[place], self._starts[:, None, None]
         # Axes: KV head, block, row, query head of the group, then keys and the head's width.
         own_k, own_v = (x.transpose(2, 0, 1, 3) for x in self._stored[place])
-        if q.shape[2] > k.shape[2]:  # A latent is the rest of its key.
+        if q.shape[2] > text_k.shape[2]:  # A latent is the rest of its key.
             text_k, own_k = jnp.concatenate([text_k, text_v], axis=2), jnp.concatenate([own_k, own_v], axis=3)
-        grouped = (q * scale).reshape(len(starts), len(self._offsets), k.shape[1], -1, q.shape[2])
+        grouped = (q * scale).reshape(len(starts), len(self._offsets), text_k.shape[1], -1, q.shape[2])
         grouped = grouped.transpose(2, 0, 1, 3, 4)
 
         index = jnp.arange(len(text_k))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from specjax.checkpoint import Cut
 from specjax.layers.basic import Linear, Scope
 from specjax.layers.config import DecoderConfig
 from specjax.layers.mlp import Gate, GatedMLP
-from specjax_kernels import Norm
+from specjax_kernels import Backend, Norm
 
 
 class ExpertsConfig(DecoderConfig):
@@ -48,22 +48,6 @@ class ExpertsConfig(DecoderConfig):
         }
 
 
-class Sorting(NamedTuple):
-    """Rows in the order that `grouped_linear` wants, one for each choice of a group."""
-
-    rows: Int[Array, " T*k"]
-    counts: Int[Array, " groups"]
-    places: Int[Array, "T k"]  # Where each choice went.
-
-    @classmethod
-    def of(cls, choices: Int[Array, "T k"], groups: int) -> Sorting:
-        """A choice of `groups` is none."""
-        order = jnp.argsort(choices.ravel())
-        places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
-        counts = jnp.zeros(groups, jnp.int32).at[choices.ravel()].add(1, mode="drop")
-        return cls(order // choices.shape[1], counts, places.reshape(choices.shape))
-
-
 def _add_up(terms: Array) -> Array:
     """Along the second axis, in an order that does not depend on the batch."""
     first, *rest = jnp.unstack(terms, axis=1)
@@ -75,26 +59,28 @@ def _swiglu(both: Array) -> Array:
     return jax.nn.silu(gate) * up
 
 
-def route_by_softmax(logits: Float[Array, "T E"], config: ExpertsConfig) -> tuple[Array, Array]:
+def route_by_softmax(ops: Backend, logits: Float[Array, "T E"], config: ExpertsConfig) -> tuple[Array, Array]:
     """The chosen experts, and their weights."""
-    best, ids = jax.lax.top_k(logits, config.num_experts_per_tok)
+    best, ids = ops.best_few(logits, config.num_experts_per_tok)
     weights = jnp.exp(best - best[:, :1])
     total = _add_up(weights) if config.norm_topk_prob else jnp.exp(logits - best[:, :1]).sum(axis=1)
     return ids, weights / total[:, None]
 
 
-def route_by_sigmoid(logits: Float[Array, "T E"], bias: Array, config: ExpertsConfig) -> tuple[Array, Array]:
+def route_by_sigmoid(
+    ops: Backend, logits: Float[Array, "T E"], bias: Array, config: ExpertsConfig
+) -> tuple[Array, Array]:
     """The bias only steers the choice, which is among the groups whose best two experts score highest."""
     scores = jax.nn.sigmoid(logits)
     merits = (scores + bias).reshape(len(scores), config.n_group, -1)
     if config.topk_group < config.n_group:
-        _, groups = jax.lax.top_k(
-            jax.lax.top_k(merits, min(2, merits.shape[2]))[0].sum(axis=2), config.topk_group
+        _, groups = ops.best_few(
+            ops.best_few(merits, min(2, merits.shape[2]))[0].sum(axis=2), config.topk_group
         )
         merits = jnp.where(
             (groups[..., None] == jnp.arange(config.n_group)).any(axis=1)[..., None], merits, -jnp.inf
         )
-    _, ids = jax.lax.top_k(merits.reshape(scores.shape), config.num_experts_per_tok)
+    _, ids = ops.best_few(merits.reshape(scores.shape), config.num_experts_per_tok)
     weights = jnp.take_along_axis(scores, ids, axis=1)
     if config.norm_topk_prob:
         weights /= _add_up(weights)[:, None] + 1e-20
@@ -124,7 +110,7 @@ class Experts(nnx.Module):
     def __call__(self, x: Array, ids: Int[Array, "T k"], weights: Float[Array, "T k"], live: Array) -> Array:
         """This device's term of the weighted sum."""
         own = jnp.where(jnp.arange(len(x))[:, None] < live, self.split.local(ids, self.count), self.count)
-        rows, counts, places = Sorting.of(own, self.count)
+        rows, counts, places = self.ops.sort_by_group(own, self.count)
         hidden = self.gate(self.ops.grouped_linear(x[rows], self.gate_up_proj.get_value(), counts))
         results = self.ops.grouped_linear(hidden, self.down_proj.get_value(), counts)[places]
         return _add_up(jnp.where(own[..., None] < self.count, results, 0) * weights[..., None]).astype(
@@ -160,9 +146,11 @@ class MixtureMLP(nnx.Module):
             self.router.share(normed, live, dtype=jnp.float32), [config.num_experts], axis=1
         )
         if self.bias is None:
-            total = self.experts(normed, *route_by_softmax(logits, config), live)
+            total = self.experts(normed, *route_by_softmax(self.ops, logits, config), live)
         else:
-            total = self.experts(normed, *route_by_sigmoid(logits, self.bias.get_value(), config), live)
+            total = self.experts(
+                normed, *route_by_sigmoid(self.ops, logits, self.bias.get_value(), config), live
+            )
         if self.shared:
             shared = self.shared.share(normed, live)
             total += (shared * jax.nn.sigmoid(opening)).astype(x.dtype) if opening.size else shared

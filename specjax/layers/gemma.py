@@ -11,14 +11,14 @@ from jax import Array
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from specjax.layers.attention import Attention, pages_of
-from specjax.layers.basic import Linear, RMSNorm, Scope, normalise
+from specjax.layers.basic import Linear, RMSNorm, Scope
 from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheClaims, Group, Place
 from specjax.layers.config import DecoderConfig
 from specjax.layers.experts import Experts, ExpertsConfig, route_by_softmax
 from specjax.layers.mlp import GatedMLP
 from specjax.layers.rope import RopeConfig
-from specjax_kernels import Mask, Norm
+from specjax_kernels import Heads, Mask, Norm
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ROPES = {
@@ -128,10 +128,11 @@ class GemmaAttention(Attention):
     def mix(self, fused: Array, step: CachePass) -> Array:
         if self.kinds == "qk":  # The values are the keys before their norm and rotation.
             fused = jnp.concatenate([fused, fused[:, self.heads * self.dim :]], axis=1)
-        q, k, v = self.split(fused, step)
-        if self.kinds != "q":
-            step.store(self.place, k, normalise(self.ops, v, Norm(jnp.ones(self.dim), self.eps), step.live))
-        return step.read(self.place, q, self.scale, self.mask)
+        return super().mix(fused, step)
+
+    @property
+    def head_layout(self) -> Heads:
+        return super().head_layout._replace(value_norm=Norm(jnp.ones(self.dim), self.eps))
 
 
 class GemmaExperts(nnx.Module):
@@ -152,7 +153,9 @@ class GemmaExperts(nnx.Module):
     def __call__(self, x: Array, dense: Array, live: Array) -> Array:
         """`dense` is this device's term of the dense MLP."""
         norm = Norm(self.router_scale.get_value(), self.config.rms_norm_eps)
-        ids, weights = route_by_softmax(self.router.share(x, live, norm=norm, dtype=jnp.float32), self.config)
+        ids, weights = route_by_softmax(
+            self.ops, self.router.share(x, live, norm=norm, dtype=jnp.float32), self.config
+        )
         routed = self.experts(self.before(x, live), ids, weights * self.expert_scale.get_value()[ids], live)
         dense, routed = self.split.sum(jnp.stack([dense, routed]))
         return self.after[0](dense, live) + self.after[1](routed, live)

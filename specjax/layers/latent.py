@@ -97,9 +97,8 @@ class LatentAttention(nnx.Module):
         q = jnp.concatenate(
             [turned * self.config.rope.score_factor, self._by_head(plain, self.into_latent)], axis=2
         )
-        mixed = self._by_head(
-            step.attend(self.place, q, key, latent, self.scale, self.mask), self.from_latent
-        )
+        step.store(self.place, key, latent)
+        mixed = self._by_head(step.read(self.place, q, self.scale, self.mask), self.from_latent)
         return self.o_proj(mixed.reshape(len(x), -1), step.live, residual=residual)
 
     def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:

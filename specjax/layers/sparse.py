@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from pydantic import NonNegativeInt, PositiveInt
@@ -50,8 +49,7 @@ class SparseAttention(Attention):
         Keys are rotated already, so it does not matter that those lie closer together than in the text.
         """
         fused, index = jnp.split(fused, [(self.heads + 2 * self.kv_heads) * self.dim], axis=1)
-        q, k, v = self.split(fused, step)
-        step.store(self.place, k, v)
+        q = self.queries(fused, step)
         blocks, lengths = self._choose(index, step)
         cache, layer, sequences = step.view(self.place)
 
@@ -84,5 +82,7 @@ class SparseAttention(Attention):
         seen = step.positions[:, None, None] + 1
         back = (seen - 1) // size - jnp.arange(scores.shape[2])
         scores = jnp.where(back < 0, -jnp.inf, jnp.where(back < config.index_local_blocks, jnp.inf, scores))
-        blocks = jnp.sort(jax.lax.top_k(scores, min(config.index_topk_blocks, scores.shape[2]))[1], axis=2)
+        _, best = self.ops.best_few(scores, min(config.index_topk_blocks, scores.shape[2]))
+        ranks = (best[..., None] > best[..., None, :]).sum(axis=3)  # They all differ, so this sorts them.
+        blocks = jnp.where(ranks[..., None] == jnp.arange(best.shape[2]), best[..., None], 0).sum(axis=2)
         return blocks, (seen - blocks * size).clip(0, size).sum(axis=2)

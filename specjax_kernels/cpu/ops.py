@@ -167,14 +167,12 @@ def delta_net(
 
 
 def sample(
-    logits: Array, filters: Filters, keys: Array, *, live: Array, split: Split = WHOLE
+    logits: Array, filters: Filters, keys: Array, *, live: Array, split: Split = WHOLE, cutoffs: bool = True
 ) -> tuple[Array, Array]:
     if split.count > 1:
         return sampling.sample(logits, filters, keys, live=live, split=split)
-    tokens, cutoffs = _call(
-        "sample", [_ints(len(logits)), _floats(len(logits))], logits, *filters, keys, live
-    )
-    return tokens, cutoffs
+    tokens, lowest = _call("sample", [_ints(len(logits)), _floats(len(logits))], logits, *filters, keys, live)
+    return tokens, lowest
 
 
 def top_logprobs(logits: Array, tokens: Array, *, top: int, split: Split = WHOLE) -> TopLogprobs:

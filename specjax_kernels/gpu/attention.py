@@ -1,12 +1,14 @@
 """Ragged paged attention for prefill, decode and verify alike.
 
 One program takes a tile of (token, query head) pairs that share a KV head, so a block of drafts reads
-each cached byte once. Where that makes too few programs to fill the card, each takes a part of the context.
+each cached byte once. Where that makes too few programs to fill the card, each takes a part of the context,
+and a second kernel joins the parts.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -15,24 +17,25 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.experimental import pallas as pl
 
-from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot
+from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot, load, padded
+from specjax_kernels.gpu.numbers import from_fp8, narrow
 from specjax_kernels.paging import CAUSAL, FP8, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
 from specjax_kernels.reference.attention import MASKED, Softmax, start_softmax
 
 _MOST_PARTS, _SHORTEST_PART, _SLICE = 32, 128, 128
+_PREFILL_TOKENS = 128  # From here on, a second loop for what needs no mask repays its compilation.
 
 
 def _widen(target: Target, x: Array, like: Any) -> Array:
-    return (target.widen_fp8(x) if x.dtype == FP8 else x).astype(like.dtype)
-
-
-def _padded(size: int) -> int:
-    return max(pl.next_power_of_2(size), MIN_SIDE)
+    if x.dtype != FP8:
+        return x.astype(like.dtype)
+    values, factor = from_fp8(target.card, x)
+    return narrow(target.card, values * factor, like.dtype, exact=True)
 
 
 def _columns(size: int) -> Array:
     """Padding columns repeat the last real one: q is 0 there, and the caller cuts them from the result."""
-    return jnp.arange(size) if _padded(size) == size else jnp.minimum(jnp.arange(_padded(size)), size - 1)
+    return jnp.arange(size) if padded(size) == size else jnp.minimum(jnp.arange(padded(size)), size - 1)
 
 
 def _read_queries(q_ref: Any, pairs: Array, head: Any, first: Array | int, size: int) -> Array:
@@ -43,37 +46,39 @@ def _read_queries(q_ref: Any, pairs: Array, head: Any, first: Array | int, size:
         jax.lax.rem(pairs, group)[:, None],
         first + _columns(size)[None, :],
     ]
-    return q if _padded(size) == size else jnp.where(jnp.arange(_padded(size))[None, :] < size, q, 0)
+    return q if padded(size) == size else jnp.where(jnp.arange(padded(size))[None, :] < size, q, 0)
 
 
-def _locate(table_ref: Any, slot: Array, positions: Array, length: Array) -> tuple[Array, Array]:
-    index = jnp.minimum(jax.lax.div(positions, PAGE_SIZE), jax.lax.div(length - 1, PAGE_SIZE))
-    return table_ref[slot, index], jax.lax.rem(positions, PAGE_SIZE)
+def _locate(table_ref: Any, slot: Array, positions: Array, length: Array | None) -> tuple[Array, Array]:
+    """Their pages and offsets. Positions from `length` on get its last page."""
+    index = positions >> PAGE_SIZE.bit_length() - 1
+    if length is not None:
+        index = jnp.minimum(index, jax.lax.div(length - 1, PAGE_SIZE))
+    return table_ref[slot, index], positions & PAGE_SIZE - 1
 
 
 def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
     q_ref, pairs_ref, begin_ref, end_ref, slots_ref, table_ref, layer_ref, keys_ref, values_ref = refs[:9]
-    out_ref, mass_ref = refs[9:]
+    out_ref, *mass_ref = refs[9:]
     tile, head, part = (pl.program_id(axis) for axis in range(3))
-    dim, value_dim, parts = keys_ref.shape[3], values_ref.shape[4], out_ref.shape[2]
+    dim, value_dim, (tokens, _, group, parts, _) = keys_ref.shape[3], values_ref.shape[4], out_ref.shape
     pairs, begin, end, slot = (ref[tile] for ref in (pairs_ref, begin_ref, end_ref, slots_ref))
     sizes, lowest, length = jnp.maximum(end - begin, 0).astype(jnp.uint32), begin.min(), end.max()
-    layer, is_latent = layer_ref[0], q_ref.shape[3] > dim
+    layer, is_latent, scale = layer_ref[0], q_ref.shape[3] > dim, scale * math.log2(math.e)
     # Where the widest part of the queries does not stay in registers, each step reads it again in slices.
     in_slices = value_dim > target.card.tiles.widest_head and value_dim % _SLICE == 0
-    q = None if in_slices and not is_latent else _read_queries(q_ref, pairs, head, 0, dim)
-    latent = _read_queries(q_ref, pairs, head, dim, value_dim) if is_latent and not in_slices else None
 
-    def visit(step: Array, state: Softmax) -> Softmax:
+    def visit(q: Array | None, latent: Array | None, masked: bool, step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
         positions = step * span + jnp.arange(span)
-        pages, offsets = _locate(table_ref, slot, positions, length)
+        pages, offsets = _locate(table_ref, slot, positions, length if masked else None)
 
         def read_values() -> Array:
-            """What no row sees may be NaN, which a weight of 0 would not cancel."""
-            stored = (positions - lowest).astype(jnp.uint32) < (length - lowest).astype(jnp.uint32)
             v = values_ref[layer, pages[:, None], head, offsets[:, None], _columns(value_dim)[None, :]]
-            return _widen(target, jnp.where(stored[:, None], v, 0), q_ref)
+            if masked:  # What no row sees may be NaN, which a weight of 0 would not cancel.
+                stored = (positions - lowest).astype(jnp.uint32) < (length - lowest).astype(jnp.uint32)
+                v = jnp.where(stored[:, None], v, 0)
+            return _widen(target, v, q_ref)
 
         def add_slice(index: Array, scores: Array) -> Array:
             columns = (index * _SLICE + jnp.arange(_SLICE))[:, None]
@@ -93,34 +98,63 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
             scores += dot(latent, v.T)
         if in_slices:
             scores = jax.lax.fori_loop(0, value_dim // _SLICE, add_slice, scores)
-        # One unsigned comparison checks both ends. Two spill registers on gfx942.
-        seen = (positions[None, :] - begin[:, None]).astype(jnp.uint32) < sizes[:, None]
-        scores = jnp.where(seen, scores * scale, MASKED)
+        scores *= scale
+        if masked:  # One unsigned comparison checks both ends. Two spill registers on gfx942.
+            seen = (positions[None, :] - begin[:, None]).astype(jnp.uint32) < sizes[:, None]
+            scores = jnp.where(seen, scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
-        weights, decay = jnp.exp(scores - new_peak[:, None]), jnp.exp(peak - new_peak)
+        weights, decay = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
         if latent is None:
             v = read_values()
-        return (
-            new_peak,
-            total * decay + weights.sum(axis=1),
-            out * decay[:, None] + dot(weights.astype(q_ref.dtype), v),
-        )
+        update = dot(narrow(target.card, weights, q_ref.dtype), v)
+        return new_peak, total * decay + weights.sum(axis=1), out * decay[:, None] + update
 
     first, last = jax.lax.div(lowest, span), pl.cdiv(length, span)
     if parts > 1:
         steps = jnp.maximum(pl.cdiv(last - first, parts), _SHORTEST_PART // span)
         first, last = first + part * steps, jnp.minimum(first + (part + 1) * steps, last)
-    peak, total, out = jax.lax.fori_loop(first, last, visit, start_softmax(out_ref.shape[3:]))
-    total = jnp.maximum(total, 1)
-    mass_ref[tile, head, part] = peak + jnp.log(total)
+    token, member = jax.lax.div(pairs, group), jax.lax.rem(pairs, group)
 
-    def store() -> None:
-        out_ref[tile, head, part] = (out / total[:, None]).astype(out_ref.dtype)
+    def attend() -> Array:
+        q = None if in_slices and not is_latent else _read_queries(q_ref, pairs, head, 0, dim)
+        latent = _read_queries(q_ref, pairs, head, dim, value_dim) if is_latent and not in_slices else None
+        state, inner, skipped = start_softmax((len(pairs), padded(value_dim))), last, 0
+        if (
+            parts == 1 and tokens >= _PREFILL_TOKENS
+        ):  # Every row sees the steps from `inner` to `outer` whole.
+            inner = pl.cdiv(jnp.where(end > 0, begin, 0).max(), span)
+            outer = jnp.maximum(jax.lax.div(jnp.where(end > 0, end, length).min(), span), inner)
+            state, skipped = (
+                jax.lax.fori_loop(inner, outer, functools.partial(visit, q, latent, False), state),
+                outer - inner,
+            )
 
-    if parts > 1:  # Most tiles and parts of a small batch are idle, and their zeros would outweigh the cache.
-        pl.when(first < last)(store)
-    else:
-        store()
+        def visit_edge(index: Array, state: Softmax) -> Softmax:
+            return visit(q, latent, True, jnp.where(index < inner, index, index + skipped), state)
+
+        peak, total, out = jax.lax.fori_loop(first, last - skipped, visit_edge, state)
+        total, columns = jnp.maximum(total, 1), jnp.arange(padded(value_dim))[None, :]
+        index = token[:, None], head, member[:, None], part, columns
+        target.store(out_ref, index, out * (1 / total)[:, None], (end > 0)[:, None] & (columns < value_dim))
+        return peak + jnp.log(total) * math.log2(math.e)
+
+    # Most tiles and parts of a small batch are idle.
+    mass = jax.lax.cond(first < last, attend, lambda: jnp.full(len(pairs), MASKED, jnp.float32))
+    if mass_ref:
+        target.store(mass_ref[0], (token, head, member, part), mass, end > 0)
+
+
+def _join_kernel(parts_ref: Any, mass_ref: Any, out_ref: Any, *, target: Target) -> None:
+    """A part's `mass` is the base-2 logarithm of its weights' sum. An idle part has written nothing else."""
+    row, (_, count, dim) = pl.program_id(0), parts_ref.shape
+    parts, columns = jnp.arange(pl.next_power_of_2(count)), jnp.arange(padded(dim))
+    mass = load(mass_ref, (row, parts), parts < count, MASKED)
+    written = ((mass > MASKED / 2) & (parts < count))[:, None] & (columns < dim)[None, :]
+    weights = jnp.exp2(mass - mass.max())
+    values = load(parts_ref, (row, parts[:, None], columns[None, :]), written, 0)
+    target.store(
+        out_ref, (row, columns), (values * weights[:, None]).sum(axis=0) / weights.sum(), columns < dim
+    )
 
 
 def paged_attention(
@@ -135,26 +169,25 @@ def paged_attention(
 ) -> Array:
     (tokens, heads, dim), kv_heads, card = q.shape, cache.keys.shape[2], target.card
     group, value_dim = heads // kv_heads, cache.values.shape[4]
-    width = _padded(value_dim)
+    width = padded(value_dim)
     span = min(max(card.tiles.keys // (width * q.dtype.itemsize), MIN_SIDE), 32)  # 64 spills registers.
     rows = max(
         min(pl.next_power_of_2(group * (1 if mask.lone else tokens)), card.tiles.queries // width, 64),
         MIN_SIDE,
     )
     context = min(seqs.table.shape[1] * PAGE_SIZE, 2 * mask.window if mask.window else 2**31)
-    fewest_programs = pl.cdiv(tokens * group, rows) * kv_heads
-    parts = max(min(2 * card.units // fewest_programs, context // _SHORTEST_PART, _MOST_PARTS), 1)
+    fewest_programs = (tokens if mask.lone else pl.cdiv(tokens * group, rows)) * kv_heads
+    wanted = card.tiles.programs_per_unit * card.units // fewest_programs
+    parts = max(min(wanted, context // _SHORTEST_PART, _MOST_PARTS), 1)
 
-    tiles = tile_queries(tokens, group, seqs, rows, mask)
-    grid = len(tiles.slots), kv_heads, parts
-    out, mass = target.launch(
+    tiles, shape = tile_queries(tokens, group, seqs, rows, mask), (tokens, kv_heads, group, parts)
+    out, *mass = target.launch(
         "paged_attention",
         functools.partial(_kernel, target=target, scale=scale, span=span),
-        grid,
-        [
-            Shape((*grid, rows, width), jnp.float32 if parts > 1 else q.dtype),
-            Shape((*grid, rows), jnp.float32),
-        ],
+        (len(tiles.slots), kv_heads, parts),
+        [Shape((*shape, value_dim), jnp.float32), Shape(shape, jnp.float32)]
+        if parts > 1
+        else [Shape((*shape, value_dim), q.dtype)],
         [
             q.reshape(tokens, kv_heads, group, dim),
             tiles.pairs,
@@ -166,14 +199,16 @@ def paged_attention(
             *cache,
         ],
     )
-    tile, row = jnp.divmod(tiles.origin, rows)
-    out, mass = (
-        out[tile, :, :, row, :value_dim],
-        mass[tile, :, :, row][..., None],
-    )  # [T, group, kv_heads, parts, dim]
-    if parts > 1:
-        out = jnp.where(mass > MASKED / 2, out * jax.nn.softmax(mass, axis=3), 0)
-    return out.sum(axis=3).swapaxes(1, 2).reshape(tokens, heads, value_dim).astype(q.dtype)
+    if mass:
+        out = target.launch(
+            "join_parts",
+            functools.partial(_join_kernel, target=target),
+            (tokens * heads,),
+            Shape((tokens * heads, value_dim), q.dtype),
+            [out.reshape(-1, parts, value_dim), mass[0].reshape(-1, parts)],
+            warps=4,
+        )
+    return out.reshape(tokens, heads, value_dim)
 
 
 def _block_kernel(*refs: Any, target: Target, block: int, parts: int) -> None:
@@ -203,9 +238,12 @@ def block_scores(
     target: Target, q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, block: int
 ) -> Array:
     (tokens, heads, _), blocks = q.shape, pl.cdiv(seqs.table.shape[1] * PAGE_SIZE, block)
-    rows = min(_padded(tokens * heads), 32)
+    rows = min(padded(tokens * heads), 32)
     tiles = tile_queries(tokens, heads, seqs, rows, CAUSAL)
-    parts = max(min(2 * target.card.units // pl.cdiv(tokens * heads, rows), blocks), 1)
+    parts = max(
+        min(target.card.tiles.programs_per_unit * target.card.units // pl.cdiv(tokens * heads, rows), blocks),
+        1,
+    )
     out = target.launch(
         "block_scores",
         functools.partial(_block_kernel, target=target, block=block, parts=parts),

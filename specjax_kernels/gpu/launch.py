@@ -18,6 +18,12 @@ MIN_SIDE = 16  # A dot with a shorter side loses AMD's matrix instructions.
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
 
 
+def _triton() -> Any:
+    from jax.experimental.pallas import triton  # Here, so that its removal is a kernel that fails.
+
+    return triton
+
+
 class Target(NamedTuple):
     card: Card
     interpret: bool = False
@@ -30,33 +36,47 @@ class Target(NamedTuple):
         outputs: Any,
         inputs: Sequence[Any],
         aliases: int = 0,
+        warps: int | None = None,
+        stages: int = 1,
     ) -> Any:
         """Each program sees the whole of every array. The first `aliases` inputs are updated in place."""
-        from jax.experimental.pallas import triton  # Here, so that its removal is a kernel that fails.
-
-        params = triton.CompilerParams(num_warps=self.card.tiles.warps, num_stages=1)
         call = pl.pallas_call(
             kernel,
             outputs,
             grid=grid,
-            compiler_params=params,
+            compiler_params=_triton().CompilerParams(
+                num_warps=warps or self.card.tiles.warps, num_stages=stages
+            ),
             interpret=self.interpret,
             name=name,
             input_output_aliases={i: i for i in range(aliases)},
         )
         return call(*inputs)
 
-    def widen_fp8(self, codes: Array) -> Array:
-        """e4m3fn bytes as float32."""
-        if self.card.widens_fp8:
-            return jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
-        wide = codes.astype(jnp.uint16)
-        return from_half_bits((wide & 0x80) << 8 | (wide & 0x7F) << 7) * 2.0**8
+    def store(self, ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
+        """Write where `mask` is set. Each of `index` is a scalar, or an array of the value's rank."""
+        mask = jnp.broadcast_to(mask, value.shape)
+        if (
+            self.interpret
+        ):  # The interpreter writes masked elements back, perhaps over others, unless out of range.
+            index = *index[:-1], jnp.where(mask, index[-1], ref.shape[-1])
+        _triton().store(ref.at[index], value.astype(ref.dtype), mask=mask)
 
 
-def from_half_bits(bits: Array) -> Array:
-    """A small float's fields, put where float16 has them, give its value up to a power of two."""
-    return jax.lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
+def load(ref: Any, index: tuple[Any, ...], mask: Array, other: float) -> Array:
+    """`other` where `mask` is not set. There `index` may be out of range."""
+    view = ref.at[index]
+    return _triton().load(view, mask=jnp.broadcast_to(mask, view.shape), other=other)
+
+
+def constant(value: float) -> Array:
+    """A float32 scalar that is computed. The lowering can neither bitcast a literal nor yield it from a branch."""
+    return jax.lax.max(jnp.float32(value), jnp.float32(value))
+
+
+def padded(size: int) -> int:
+    """A value's sides must be powers of two."""
+    return max(pl.next_power_of_2(size), MIN_SIDE)
 
 
 def dot(a: Array, b: Array) -> Array:

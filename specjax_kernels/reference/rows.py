@@ -23,6 +23,16 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Heads(NamedTuple):
+    """How a fused projection becomes queries, keys and values. It may lack the first, or the other two."""
+
+    dim: int
+    kv_heads: int
+    frequencies: Float[np.ndarray, " pairs"]
+    norms: tuple[Norm, Norm] | None = None  # Of queries and keys.
+    value_norm: Norm | None = None
+
+
 def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
     """Convert an `[outputs, inputs]` matrix to `format` and put it on the device.
 

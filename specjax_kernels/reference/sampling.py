@@ -5,6 +5,7 @@ With a `split`, each device has its run of the vocabulary, and they exchange a f
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Int, UInt32
 
 from specjax_kernels.mesh import WHOLE, Split
+from specjax_kernels.reference.routing import best_few
 
 
 class Filters(NamedTuple):
@@ -34,6 +36,15 @@ class TopLogprobs(NamedTuple):
     ranks: Int[Array, " R"]  # Of the given token, from 1.
 
 
+class Best(NamedTuple):
+    """Of each row, within one device's run of the vocabulary."""
+
+    values: Float[Array, "R top"]
+    ids: Int[Array, "R top"]
+    log_mass: Float[Array, " R"]
+    above: Int[Array, " R"]  # The logits that exceed the given token's.
+
+
 def _scramble(x: Array) -> Array:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
@@ -41,18 +52,29 @@ def _scramble(x: Array) -> Array:
     return x ^ x >> 16
 
 
-def _hash(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> Array:
-    return _scramble(_scramble(jnp.asarray(counter).astype(jnp.uint32) ^ keys[..., 0]) + keys[..., 1])
+def _hash(first: Array, second: Array, counter: ArrayLike) -> Array:
+    """`first` and `second` are a key's words."""
+    return _scramble(_scramble(jnp.asarray(counter).astype(jnp.uint32) ^ first) + second)
 
 
 def derive_keys(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> UInt32[Array, "*B 2"]:
     """An independent key for each value of `counter`."""
-    return jnp.stack([_hash(keys, counter), _hash(~keys[..., ::-1], counter)], axis=-1)
+    first, second = keys[..., 0], keys[..., 1]
+    return jnp.stack([_hash(first, second, counter), _hash(~second, ~first, counter)], axis=-1)
+
+
+def _fraction(bits: Array) -> Array:
+    return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def uniform(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> Float[Array, "*B"]:
     """A number in (0, 1) that depends on the key and the counter alone."""
-    return jnp.minimum(((_hash(keys, counter) >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    return _fraction(_hash(keys[..., 0], keys[..., 1], counter))
+
+
+def arrival_times(first: Array, second: Array, ids: Array, weights: Array) -> Array:
+    """A race of tokens, whose first arrival is the Gumbel argmax, with one logarithm fewer."""
+    return -jnp.log1p(-_fraction(_hash(first, second, ids))) / weights
 
 
 def _threshold(logits: Array, weights: ArrayLike, needed: Array, split: Split) -> Array:
@@ -103,10 +125,12 @@ def sample(
     *,
     live: Array,
     split: Split = WHOLE,
+    cutoffs: bool = True,
 ) -> tuple[Int[Array, " R"], Float[Array, " R"]]:
     """Return `argmax(filtered logits / temperature + noise(key, token))`, and the lowest logit kept.
 
-    The filters apply in the order min_p, top_k, top_p. Tokens tied at the edge are all kept.
+    The filters apply in the order min_p, top_k, top_p. Tokens tied at the edge are all kept. Without
+    `cutoffs`, a kernel may stop once it knows the token, and return anything as the second result.
     """
     peak, best = _best(logits, split)
     random = (filters.temperature > 0) & (jnp.arange(len(logits)) < live)
@@ -127,33 +151,52 @@ def sample(
         for on, find in ((filters.top_k > 0, by_count), (filters.top_p < 1, by_mass)):
             found = jax.lax.cond((on & random).any(), find, lambda cutoff: cutoff, cutoff)
             cutoff = jnp.where(on, found.clip(cutoff, peak), cutoff)
-        # The first arrival of this race is the Gumbel argmax, with one logarithm fewer.
-        arrivals = -jnp.log1p(-uniform(keys[:, None], split.ids(logits.shape[1]))) / weights(cutoff)
+        arrivals = arrival_times(keys[:, :1], keys[:, 1:], split.ids(logits.shape[1]), weights(cutoff))
         return jnp.where(random, _best(-arrivals, split)[1], best), jnp.where(random, cutoff, peak)
 
     return jax.lax.cond(random.any(), draw, lambda: (best, peak))
+
+
+def best_logits(logits: Float[Array, "R V"], own: Float[Array, " R"], top: int) -> Best:
+    return Best(*best_few(logits, top), jax.nn.logsumexp(logits, axis=1), (logits > own[:, None]).sum(axis=1))
+
+
+def score_tokens(
+    logits: Array,
+    tokens: Array,
+    top: int,
+    split: Split,
+    find_best: Callable[[Array, Array, int], Best] = best_logits,
+    merge: Callable[[Array, int], tuple[Array, Array]] = best_few,
+) -> TopLogprobs:
+    """`top_logprobs` without its branch: each device finds its best, and those are merged."""
+    width, given = logits.shape[1], tokens.clip(0)[:, None]
+    own = split.sum(jnp.take_along_axis(logits, split.local(given, width), axis=1, mode="fill", fill_value=0))
+    values, ids, log_mass, above = find_best(logits, own[:, 0], min(top, width))
+    log_mass, above = log_mass[:, None], above[:, None]
+    if split.count > 1:
+        both = (
+            jnp.concatenate([log_mass, values], axis=1),
+            jnp.concatenate([above, split.first(width) + ids], axis=1),
+        )
+        floats, ints = (x.reshape(len(logits), split.count, -1) for x in _gather(*both, split))
+        log_mass, above = jax.nn.logsumexp(floats[..., :1], axis=1), ints[..., :1].sum(axis=1)
+        if top:
+            values, places = merge(floats[..., 1:].reshape(len(logits), -1), top)
+            ids = jnp.take_along_axis(ints[..., 1:].reshape(len(logits), -1), places, axis=1)
+    logprobs = jnp.concatenate([own, values], axis=1) - log_mass
+    return TopLogprobs(jnp.concatenate([given, ids], axis=1), logprobs, 1 + above[:, 0])
 
 
 def top_logprobs(
     logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: int, split: Split = WHOLE
 ) -> TopLogprobs:
     """Score each row's token and its `top` likeliest ones. A negative token skips its row."""
-    rows, given = len(logits), tokens.clip(0)[:, None]
-
-    def score() -> TopLogprobs:
-        values, ids = top_k(logits, top, split)
-        own = split.sum(jnp.where(split.ids(logits.shape[1]) == given, logits, 0).sum(axis=1, keepdims=True))
-        total = jax.nn.logsumexp(
-            split.gather(jax.nn.logsumexp(logits, axis=1, keepdims=True)), axis=1, keepdims=True
-        )
-        ranks = 1 + split.sum((logits > own).sum(axis=1))
-        return TopLogprobs(
-            jnp.concatenate([given, ids], axis=1), jnp.concatenate([own, values], axis=1) - total, ranks
-        )
+    rows = len(logits)
 
     def skip() -> TopLogprobs:
         return TopLogprobs(
             jnp.zeros((rows, top + 1), jnp.int32), jnp.zeros((rows, top + 1)), jnp.zeros(rows, jnp.int32)
         )
 
-    return jax.lax.cond((tokens >= 0).any(), score, skip)
+    return jax.lax.cond((tokens >= 0).any(), lambda: score_tokens(logits, tokens, top, split), skip)

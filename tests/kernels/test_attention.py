@@ -8,7 +8,7 @@ import pytest
 from pretend import pallas
 from scipy.special import softmax
 
-from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, KVPages, Mask, Sequences
+from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, Heads, KVPages, Mask, Norm, Sequences
 
 # A decode, an idle slot, a verified block across a page's edge, a whole prompt, a later chunk.
 LENGTHS, COUNTS = np.array([150, 40, 34, 21, 130]), np.array([1, 0, 5, 21, 37])
@@ -145,3 +145,46 @@ def test_the_pallas_kernel_splits_a_long_context(mask):
     assert re.search(r"grid=\(\d+, 1, [48]\)", str(jax.make_jaxpr(kernel)(*args)))
     expected = Backend.paged_attention(*args, scale=0.3, mask=mask)[:12]
     np.testing.assert_allclose(kernel(*args)[:12], expected, atol=1e-5, equal_nan=False)
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize("mask", [CAUSAL, Mask(window=90), Mask(window=5), Mask(causal=False)], ids=str)
+def test_prefill_masks_only_at_its_edges_and_still_matches(mask):
+    ops, case, counts = pallas(units=1), Case(Backend(), 4, 2, 16, "float32"), np.array([150, 0, 3, 21, 37])
+    traced = []
+
+    def attend(*args, **options):
+        traced.append(str(jax.make_jaxpr(functools.partial(ops.paged_attention, **options))(*args)))
+        return ops.paged_attention(*args, **options)
+
+    expected = case.run(Backend.paged_attention, counts, mask=mask)
+    np.testing.assert_allclose(case.run(attend, counts, mask=mask), expected, atol=1e-5, equal_nan=False)
+    assert traced[0].count("while[") == 2
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize(
+    ("queries", "dim", "pairs", "norms", "cache", "dtype"),
+    [
+        (4, 64, 32, 0, "float32", "float32"),
+        (3, 80, 12, 2, "float32", "float32"),
+        (0, 32, 16, 3, "bfloat16", "bfloat16"),
+        (2, 256, 32, 3, "fp8", "bfloat16"),
+    ],
+)
+def test_heads_are_normed_rotated_and_stored_in_one_kernel(queries, dim, pairs, norms, cache, dtype):
+    rng, ops = np.random.default_rng(0), pallas()
+    qkv = jnp.asarray(rng.normal(size=(21, (queries + 4) * dim)), dtype)
+    places = np.where(np.arange(21) < 19, rng.permutation(48)[:21], -1).astype(np.int32)
+    q_norm, k_norm, v_norm = (Norm(jnp.asarray(rng.normal(size=dim), jnp.float32), 0.1) for _ in range(3))
+    frequencies = np.logspace(0, -3, pairs, dtype=np.float32)
+    heads = Heads(dim, 2, frequencies, (q_norm, k_norm) if norms else None, v_norm if norms == 3 else None)
+    empty = Backend.new_cache(KVPages.shapes(2, 3, 2, dim), ops.cache_dtype(cache))
+    args = empty, jnp.int32(1), jnp.asarray(places), qkv, jnp.asarray(rng.integers(500, size=21)), heads
+    actual, expected = (x.store_heads(*args, live=jnp.int32(19)) for x in (ops, Backend()))
+    tolerance = {"float32": 1e-4, "bfloat16": 0.04, "fp8": 0.13}[cache]
+    for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        ours, theirs = (
+            np.float32(x.view(jnp.float8_e4m3fn) if x.dtype == np.uint8 else x) for x in (ours, theirs)
+        )
+        np.testing.assert_allclose(ours, theirs, atol=min(tolerance, 0.04), rtol=tolerance)

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from pretend import pallas
 
-from specjax_kernels import Backend, Norm, outline
-from specjax_kernels.gpu.launch import Target, addressable
+from specjax_kernels import CARDS, Backend, Norm, outline
+from specjax_kernels.gpu import numbers
+from specjax_kernels.gpu.launch import addressable
 from specjax_kernels.weights import decode
 
 pytestmark = pytest.mark.rocm
@@ -34,9 +35,10 @@ def weight_and_values(outputs, inputs, format):
         ("mi300x", 3, 70, 41, "float32", 1e-5),
         ("mi355x", 70, 128, 768, "float32", 1e-5),
         ("r9700", 8, 130, 320, "bfloat16", 1e-2),
+        ("mi300x", 300, 200, 192, "bfloat16", 1e-2),
     ],
 )
-def test_few_rows(format, card, rows, outputs, inputs, dtype, tolerance):
+def test_quantised_products(format, card, rows, outputs, inputs, dtype, tolerance):
     (weight, values), live = weight_and_values(outputs, inputs, format), rows - 1
     x = jnp.asarray(normal(rows, inputs), dtype).at[live:].set(np.nan)
     actual = pallas(card).linear(x, weight, live=jnp.int32(live))
@@ -45,8 +47,18 @@ def test_few_rows(format, card, rows, outputs, inputs, dtype, tolerance):
     assert np.linalg.norm(actual[:live] - expected) < tolerance * np.linalg.norm(expected)
 
 
-def test_the_norm_gate_bias_and_residual_go_round_the_kernel():
-    weight, _ = weight_and_values(40, 64, "int8")
+@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+def test_rows_beyond_float16s_range_meet_four_bit_weights(format):
+    weight, values = weight_and_values(64, 96, format)
+    x = jnp.asarray(normal(5, 96) * np.array([1e30, 1e6, 1, 1e-20, 0])[:, None], jnp.bfloat16)
+    actual = pallas().linear(x, weight, live=jnp.int32(5), dtype=jnp.float32)
+    expected = np.asarray(x, np.float64) @ values.T
+    assert (np.abs(actual - expected).max(axis=1) <= 2e-3 * np.abs(expected).max(axis=1)).all()
+
+
+@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+def test_the_norm_gate_bias_and_residual_go_round_the_kernel(format):
+    weight, _ = weight_and_values(40, 64, format)
     options = {"gated": True, "norm": Norm(normal(64), 0.1), "bias": normal(40), "residual": normal(5, 40)}
     actual, expected = (
         ops.linear(normal(5, 128), weight, live=jnp.int32(5), **options) for ops in (pallas(), Backend())
@@ -86,8 +98,15 @@ def test_each_group_on_the_cpu_has_the_bits_of_a_plain_product(native, format):
 
 def test_every_fp8_code_widens_without_the_hardware():
     codes = np.setdiff1d(np.arange(256), [127, 255]).astype(np.uint8)
-    widened = Target(pallas("mi300x").card).widen_fp8(jnp.asarray(codes))
-    np.testing.assert_array_equal(widened, codes.view(jnp.float8_e4m3fn).astype(np.float32))
+    values, factor = numbers.from_fp8(CARDS["mi300x"], jnp.asarray(codes))
+    np.testing.assert_array_equal(values * factor, codes.view(jnp.float8_e4m3fn).astype(np.float32))
+
+
+def test_every_bfloat16_rounds_to_the_nearest_fp8_code():
+    values = np.arange(2**16, dtype=np.uint16).view(jnp.bfloat16).astype(np.float32)
+    values = values[np.abs(values) >= 0]
+    expected = values.clip(-448, 448).astype(jnp.float8_e4m3fn).view(np.uint8)
+    np.testing.assert_array_equal(numbers.to_fp8(jnp.asarray(values)), expected)
 
 
 def test_arrays_that_32_bit_offsets_would_overflow_are_kept_from_the_kernels():

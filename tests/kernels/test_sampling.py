@@ -1,3 +1,4 @@
+import functools
 import itertools
 
 import jax
@@ -5,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from pretend import pallas
 from scipy import stats
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -18,9 +20,14 @@ def row_keys(rows):
     return derive_keys(jnp.array([1, 2], jnp.uint32), jnp.arange(rows))
 
 
-def run(ops, logits, settings):
+def run(ops, logits, settings, **options):
     filters = Filters(*map(jnp.asarray, zip(*settings, strict=True)))
-    return map(np.asarray, jax.jit(ops.sample)(logits, filters, row_keys(len(logits)), live=len(logits)))
+    return map(
+        np.asarray,
+        jax.jit(functools.partial(ops.sample, **options))(
+            logits, filters, row_keys(len(logits)), live=len(logits)
+        ),
+    )
 
 
 def kept_by_transformers(logits, temperature, top_k, top_p, min_p):
@@ -58,6 +65,64 @@ def test_the_cpu_kernel_keeps_and_draws_the_same_tokens(native, logits):
     np.testing.assert_array_equal(check_filters(native, logits), expected)
 
 
+@pytest.mark.rocm
+def test_the_pallas_kernel_keeps_and_draws_the_same_tokens(logits):
+    expected, _ = run(REFERENCE, logits, SETTINGS)
+    np.testing.assert_array_equal(check_filters(pallas(), logits), expected)
+    np.testing.assert_array_equal(next(run(pallas(), logits, SETTINGS, cutoffs=False)), expected)
+
+
+def awkward_logits(rows, vocab=20_011):
+    """More segments than a shortlist holds: peaked, flat, full of ties, constant, and all but a few masked."""
+    values = np.random.default_rng(1).normal(size=(rows, vocab)).astype(np.float32)
+    values[0::5] *= 6
+    values[2::5] = np.round(3 * values[2::5])
+    values[3::5] = -2
+    values[4::5, np.arange(vocab) % 3001 != 17] = -np.inf
+    return values
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize("cutoffs", [True, False])
+def test_the_pallas_kernel_beyond_its_shortlist(cutoffs):
+    settings = list(itertools.product([0.0, 0.6, 1.5], [0, 20, 64, 300], [1.0, 0.5], [0.0, 0.02], range(5)))
+    settings, logits = [row[:4] for row in settings], awkward_logits(len(settings))
+    tokens, lowest = run(pallas(), logits, settings, cutoffs=cutoffs)
+    expected, edges = run(REFERENCE, logits, settings)
+    np.testing.assert_array_equal(tokens, expected)
+    if cutoffs:
+        np.testing.assert_array_equal(
+            *((logits >= x[:, None]) & np.isfinite(logits) for x in (lowest, edges))
+        )
+
+
+@pytest.mark.rocm
+def test_the_pallas_kernel_gives_a_token_for_rows_of_padding_and_of_nan():
+    logits, settings = np.full((4, 300), np.nan, np.float32), [(0.0, 0, 1.0, 0.0), (1.0, 5, 0.9, 0.1)] * 2
+    filters = Filters(*map(jnp.asarray, zip(*settings, strict=True)))
+    tokens, _ = pallas().sample(logits, filters, row_keys(4), live=jnp.int32(2))
+    assert ((tokens >= 0) & (tokens < 300)).all()
+
+
+@pytest.mark.rocm
+def test_the_pallas_kernels_draws_fit_the_filtered_softmax():
+    row, count, settings = (
+        np.random.default_rng(1).normal(size=300).astype(np.float32),
+        3000,
+        (0.6, 20, 0.9, 0.0),
+    )
+    batches = np.split(row_keys(count), 30)
+    filters = Filters(*(jnp.full(100, value) for value in settings))
+    draw = jax.jit(
+        lambda keys: pallas().sample(jnp.tile(row, (100, 1)), filters, keys, live=100, cutoffs=False)
+    )
+    counts = np.bincount(np.concatenate([draw(keys)[0] for keys in batches]), minlength=len(row))
+    kept = kept_by_transformers(row, *settings)
+    expected = np.exp(row[kept].astype(float) / 0.6)
+    assert counts[kept].sum() == count
+    assert stats.chisquare(counts[kept], expected / expected.sum() * count).pvalue > 1e-3
+
+
 def test_draws_fit_the_softmax():
     row = np.random.default_rng(1).normal(size=40).astype(np.float32)
     tokens, _ = run(REFERENCE, np.tile(row, (40_000, 1)), [(0.8, 0, 1.0, 0.0)] * 40_000)
@@ -88,6 +153,20 @@ def check_logprobs(ops, logits):
 
 def test_reference_logprobs_match_torch(logits):
     check_logprobs(REFERENCE, logits)
+
+
+@pytest.mark.rocm
+def test_pallas_logprobs_match_torch(logits):
+    check_logprobs(pallas(), logits)
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize("top", [0, 20])
+def test_pallas_logprobs_with_ties_and_masked_tokens(top):
+    logits, tokens = awkward_logits(5), jnp.array([3, 20_010, 9000, 77, 17])
+    actual, expected = (ops.top_logprobs(logits, tokens, top=top) for ops in (pallas(), REFERENCE))
+    for ours, theirs in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_cpu_logprobs_match_torch(native, logits):

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from specjax.checkpoint.files import cache_folder
-from specjax.decoding.round import ASLEEP
+from specjax.decoding.plan import ASLEEP
 from specjax.engine.auto import policy
 from specjax.engine.auto.beliefs import Beliefs, Leaning
 from specjax.engine.auto.costs import Costs
@@ -87,7 +87,7 @@ class Navigator:
         if layout.lags and not rows:
             depths = np.full_like(depths, ASLEEP)
         floors = np.zeros((len(seats), 0))
-        if layout.automatic and layout.stepwise:
+        if layout.automatic and layout.stepwise and layout.ops.branches:  # Else the host fixes the steps.
             floors = policy.floors(acceptance, tolls[:reach], steps)
             # Its confidence may take a request further, but in a batch each step holds up all the others.
             depths = np.where(depths > 0, np.minimum(depths + max(reach // drafting**2, 1), allowed), depths)

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from specjax.decoding.round import Plan
+from specjax.decoding.plan import blank_steering
 from specjax.decoding.steering import COPIED, UNGRADED
 from specjax.engine.auto import policy
 from specjax.engine.auto.beliefs import Leaning
 from specjax.engine.auto.navigator import Course, Navigator
 from specjax.engine.loading import Parts
-from specjax.engine.pilot import Outcome, Pilot
+from specjax.engine.pilot import Drafting, Outcome, Pilot
 from specjax.engine.scheduler import Schedule, Seat
 from specjax.engine.timing import Timing
 
@@ -59,7 +59,7 @@ class AutoPilot(Pilot):
         room = self.layout.max_logit_rows - self.layout.num_slots
         return min(own + self._given_rows + (self._probe is not None), super().allot(decoding), room)
 
-    def steer(self, schedule: Schedule, load: int) -> Plan:
+    def steer(self, schedule: Schedule, load: int) -> Drafting | None:
         layout, seats = self.layout, [seat for seat, _, gain in schedule.turns if gain]
         waiting = any(gain > 1 for _, _, gain in schedule.turns)
         probe, self._probe, self._probing = self._probe, None, self._probe is not None
@@ -79,12 +79,7 @@ class AutoPilot(Pilot):
             for seat, depth in zip(seats, depths.tolist(), strict=True):
                 seat.drafts = seat.drafts if looks or seat.guide else max(depth, 0)
 
-        plan, slots = self.with_drafting(schedule, looks), [seat.slot for seat in course.seats]
-        steering = plan.steering
-        assert steering is not None
-        if layout.automatic:
-            plan.depth[:] = 0
-            plan.depth[slots] = depths
+        steering, slots = blank_steering(layout), [seat.slot for seat in course.seats]
         steering.chances[slots], steering.worth[slots] = course.chances, course.worth
         steering.floors[slots, : course.floors.shape[1]] = course.floors
         steering.tolls[:], steering.prices[:] = course.tolls, self._price(schedule, course.rate)
@@ -92,7 +87,8 @@ class AutoPilot(Pilot):
             steering.chances[probe.slot, :COPIED], steering.prices[0] = 1, min(steering.prices[0], 0.99)
         if self._probe:
             steering.worth[self._probe.slot] = np.inf
-        return plan
+        chosen = dict(zip(slots, depths.tolist(), strict=True))
+        return Drafting(chosen if layout.automatic else self.most_drafts(schedule), looks, steering)
 
     def learn(self, outcomes: list[Outcome]) -> None:
         course, tally, self._given_rows = self._course, self._tally, 0
@@ -133,9 +129,9 @@ class AutoPilot(Pilot):
             costs.save(self.navigator.file)
             self._saved_at = time.monotonic()
 
-    def _plain(self, schedule: Schedule) -> Plan:
+    def _plain(self, schedule: Schedule) -> Drafting | None:
         """Prompts go through `verify`, which has the widths for them, and the drafter."""
-        return schedule.plan.in_full(self.layout) if schedule.prompt_rows else schedule.plan
+        return Drafting({}, False, blank_steering(self.layout)) if schedule.prompt_rows else None
 
     def _leaning(self, seat: Seat) -> Leaning:
         if seat not in self._leanings:

@@ -1,0 +1,64 @@
+"""What the host sends to the device for a round, and what comes back."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from specjax.decoding.state import Layout
+from specjax.decoding.steering import FIRST_GUESSES, Steering
+from specjax_kernels import TopLogprobs
+
+ASLEEP = -1  # As a depth: no drafts, and the drafter need not take in the pass either.
+
+_zeros: Any = np.zeros  # A plan is NumPy until it is sent.
+
+
+class Plan(NamedTuple):
+    """The host's orders. It has not seen the previous round yet, so they are upper bounds."""
+
+    grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
+    depth: Int[Array, " S"]  # Drafts that the drafter may make for the next.
+    new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
+    span: Int[Array, " S"] | None = None  # Drafts that a lookup may find instead.
+    excerpts: Int[Array, "S E"] | None = None  # Of earlier replies that the text may follow. -1 is padding.
+    steering: Steering | None = None  # Without it, every draft is verified.
+    backlog: Int[Array, " S"] | None = None  # Positions that the drafter is to catch up on.
+
+    @classmethod
+    def blank(cls, layout: Layout, plain: bool = False) -> Plan:
+        """A `plain` one is for a round that automatic N runs without drafts."""
+        slots, pages = layout.num_slots, (len(layout.pools), layout.pages_per_round, 3)
+        plan = cls(_zeros(slots, np.int32), _zeros(slots, np.int32), _zeros(pages, np.int32))
+        if plain:
+            return plan
+        return plan._replace(
+            span=_zeros(slots, np.int32) if layout.lookup else None,
+            excerpts=_zeros((slots, layout.excerpt_size), np.int32) - 1 if layout.excerpt_size else None,
+            steering=blank_steering(layout) if layout.adaptive else None,
+            backlog=_zeros(slots, np.int32) if layout.catches_up and not layout.ops.branches else None,
+        )
+
+
+def blank_steering(layout: Layout) -> Steering:
+    slots, depth = layout.num_slots, layout.depth
+    shapes = (slots, len(FIRST_GUESSES)), layout.max_logit_rows, (slots, depth), depth, slots
+    return Steering(*(_zeros(shape, np.float32) for shape in shapes))
+
+
+class Report(NamedTuple):
+    """What the host learns of a round."""
+
+    tokens: Int[Array, "S N+1"]
+    emitted: Int[Array, " S"]
+    verified: Int[Array, " S"]  # Drafts that the target scored.
+    accepted: Int[Array, " S"]  # Before a stop id cut the block.
+    cached: Int[Array, "S caches"]
+    first_score: Int[Array, " S"]  # A slot's first row in `scores`.
+    scores: TopLogprobs
+    confidence: Float[Array, "S N"]  # The drafter's, in the drafts that were verified.
+    drafts: Int[Array, "S N"]  # These two cover those that were not verified, too.
+    grades: Int[Array, "S N"]
