@@ -11,7 +11,7 @@ from specjax.layers.basic import Linear, RMSNorm, Scope
 from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheClaims, Group
 from specjax.layers.config import DecoderConfig
-from specjax_kernels import PAGE_SIZE, KVPages, Mask, Sequences
+from specjax_kernels import PAGE_SIZE, Heads, KVPages, Mask, Sequences
 
 
 class SparseConfig(DecoderConfig):
@@ -68,15 +68,9 @@ class SparseAttention(Attention):
     def _choose(self, index: Array, step: CachePass) -> tuple[Array, Array]:
         """The blocks in their order, and how many positions of them are seen."""
         config, dim, size = self.config, self.config.index_head_dim, self.config.index_block_size
-        q, k, _ = self.ops.split_heads(
-            jnp.concatenate([index, index[:, -dim:]], axis=1),  # The op wants a value too.
-            step.positions,
-            self.rope.frequencies(self.dim),
-            live=step.live,
-            kv_heads=1,
-            dim=dim,
-            norms=(self.index_q_norm.params, self.index_k_norm.params),
-        )
+        heads = Heads(dim, 1, self.rope.frequencies(self.dim), (self.index_q_norm.params, self.index_k_norm.params))
+        fused = jnp.concatenate([index, index[:, -dim:]], axis=1)  # The op wants a value too.
+        q, k, _ = self.ops.heads_of(fused, step.positions, heads, live=step.live)
         step.store(self.index_place, *jnp.split(k, 2, axis=2))
         scores = self.ops.block_scores(q, *step.view(self.index_place), block=size)
         seen = step.positions[:, None, None] + 1

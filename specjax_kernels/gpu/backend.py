@@ -15,7 +15,7 @@ from jax import Array
 from specjax_kernels import environment
 from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS, Card
-from specjax_kernels.gpu import attention, cache_write, delta, lookup, matmul, routing, sampling
+from specjax_kernels.gpu import attention, projections, delta, lookup, matmul, routing, sampling
 from specjax_kernels.gpu.launch import Target, addressable
 from specjax_kernels.mesh import WHOLE, Split
 from specjax_kernels.paging import CAUSAL, KVPages, Mask, Sequences
@@ -61,19 +61,21 @@ class PallasBackend(Backend):
         *,
         live: Array,
     ) -> tuple[Array, KVPages]:
-        norms = *(heads.norms or (None, None)), heads.value_norm
-        arrays = cache, layer, places, qkv, positions, heads.frequencies, [n.weight for n in norms if n]
-        epsilons = tuple(norm.eps if norm else None for norm in norms)
-        kernel = self._kernel("cache write", cache_write.store_heads, *arrays, epsilons=epsilons)
-        return (
-            kernel()
-            if kernel
-            else super().store_heads(cache, layer, places, qkv, positions, heads, live=live)
-        )
+        if not (kernel := self._heads_kernel(cache, (layer.reshape(1), places), qkv, positions, heads)):
+            return super().store_heads(cache, layer, places, qkv, positions, heads, live=live)
+        keys, values, q = kernel()
+        return q, KVPages(keys, values)
+
+    def heads_of(self, qkv: Array, positions: Array, heads: Heads, *, live: Array) -> tuple[Array, Array, Array]:
+        if not (kernel := self._heads_kernel((), (), qkv, positions, heads)):
+            return super().heads_of(qkv, positions, heads, live=live)
+        [out] = kernel()
+        q, k, v = jnp.split(out, [out.shape[1] - 2 * heads.kv_heads, out.shape[1] - heads.kv_heads], axis=1)
+        return q, k, v
 
     def write_cache(self, cache: KVPages, layer: Array, k: Array, v: Array, places: Array) -> KVPages:
         return self._either(
-            "cache write", cache_write.write_cache, Backend.write_cache, cache, layer, k, v, places
+            "cache write", projections.write_cache, Backend.write_cache, cache, layer, k, v, places
         )
 
     def paged_attention(
@@ -114,7 +116,7 @@ class PallasBackend(Backend):
             ):
                 return kernel()
             # For a lone row, XLA would first widen the whole matrix to float32.
-            return rows.product(jnp.pad(x, ((0, int(len(x) == 1)), (0, 0))), weight, live)[: len(x)]
+            return rows.product(jnp.pad(x, ((0, int(len(x) == 1)), (0, 0))), weight, live, dtype)[: len(x)]
 
         if (
             weight.format in NIBBLES
@@ -193,6 +195,13 @@ class PallasBackend(Backend):
                         )
             self._traced.clear()
         return notices
+
+    def _heads_kernel(
+        self, cache: Sequence[Array], destination: Sequence[Array], qkv: Array, positions: Array, heads: Heads
+    ) -> Callable[[], Any] | None:
+        weights, epsilons = zip(*(norm or (None, 0.0) for norm in (*(heads.norms or (None, None)), heads.value_norm)), strict=True)
+        arrays = cache, destination, qkv.reshape(len(qkv), -1, heads.dim), positions, heads.frequencies, weights
+        return self._kernel("heads", projections.split_heads, *arrays, kv_heads=heads.kv_heads, epsilons=epsilons)
 
     def _kernel(
         self, name: str, kernel: Callable[..., Any], *args: Any, **options: Any

@@ -1,7 +1,7 @@
 """Gated DeltaNet for prefill, decode and verify alike, in chunks of 16 positions.
 
 A program keeps some columns of one head's matrix in registers, so a pass reads and writes it once. Within a
-chunk, the corrections solve one triangular system (Yang et al., 2024).
+chunk, the corrections solve one triangular system (Yang et al., 2024). A launch before it does the convolution.
 """
 
 from __future__ import annotations
@@ -16,8 +16,8 @@ from jax import Array
 from jax import ShapeDtypeStruct as Shape
 from jax.experimental import pallas as pl
 
-from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot
-from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps, prepare
+from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot, load, padded
+from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 
 Dot = Callable[[Array, Array], Array]
 
@@ -67,20 +67,55 @@ def _run_chunk(
     ), out
 
 
-def _kernel(*refs: Any, width: int) -> None:
-    before_ref, _, q_ref, k_ref, v_ref, gates_ref, steps_ref, layer_ref, after_ref, _, out_ref = refs
-    head, columns, layer = pl.program_id(1), pl.ds(pl.program_id(2) * width, width), layer_ref[0]
-    slot, start, certain, count, settled = (steps_ref[field, pl.program_id(0)] for field in range(5))
-    key_head = jax.lax.div(head, v_ref.shape[1] // k_ref.shape[1])
-    multiply = dot if q_ref.dtype == jnp.float32 else _dot_in_halves
+def _prepare_kernel(*refs: Any, target: Target) -> None:
+    """As the reference's `prepare`. A program takes some rows, and a head's width of channels or the gates."""
+    x_ref, history_ref, layer_ref, sources_ref, (taps_ref, rates_ref, biases_ref), qk_ref, v_ref, gates_ref = refs
+    (taps, channels), (count, key_heads, dim), heads = taps_ref.shape, qk_ref.shape, rates_ref.shape[0]
+    rows, block, layer = pl.program_id(0) * _CHUNK + jnp.arange(_CHUNK)[:, None], pl.program_id(1), layer_ref[0]
+
+    def inputs(tap: int, columns: Array, inside: Array) -> tuple[Array, Array]:
+        new, slot, old = (load(sources_ref, (field, tap, rows), rows < count, -1) for field in range(3))
+        x = load(x_ref, (new, columns), (new >= 0) & inside, 0)
+        kept = load(history_ref, (layer, slot, old, columns), (old >= 0) & inside, 0)
+        return jnp.where(new >= 0, x, kept).astype(jnp.float32), (new >= 0) | (old >= 0)
+
+    @pl.when(block * dim < channels)
+    def convolve() -> None:
+        columns = block * dim + jnp.arange(dim)[None, :]
+        inside = columns < channels
+        terms = [inputs(tap, columns, inside)[0] * load(taps_ref, (tap, columns), inside, 0) for tap in range(taps)]
+        mixed = sum(terms[1:], terms[0])
+        mixed *= jax.nn.sigmoid(mixed)
+        unit = mixed * jax.lax.rsqrt((mixed * mixed).sum(axis=1, keepdims=True) + 1e-6)
+        target.store(qk_ref, (rows, block, columns - block * dim), unit, (rows < count) & (block < key_heads))
+        target.store(v_ref, (rows, columns - key_heads * dim), mixed, (rows < count) & (block >= key_heads) & inside)
+
+    @pl.when(block * dim >= channels)
+    def gate() -> None:
+        head = jnp.arange(padded(heads))[None, :]
+        (strength, there), (step, _) = (inputs(taps - 1, channels + i * heads + head, head < heads) for i in range(2))
+        step += load(biases_ref, (head,), head < heads, 0)
+        fade = load(rates_ref, (head,), head < heads, 0) * (jnp.maximum(step, 0) + jnp.log1p(jnp.exp(-jnp.abs(step))))
+        for index, value in enumerate((jax.nn.sigmoid(strength), fade)):
+            target.store(gates_ref, (index, rows, head), jnp.where(there, value, 0), (rows < count) & (head < heads))
+
+
+def _kernel(*refs: Any, target: Target, width: int) -> None:
+    before_ref, _, qk_ref, v_ref, gates_ref, steps_ref, layer_ref, after_ref, _, out_ref = refs
+    head, first_column, layer = pl.program_id(1), pl.program_id(2) * width, layer_ref[0]
+    slot, start, certain, count, settled, replayed, out_start = (steps_ref[field, pl.program_id(0)] for field in range(7))
+    key_heads, columns = qk_ref.shape[1] // 2, pl.ds(first_column, width)
+    key_head = jax.lax.div(head, v_ref.shape[1] // key_heads)
+    multiply = dot if qk_ref.dtype == jnp.float32 else _dot_in_halves
 
     # Chunks are counted from the last certain row, so that one ends there.
     def visit(chunk: Array, matrix: Array) -> Array:
         index = certain + chunk * _CHUNK + jnp.arange(_CHUNK)
-        rows = jnp.where((index >= 0) & (index < count), start + index, q_ref.shape[0] - 1)
-        heads = q_ref[rows, key_head, :], k_ref[rows, key_head, :], v_ref[rows, head, columns]
+        rows = jnp.where((index >= 0) & (index < count), start + index, qk_ref.shape[0] - 1)
+        heads = qk_ref[rows, key_head, :], qk_ref[rows, key_heads + key_head, :], v_ref[rows, head, columns]
         matrix, out = _run_chunk(multiply, matrix, *heads, gates_ref[0, rows, head], gates_ref[1, rows, head])
-        out_ref[rows, head, columns] = (out * len(matrix) ** -0.5).astype(out_ref.dtype)
+        at = (out_start + index - replayed)[:, None], head, first_column + jnp.arange(width)[None, :]
+        target.store(out_ref, at, out * len(matrix) ** -0.5, ((index >= replayed) & (index < count))[:, None])
 
         @pl.when(chunk == -1)
         def settle() -> None:
@@ -94,43 +129,48 @@ def _kernel(*refs: Any, width: int) -> None:
         jax.lax.fori_loop(-pl.cdiv(certain, _CHUNK), pl.cdiv(count - certain, _CHUNK), visit, matrix)
 
 
+def _sources(steps: Steps, ends: Array, rows: int, taps: int, ring: int) -> Array:
+    """For each tap of each prepared row: its row of `x`, its slot, and its place in the history. -1 is neither."""
+    row = jnp.arange(rows)
+    slots = (row[:, None] >= ends[:-1]).sum(axis=1)
+    at = row + (steps.lengths - ends)[slots] + jnp.arange(1 - taps, 1)[:, None]
+    new, there = at - (steps.lengths - steps.counts)[slots], (row < ends[-1]) & (at >= 0)
+    in_x, in_history = jnp.where(there & (new >= 0), steps.starts[slots] + new, -1), jnp.where(there & (new < 0), at % ring, -1)
+    return jnp.stack([in_x, jnp.broadcast_to(slots, at.shape), in_history])
+
+
 def delta_net(
     target: Target, x: Array, params: DeltaParams, state: DeltaState, layer: Array, steps: Steps
 ) -> tuple[Array, DeltaState]:
-    """XLA prepares a row for every position after the settled ones, and a last one of zeros."""
-    (heads, _, value_dim), slots = state.matrices.shape[2:], len(steps.counts)
-    busy, width, runs = min(len(x), slots), min(value_dim, target.card.tiles.state_columns), steps.counts > 0
+    """A row is prepared for every position after the settled ones, and a last one of zeros."""
+    (heads, dim, value_dim), slots, ring = state.matrices.shape[2:], len(steps.counts), state.history.shape[2]
+    (taps, channels), busy, runs = params.taps.shape, min(len(x), slots), steps.counts > 0
     counts = jnp.where(runs, steps.lengths - steps.settled, 0)
-    ends, row = (
-        jnp.cumsum(counts),
-        jnp.arange(len(x) + busy * (state.history.shape[2] + 1 - len(params.taps)) + 1),
-    )
-    owners = (row[:, None] >= ends[:-1]).sum(axis=1)
-    prepared = prepare(x, params, state, layer, steps, owners, row + (steps.lengths - ends)[owners])
-    q, k, v, strength, fade = (
-        jnp.where((row < ends[-1]).reshape(-1, *[1] * (y.ndim - 1)), y, 0) for y in prepared
+    ends, rows = jnp.cumsum(counts), len(x) + busy * (ring + 1 - taps) + 1
+    qk, v, gates = target.launch(
+        "delta_prepare",
+        functools.partial(_prepare_kernel, target=target),
+        (pl.cdiv(rows, _CHUNK), pl.cdiv(channels, dim) + 1),
+        [
+            Shape((rows, (channels - heads * value_dim) // dim, dim), x.dtype),
+            Shape((rows, heads * value_dim), jnp.float32),
+            Shape((2, rows, heads), jnp.float32),
+        ],
+        [x, state.history, layer.reshape(1), _sources(steps, ends, rows, taps, ring), params],
+        warps=4,
     )
 
     [active] = jnp.nonzero(runs, size=busy, fill_value=runs.argmin())
-    fields = jnp.stack(
-        [jnp.arange(slots), ends - counts, steps.settles - steps.settled, counts, steps.settled]
-    )
+    certain, replayed = steps.settles - steps.settled, counts - steps.counts
+    fields = jnp.stack([jnp.arange(slots), ends - counts, certain, counts, steps.settled, replayed, steps.starts])
+    width = min(value_dim, target.card.tiles.state_columns)
     *arrays, out = target.launch(
         "delta_net",
-        functools.partial(_kernel, width=width),
+        functools.partial(_kernel, target=target, width=width),
         (busy, heads, value_dim // width),
-        [*(Shape(array.shape, array.dtype) for array in state), Shape(v.shape, x.dtype)],
+        [*(Shape(array.shape, array.dtype) for array in state), Shape((len(x), heads, value_dim), x.dtype)],
         # The history only passes through, so that XLA updates it afterwards and in place.
-        [
-            *state,
-            q.astype(x.dtype),
-            k.astype(x.dtype),
-            v,
-            jnp.stack([strength, fade]),
-            fields[:, active],
-            layer.reshape(1),
-        ],
+        [*state, qk, v.reshape(rows, heads, value_dim), gates, fields[:, active], layer.reshape(1)],
         aliases=2,
     )
-    new, new_ends = jnp.arange(len(x)), steps.starts + steps.counts
-    return out[new + (ends - new_ends)[(new[:, None] >= new_ends[:-1]).sum(axis=1)]], DeltaState(*arrays)
+    return out, DeltaState(*arrays)

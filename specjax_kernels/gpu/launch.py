@@ -56,9 +56,7 @@ class Target(NamedTuple):
     def store(self, ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
         """Write where `mask` is set. Each of `index` is a scalar, or an array of the value's rank."""
         mask = jnp.broadcast_to(mask, value.shape)
-        if (
-            self.interpret
-        ):  # The interpreter writes masked elements back, perhaps over others, unless out of range.
+        if self.interpret:  # It would write masked elements back, perhaps over others, if they were in range.
             index = *index[:-1], jnp.where(mask, index[-1], ref.shape[-1])
         _triton().store(ref.at[index], value.astype(ref.dtype), mask=mask)
 

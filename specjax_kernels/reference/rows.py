@@ -53,7 +53,7 @@ def rms_norm(x: Float[Array, "T D"], norm: Norm, *, live: Array) -> Float[Array,
     return (wide * scale * norm.weight).astype(x.dtype)
 
 
-def _product(x: Array, matrix: Array) -> Array:
+def _product(x: Array, matrix: Array, dtype: DTypeLike = jnp.float32) -> Array:
     if x.dtype == jnp.float32 and matrix.dtype == jnp.bfloat16:
         # Two bfloat16 rows carry a float32 one to 16 bits. On a CPU that is several times faster than
         # widening the matrix, and than a product with a single row.
@@ -62,13 +62,13 @@ def _product(x: Array, matrix: Array) -> Array:
         return both[: len(x)] + both[len(x) :]
     precision = "highest" if x.dtype == jnp.float32 else None
     return jnp.einsum(
-        "td,od->to", x, matrix.astype(x.dtype), precision=precision, preferred_element_type=jnp.float32
+        "td,od->to", x, matrix.astype(x.dtype), precision=precision, preferred_element_type=dtype
     )
 
 
-def product(x: Float[Array, "T D"], weight: Weight, live: Array) -> Float[Array, "T O"]:
-    """`x @ weight.T`, in float32."""
-    return _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]))
+def product(x: Float[Array, "T D"], weight: Weight, live: Array, dtype: DTypeLike = jnp.float32) -> Float[Array, "T O"]:
+    """`x @ weight.T`, summed in float32."""
+    return _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]), dtype)
 
 
 def grouped_linear(x: Float[Array, "T D"], weight: Weight, counts: Int[Array, " G"]) -> Float[Array, "T O"]:
