@@ -33,17 +33,6 @@ def programs_for(card: str, **settings: Any) -> Programs:
     return outline(config, card=card, devices=devices).imagined_programs()
 
 
-def count(programs: Programs, calls: list[Call]) -> dict[Call, census.Census]:
-    """A kernel that does not compile is an error here, not a reason to run its reference."""
-    programs.compile(calls, fall_back=False)
-    return {call: census.of_compiled(programs.compiled(call)) for call in dict.fromkeys(calls)}
-
-
-def total(programs: Programs, calls: list[Call]) -> census.Census:
-    counts = count(programs, calls)
-    return sum((counts[call] for call in calls), census.Census())
-
-
 def _dump(programs: Programs, calls: list[Call], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for stale in folder.glob("[0-9][0-9][0-9]-*.hlo"):
@@ -91,8 +80,8 @@ def main() -> None:
     calls = programs.all_calls if args.all_programs else programs.lone_request(args.prefill)
     start = time.process_time()
     programs.compile(calls, fall_back=False)
-    seconds, counts = time.process_time() - start, count(programs, calls)
-    whole = sum((counts[call] for call in calls), census.Census())
+    seconds, whole = time.process_time() - start, census.of_calls(programs, calls)
+    counts = {call: census.of_calls(programs, [call]) for call in set(calls)}
     if args.dump:
         _dump(programs, calls, args.dump.expanduser())
     if args.json:

@@ -1,4 +1,4 @@
-"""Count the vector instructions in the inner loops of the matmul and of prefill attention, as AMD's XLA builds them.
+"""Count the instructions in the inner loops of the matmul and of attention, as AMD's XLA builds them.
 
     python benchmarks/inner_loops.py [--device CARD] [--rows 8]
 

@@ -27,6 +27,7 @@ class Backend:
     on_host: bool = True  # Whether the device is the CPU.
     skips_padding: bool = False  # Whether rows past `live` cost nothing.
     notice: str | None = None  # Why this is not the fastest path, and the remedy.
+    summary: str | None = None  # Of what the trial of its card chose.
     # Whether a call may hold conditionals and loops of unknown length. A GPU waits for the host at each.
     branches: bool = True
     dropped: set[str] = field(default_factory=set, compare=False)  # Kernels whose reference runs instead.
@@ -87,6 +88,11 @@ class Backend:
     def bandwidth(self) -> float | None:
         """The vendor's figure for the device's memory, in bytes a second."""
         return None
+
+    @property
+    def wants_trial(self) -> bool:
+        """Whether its kernels and tilings are to be tried on the device before they are used."""
+        return False
 
     def activation_dtype(self, dtype: str) -> jnp.dtype:
         return jnp.dtype("float32" if self.on_host else dtype)

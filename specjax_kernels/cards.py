@@ -11,6 +11,7 @@ class MatmulTiles(NamedTuple):
     depth: int  # Inputs in one step of the loop, for 16-bit activations.
     warps: int
     stages: int = 1  # Of Triton's software pipeline.
+    programs_per_unit: int = 2  # Short of these, programs share out the inputs too.
 
 
 class Tiles(NamedTuple):
@@ -23,7 +24,7 @@ class Tiles(NamedTuple):
     warps: int = 4  # Of attention and DeltaNet.
     widest_head: int = 512  # Whose queries stay in registers.
     state_columns: int = 32  # Of a DeltaNet matrix, in one program.
-    programs_per_unit: int = 2  # Short of these, a small batch's work is split further.
+    programs_per_unit: int = 2  # Short of these, attention's programs share out the context too.
     dense_rows: int = 0  # Up to these, unquantised weights go to the matmul kernel, not to the vendor's GEMM.
 
 

@@ -52,17 +52,27 @@ def _users_flag(name: str) -> bool:
     return name in os.environ.get("XLA_FLAGS", "") and name not in _added
 
 
+def switch(name: str) -> bool | None:
+    """None if the variable is not set."""
+    setting = os.environ.get(name, "").strip().lower()
+    return setting in ("1", "true", "yes", "on") if setting else None
+
+
 def graphs_setting() -> bool | None:
     """Whether the user has turned HIP graphs on or off. None leaves it to the card's trial."""
     if _users_flag(_GRAPHS):
         return f"{_GRAPHS}= " not in os.environ["XLA_FLAGS"] + " "
-    setting = os.environ.get("SPECJAX_HIP_GRAPHS", "").strip().lower()
-    return setting in ("1", "true", "yes", "on") if setting else None
+    return switch("SPECJAX_HIP_GRAPHS")
+
+
+def has_graphs(platform: str) -> bool:
+    """Whether they are specjax's to decide. CUDA's are left on, as XLA has them."""
+    return platform == "rocm"
 
 
 def compiler_options(platform: str, graphs: bool) -> dict[str, Any]:
     """For the round's calls. Unlike flags, these hold even if JAX was started first."""
-    options = _ROUND_OPTIONS | ({_GRAPHS: _IN_GRAPHS if graphs else ""} if platform == "rocm" else {})
+    options = _ROUND_OPTIONS | ({_GRAPHS: _IN_GRAPHS if graphs else ""} if has_graphs(platform) else {})
     return {name: value for name, value in options.items() if not _users_flag(name)}
 
 

@@ -63,7 +63,7 @@ def select_backend(reference: bool = False, memory_share: float | None = None) -
 
         arch, units = str(getattr(device, "compute_capability", "")), getattr(device, "core_count", None)
         card = find_card(device.device_kind, arch, units)
-        return PallasBackend(f"Pallas ({card.arch})", card=card)
+        return PallasBackend(f"Pallas ({card.arch})", card=card, graphs=bool(environment.graphs_setting()))
     try:
         description = cpu.library.start()
     except cpu.library.NotBuilt as error:

@@ -4,13 +4,13 @@ import os
 
 import huggingface_hub.constants
 import jax
+import pretend
 import published
 import pytest
 import scripted
 import tiny
 import torch
 
-import specjax
 from specjax import drafters
 from specjax.cli import main
 from specjax.engine import programs
@@ -56,7 +56,10 @@ def oracle(target):
 
 @pytest.fixture(scope="session")
 def llms(target, near, tmp_path_factory):
-    """llms(drafter, N, **settings): an engine for `target`, with an empty prefix cache."""
+    """llms(drafter, N, **settings): an engine for `target`, with an empty prefix cache.
+
+    With `card`, it runs that GPU's programs and kernels.
+    """
     methods = {
         "near": {"model": str(near)},
         "self": {"model": str(target)},
@@ -70,13 +73,13 @@ def llms(target, near, tmp_path_factory):
         methods[method] = {"model": str(folder)}
 
     @functools.cache
-    def build(settings):
-        return specjax.LLM(target, **json.loads(settings))
+    def build(card, settings):
+        return pretend.llm(card, target, **json.loads(settings))
 
-    def get(drafter=None, depth=3, spec=None, **settings):
+    def get(drafter=None, depth=3, spec=None, card=None, **settings):
         config = drafter and methods[drafter] | {"num_speculative_tokens": depth} | (spec or {})
         defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
-        llm = build(json.dumps(defaults | settings | {"speculative_config": config}, sort_keys=True))
+        llm = build(card, json.dumps(defaults | settings | {"speculative_config": config}, sort_keys=True))
         llm.reset_prefix_cache()
         return llm
 

@@ -1,5 +1,8 @@
 """Requests of every kind, and every way to run them."""
 
+from unittest import mock
+
+import jax
 import pytest
 import tiny
 
@@ -38,6 +41,41 @@ def essence(results):
         for result in results
         for done in result.outputs
     ]
+
+
+def drafts_and_results(llm, prompts, params):
+    """The drafts of every round, and the results. Random drafters are seldom right, so the former matter."""
+    runner, drafts = llm._engine.runner, []
+    launch = runner.run
+
+    def record(*args):
+        report, draft = launch(*args), jax.device_get(runner.state.draft)
+        drafts.extend(
+            tokens[:count].tolist() for tokens, count in zip(draft.tokens, draft.counts, strict=True)
+        )
+        return report
+
+    with mock.patch.object(runner, "run", record):
+        return drafts, llm.generate(prompts, params)
+
+
+def assert_alike(results, expected, stats=True):
+    """The same tokens and ranks, and logprobs that differ by rounding alone."""
+    for ours, theirs in zip(results, expected, strict=True):
+        [a], [b] = ours.outputs, theirs.outputs
+        assert a.token_ids == b.token_ids
+        assert a.stats == b.stats or not stats
+        for x, y in zip(
+            [*(a.logprobs or []), *(ours.prompt_logprobs or [])[1:]],
+            [*(b.logprobs or []), *(theirs.prompt_logprobs or [])[1:]],
+            strict=True,
+        ):
+            assert [(token, entry.rank) for token, entry in x.items()] == [
+                (token, entry.rank) for token, entry in y.items()
+            ]
+            assert [entry.logprob for entry in x.values()] == pytest.approx(
+                [entry.logprob for entry in y.values()], abs=1e-4
+            )
 
 
 def one_by_one(llm):

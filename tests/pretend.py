@@ -1,7 +1,10 @@
 """The GPU's kernels, dtypes and sizes, on whatever device there is."""
 
+from unittest import mock
+
 import jax
 
+import specjax
 from specjax.engine import devices
 from specjax_kernels import CARDS
 from specjax_kernels.gpu import ImaginedBackend, PallasBackend
@@ -11,6 +14,14 @@ def pallas(card="mi300x", **changes):
     if jax.default_backend() == "gpu":
         return PallasBackend(card=devices.select_backend().card)
     return ImaginedBackend(card=CARDS[card]._replace(**changes), interpret=True)
+
+
+def llm(card, model, **settings):
+    """Without a card, an ordinary one."""
+    if card is None:
+        return specjax.LLM(model, **settings)
+    with mock.patch.object(devices, "select_backend", return_value=pallas(card)):
+        return specjax.LLM(model, **settings)
 
 
 def use(monkeypatch, ops):

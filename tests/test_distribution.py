@@ -4,6 +4,7 @@ import itertools
 
 import jax.numpy as jnp
 import numpy as np
+import pretend
 import pytest
 import tiny
 import torch
@@ -47,10 +48,10 @@ def expected(models):
     return ((logits / TEMPERATURE).softmax(2) * chosen).sum(2).prod(1).numpy()
 
 
-def sample(models, rule):
+def sample(models, rule, card=None):
     config = {"model": models[1], "num_speculative_tokens": 3} | RULES[rule]
-    llm = specjax.LLM(
-        models[0], speculative_config=config, dtype="float32", max_num_seqs=32, max_model_len=16
+    llm = pretend.llm(
+        card, models[0], speculative_config=config, dtype="float32", max_num_seqs=32, max_model_len=16
     )
     if llm._parts.layout.automatic:  # With these costs, many drafts are verified and many are not.
         pilot = llm._engine.pilot
@@ -77,9 +78,16 @@ def fit(outputs, expected):
     return stats.chisquare(*([*x[common], x[~common].sum()] for x in (counts, wanted))).pvalue
 
 
-@pytest.mark.parametrize("rule", [pytest.param(r, marks=[pytest.mark.slow] * (r in SLOW)) for r in RULES])
-def test_frequencies_fit_the_target(models, expected, rule):
-    outputs = sample(models, rule)
+@pytest.mark.parametrize(
+    ("rule", "card"),
+    [
+        *(pytest.param(rule, None, marks=[pytest.mark.slow] * (rule in SLOW)) for rule in RULES),
+        pytest.param("coupled", "mi300x", marks=pytest.mark.rocm),
+        pytest.param("block-automatic", "r9700", marks=[pytest.mark.rocm, pytest.mark.slow]),
+    ],
+)
+def test_frequencies_fit_the_target(models, expected, rule, card):
+    outputs = sample(models, rule, card)
     assert fit(outputs, expected) > 1e-3
     total = specjax.SpeculationStats.total(done.stats for done in outputs)
     assert 0.1 < total.num_accepted_tokens / total.num_draft_tokens < 0.9

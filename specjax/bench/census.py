@@ -5,8 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from specjax.engine.programs import Call, Programs
 
 _FREE = {
     "parameter",
@@ -85,11 +88,13 @@ class _Instruction(NamedTuple):
         return re.findall(r"%([\w.-]+)", " ".join(lists))
 
 
-def of_compiled(compiled: Any) -> Census:
-    """Of a `jax.stages.Compiled`."""
-    census = of_text(compiled.as_text())
-    census.working_bytes = compiled.memory_analysis().temp_size_in_bytes
-    return census
+def of_calls(programs: Programs, calls: Sequence[Call]) -> Census:
+    """One after the other. A kernel that does not compile is an error here, not a reason to fall back."""
+    programs.compile(calls, fall_back=False)
+    counts = {call: of_text(programs.compiled(call).as_text()) for call in set(calls)}
+    for call, census in counts.items():
+        census.working_bytes = programs.compiled(call).memory_analysis().temp_size_in_bytes
+    return sum((counts[call] for call in calls), Census())
 
 
 def of_text(text: str) -> Census:

@@ -70,6 +70,7 @@ def _check(
 ) -> None:
     from specjax.bench.check.report import run_checks
     from specjax.checkpoint import writing
+    from specjax.engine.devices import after_trial
 
     def progress(line: str) -> None:
         with writing(output) as partial:
@@ -81,6 +82,10 @@ def _check(
         return "Synthetic" not in record.getMessage()
 
     progress("")  # A report that cannot be written should show now.
+    ops = after_trial(ops)
+    if ops.summary:
+        report["trial"] = ops.summary
+        progress(ops.summary)
     logging.getLogger("specjax").addFilter(keep_notice)
     try:
         run_checks(ops, devices, minutes, report, progress)

@@ -34,6 +34,7 @@ def inspect(
 
     from specjax.drafters.identity import identify
     from specjax.engine import outline
+    from specjax.engine.devices import start_backend
     from specjax.engine.forecast import forecast
     from specjax_kernels import CARDS
     from specjax_kernels.platforms import describe_devices
@@ -53,7 +54,10 @@ def inspect(
     if not as_json:
         print(*map(_describe, found), sep="\n", flush=True)
     if not found[0]["method"] or "name" in found[0]["target"]:
-        plan = outline(config, card=card)
+        untried = (
+            None if card else start_backend(False, config.gpu_memory_utilization)
+        )  # Sizes need no trial.
+        plan = outline(config, card=card, ops=untried)
         result, name = forecast(plan, context), CARDS[card].name if card else describe_devices()[0]
         settings = plan.config.model_dump(exclude_unset=True, exclude={"load_format"})
         report |= {"settings": settings, "device": name, **dataclasses.asdict(result)}

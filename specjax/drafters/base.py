@@ -93,7 +93,7 @@ class Stepwise:
     def step(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
     ) -> tuple[Draft, Memory]:
-        """Make draft `index` for the slots whose count exceeds it, and lower the counts that cannot be met."""
+        """Make draft `index` for the slots whose count exceeds it, and lower counts that cannot be met."""
         raise NotImplementedError
 
     def propose(

@@ -23,6 +23,15 @@ def start_backend(reference: bool, memory_share: float | None = None) -> Backend
     return ops
 
 
+def after_trial(ops: Backend) -> Backend:
+    """With what its card's trial has chosen. The first call for a card runs that trial."""
+    if not ops.wants_trial:
+        return ops
+    from specjax.engine.trial import tuned  # Pallas is slow to import.
+
+    return tuned(ops)
+
+
 def _keep_compilations() -> None:
     """Turn on JAX's persistent cache, unless the user has set it up. It keeps autotuning results too."""
     if jax.config.values["jax_compilation_cache_dir"] is None:

@@ -13,7 +13,7 @@ from specjax.decoding.round import Models
 from specjax.decoding.state import Layout
 from specjax.drafters import Blueprint, Setup, find_method, target_of
 from specjax.engine import memory
-from specjax.engine.devices import explaining_exhaustion, place_replicas, start_backend
+from specjax.engine.devices import after_trial, explaining_exhaustion, place_replicas, start_backend
 from specjax.engine.programs import Programs
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
@@ -134,10 +134,12 @@ def outline(
     prepare_drafter: Callable[[Setup], Blueprint] | None = None,
     card: str | None = None,
     devices: Sequence[Any] = (),
+    ops: Backend | None = None,
 ) -> Outline:
     """`prepare_drafter` takes the place of the one that the settings name, and `card` that of the devices.
 
-    `devices` are a compiler's stand-ins for such cards. Without them, programs can be lowered but not compiled.
+    `devices` are a compiler's stand-ins for such cards. Without them, programs lower but do not compile.
+    `ops` is a backend that has been started already.
     """
     dummy = config.load_format == "dummy"
     files = Checkpoint.open(config.model, config.revision, dummy)
@@ -147,7 +149,9 @@ def outline(
     speculative = config.speculative_config
     if speculative is not None:
         prepare_drafter = prepare_drafter or find_method(speculative, dummy)
-    ops, imagined = imagine(card, config.tensor_parallel_size, devices) if card else (_start(config), None)
+    ops, imagined = (
+        imagine(card, config.tensor_parallel_size, devices) if card else (ops or _start(config), None)
+    )
 
     precision = Precision(
         files.dtype if config.dtype == "auto" else config.dtype, config.quantization, files.packing
@@ -183,7 +187,7 @@ def _start(config: EngineConfig) -> Backend:
         and not ops.has_kernel("attention", "fp8")
     ):
         log.warning("kv_cache_dtype='fp8' has no kernel on this device, so the much slower reference runs.")
-    return ops
+    return after_trial(ops)
 
 
 def resolve_target(config: EngineConfig, files: Checkpoint | None = None) -> EngineConfig:

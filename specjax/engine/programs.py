@@ -118,7 +118,7 @@ class Programs:
         return calls
 
     def lone_request(self, prompt: int = 0) -> list[Call]:
-        """The round of one request at the usual N: while it decodes, or as its prompt's last chunk goes in."""
+        """The round of one request at the usual N: while it decodes, or for its prompt's last chunk."""
         layout, plan = self._layout, Plan.blank(self._layout)
         depth, prompt = layout.usual_depth or layout.depth, min(prompt, layout.max_tokens)
         plan.depth[0] = min(depth, layout.reach)

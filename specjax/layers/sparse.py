@@ -68,7 +68,9 @@ class SparseAttention(Attention):
     def _choose(self, index: Array, step: CachePass) -> tuple[Array, Array]:
         """The blocks in their order, and how many positions of them are seen."""
         config, dim, size = self.config, self.config.index_head_dim, self.config.index_block_size
-        heads = Heads(dim, 1, self.rope.frequencies(self.dim), (self.index_q_norm.params, self.index_k_norm.params))
+        heads = Heads(
+            dim, 1, self.rope.frequencies(self.dim), (self.index_q_norm.params, self.index_k_norm.params)
+        )
         fused = jnp.concatenate([index, index[:, -dim:]], axis=1)  # The op wants a value too.
         q, k, _ = self.ops.heads_of(fused, step.positions, heads, live=step.live)
         step.store(self.index_place, *jnp.split(k, 2, axis=2))

@@ -15,7 +15,7 @@ from jax import Array
 from specjax_kernels import environment
 from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS, Card
-from specjax_kernels.gpu import attention, projections, delta, lookup, matmul, routing, sampling
+from specjax_kernels.gpu import attention, delta, lookup, matmul, projections, routing, sampling
 from specjax_kernels.gpu.launch import Target, addressable
 from specjax_kernels.mesh import WHOLE, Split
 from specjax_kernels.paging import CAUSAL, KVPages, Mask, Sequences
@@ -31,7 +31,7 @@ _WIDEST_CHOICE = 16384  # Scores that `best_few` keeps in registers.
 
 @dataclass(frozen=True)
 class PallasBackend(Backend):
-    """Each op asks `_kernel` first, and falls back on its reference. Replicas share one from their threads."""
+    """Each op asks `_kernel` first, and falls back on its reference. The threads of replicas share one."""
 
     description: str = "Pallas"
     on_host: bool = False
@@ -45,6 +45,10 @@ class PallasBackend(Backend):
     @property
     def bandwidth(self) -> float | None:
         return self.card.bandwidth or None
+
+    @property
+    def wants_trial(self) -> bool:
+        return environment.switch("SPECJAX_TRIAL") is not False
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -66,7 +70,9 @@ class PallasBackend(Backend):
         keys, values, q = kernel()
         return q, KVPages(keys, values)
 
-    def heads_of(self, qkv: Array, positions: Array, heads: Heads, *, live: Array) -> tuple[Array, Array, Array]:
+    def heads_of(
+        self, qkv: Array, positions: Array, heads: Heads, *, live: Array
+    ) -> tuple[Array, Array, Array]:
         if not (kernel := self._heads_kernel((), (), qkv, positions, heads)):
             return super().heads_of(qkv, positions, heads, live=live)
         [out] = kernel()
@@ -154,7 +160,7 @@ class PallasBackend(Backend):
         split: Split = WHOLE,
         cutoffs: bool = True,
     ) -> tuple[Array, Array]:
-        """A threshold's search cannot wait for other devices, so each of them takes some of the rows whole."""
+        """A threshold's search cannot wait for other devices, so each takes some of the rows whole."""
         if "sampling" in self.dropped:
             return Backend.sample(logits, filters, keys, live=live, split=split)
         count = len(logits)
@@ -199,9 +205,20 @@ class PallasBackend(Backend):
     def _heads_kernel(
         self, cache: Sequence[Array], destination: Sequence[Array], qkv: Array, positions: Array, heads: Heads
     ) -> Callable[[], Any] | None:
-        weights, epsilons = zip(*(norm or (None, 0.0) for norm in (*(heads.norms or (None, None)), heads.value_norm)), strict=True)
-        arrays = cache, destination, qkv.reshape(len(qkv), -1, heads.dim), positions, heads.frequencies, weights
-        return self._kernel("heads", projections.split_heads, *arrays, kv_heads=heads.kv_heads, epsilons=epsilons)
+        weights, epsilons = zip(
+            *(norm or (None, 0.0) for norm in (*(heads.norms or (None, None)), heads.value_norm)), strict=True
+        )
+        arrays = (
+            cache,
+            destination,
+            qkv.reshape(len(qkv), -1, heads.dim),
+            positions,
+            heads.frequencies,
+            weights,
+        )
+        return self._kernel(
+            "heads", projections.split_heads, *arrays, kv_heads=heads.kv_heads, epsilons=epsilons
+        )
 
     def _kernel(
         self, name: str, kernel: Callable[..., Any], *args: Any, **options: Any
@@ -232,6 +249,10 @@ def _jitted(kernel: Callable[..., Any], target: Target, *options: tuple[str, Any
 @dataclass(frozen=True)
 class ImaginedBackend(PallasBackend):
     """For planning on a card that is not there."""
+
+    @property
+    def wants_trial(self) -> bool:
+        return False
 
     def memory_budget(self, share: float, devices: Sequence[jax.Device]) -> int:
         return int(self.card.memory * share)

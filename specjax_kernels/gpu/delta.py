@@ -1,7 +1,8 @@
 """Gated DeltaNet for prefill, decode and verify alike, in chunks of 16 positions.
 
 A program keeps some columns of one head's matrix in registers, so a pass reads and writes it once. Within a
-chunk, the corrections solve one triangular system (Yang et al., 2024). A launch before it does the convolution.
+chunk, the corrections solve one triangular system (Yang et al., 2024). The convolution has a
+launch of its own.
 """
 
 from __future__ import annotations
@@ -68,10 +69,23 @@ def _run_chunk(
 
 
 def _prepare_kernel(*refs: Any, target: Target) -> None:
-    """As the reference's `prepare`. A program takes some rows, and a head's width of channels or the gates."""
-    x_ref, history_ref, layer_ref, sources_ref, (taps_ref, rates_ref, biases_ref), qk_ref, v_ref, gates_ref = refs
+    """As the reference's `prepare`. A program takes some rows of one head's channels, or of the gates."""
+    (
+        x_ref,
+        history_ref,
+        layer_ref,
+        sources_ref,
+        (taps_ref, rates_ref, biases_ref),
+        qk_ref,
+        v_ref,
+        gates_ref,
+    ) = refs
     (taps, channels), (count, key_heads, dim), heads = taps_ref.shape, qk_ref.shape, rates_ref.shape[0]
-    rows, block, layer = pl.program_id(0) * _CHUNK + jnp.arange(_CHUNK)[:, None], pl.program_id(1), layer_ref[0]
+    rows, block, layer = (
+        pl.program_id(0) * _CHUNK + jnp.arange(_CHUNK)[:, None],
+        pl.program_id(1),
+        layer_ref[0],
+    )
 
     def inputs(tap: int, columns: Array, inside: Array) -> tuple[Array, Array]:
         new, slot, old = (load(sources_ref, (field, tap, rows), rows < count, -1) for field in range(3))
@@ -83,27 +97,39 @@ def _prepare_kernel(*refs: Any, target: Target) -> None:
     def convolve() -> None:
         columns = block * dim + jnp.arange(dim)[None, :]
         inside = columns < channels
-        terms = [inputs(tap, columns, inside)[0] * load(taps_ref, (tap, columns), inside, 0) for tap in range(taps)]
+        terms = [
+            inputs(tap, columns, inside)[0] * load(taps_ref, (tap, columns), inside, 0) for tap in range(taps)
+        ]
         mixed = sum(terms[1:], terms[0])
         mixed *= jax.nn.sigmoid(mixed)
         unit = mixed * jax.lax.rsqrt((mixed * mixed).sum(axis=1, keepdims=True) + 1e-6)
         target.store(qk_ref, (rows, block, columns - block * dim), unit, (rows < count) & (block < key_heads))
-        target.store(v_ref, (rows, columns - key_heads * dim), mixed, (rows < count) & (block >= key_heads) & inside)
+        target.store(
+            v_ref, (rows, columns - key_heads * dim), mixed, (rows < count) & (block >= key_heads) & inside
+        )
 
     @pl.when(block * dim >= channels)
     def gate() -> None:
         head = jnp.arange(padded(heads))[None, :]
-        (strength, there), (step, _) = (inputs(taps - 1, channels + i * heads + head, head < heads) for i in range(2))
+        (strength, there), (step, _) = (
+            inputs(taps - 1, channels + i * heads + head, head < heads) for i in range(2)
+        )
         step += load(biases_ref, (head,), head < heads, 0)
-        fade = load(rates_ref, (head,), head < heads, 0) * (jnp.maximum(step, 0) + jnp.log1p(jnp.exp(-jnp.abs(step))))
+        fade = load(rates_ref, (head,), head < heads, 0) * (
+            jnp.maximum(step, 0) + jnp.log1p(jnp.exp(-jnp.abs(step)))
+        )
         for index, value in enumerate((jax.nn.sigmoid(strength), fade)):
-            target.store(gates_ref, (index, rows, head), jnp.where(there, value, 0), (rows < count) & (head < heads))
+            target.store(
+                gates_ref, (index, rows, head), jnp.where(there, value, 0), (rows < count) & (head < heads)
+            )
 
 
 def _kernel(*refs: Any, target: Target, width: int) -> None:
     before_ref, _, qk_ref, v_ref, gates_ref, steps_ref, layer_ref, after_ref, _, out_ref = refs
     head, first_column, layer = pl.program_id(1), pl.program_id(2) * width, layer_ref[0]
-    slot, start, certain, count, settled, replayed, out_start = (steps_ref[field, pl.program_id(0)] for field in range(7))
+    slot, start, certain, count, settled, replayed, out_start = (
+        steps_ref[field, pl.program_id(0)] for field in range(7)
+    )
     key_heads, columns = qk_ref.shape[1] // 2, pl.ds(first_column, width)
     key_head = jax.lax.div(head, v_ref.shape[1] // key_heads)
     multiply = dot if qk_ref.dtype == jnp.float32 else _dot_in_halves
@@ -130,12 +156,15 @@ def _kernel(*refs: Any, target: Target, width: int) -> None:
 
 
 def _sources(steps: Steps, ends: Array, rows: int, taps: int, ring: int) -> Array:
-    """For each tap of each prepared row: its row of `x`, its slot, and its place in the history. -1 is neither."""
+    """For each tap of each prepared row: its row of `x`, its slot, and its place in the history, or -1."""
     row = jnp.arange(rows)
     slots = (row[:, None] >= ends[:-1]).sum(axis=1)
     at = row + (steps.lengths - ends)[slots] + jnp.arange(1 - taps, 1)[:, None]
     new, there = at - (steps.lengths - steps.counts)[slots], (row < ends[-1]) & (at >= 0)
-    in_x, in_history = jnp.where(there & (new >= 0), steps.starts[slots] + new, -1), jnp.where(there & (new < 0), at % ring, -1)
+    in_x, in_history = (
+        jnp.where(there & (new >= 0), steps.starts[slots] + new, -1),
+        jnp.where(there & (new < 0), at % ring, -1),
+    )
     return jnp.stack([in_x, jnp.broadcast_to(slots, at.shape), in_history])
 
 
@@ -162,7 +191,9 @@ def delta_net(
 
     [active] = jnp.nonzero(runs, size=busy, fill_value=runs.argmin())
     certain, replayed = steps.settles - steps.settled, counts - steps.counts
-    fields = jnp.stack([jnp.arange(slots), ends - counts, certain, counts, steps.settled, replayed, steps.starts])
+    fields = jnp.stack(
+        [jnp.arange(slots), ends - counts, certain, counts, steps.settled, replayed, steps.starts]
+    )
     width = min(value_dim, target.card.tiles.state_columns)
     *arrays, out = target.launch(
         "delta_net",

@@ -68,7 +68,7 @@ def load(ref: Any, index: tuple[Any, ...], mask: Array, other: float) -> Array:
 
 
 def constant(value: float) -> Array:
-    """A float32 scalar that is computed. The lowering can neither bitcast a literal nor yield it from a branch."""
+    """A computed scalar, since the lowering can neither bitcast a literal nor yield it from a branch."""
     return jax.lax.max(jnp.float32(value), jnp.float32(value))
 
 

@@ -110,7 +110,7 @@ def _multiply(target: Target, x: Array, weight: Weight, counts: Array, dtype: An
     # A tile's bytes in LDS follow those of the activations.
     tiles = tiles._replace(depth=min(inputs & -inputs, max(tiles.depth * 2 // x.dtype.itemsize, BLOCK)))
     columns = pl.cdiv(outputs, tiles.outputs)
-    wanted = card.tiles.programs_per_unit * card.units // (columns * busy * pl.cdiv(each, tiles.rows))
+    wanted = tiles.programs_per_unit * card.units // (columns * busy * pl.cdiv(each, tiles.rows))
     parts = max(n for n in range(1, min(max(wanted, 1), _MOST_PARTS) + 1) if inputs // tiles.depth % n == 0)
     out = target.launch(
         f"matmul_{weight.format}",

@@ -1,8 +1,9 @@
 """Products with 4-bit weights, which must be widened in very few instructions to keep up with the memory.
 
-Beside 16-bit rows they become float16, for which the cards have arithmetic on pairs. A power of two brings each
-row into float16's range, so that it loses nothing above 2**-28 of its largest value. A row's even and odd inputs
-are stored apart, and meet the low and the high nibbles in a dot each, so that no weights are interleaved.
+Beside 16-bit rows they become float16, for which the cards have arithmetic on pairs. A power of two brings
+each row into float16's range, so that it loses nothing above 2**-28 of its largest value. A row's even and
+odd inputs are stored apart, and meet the low and the high nibbles in a dot each, so that no weights are
+interleaved.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from specjax_kernels.gpu.launch import Target, load, padded
 from specjax_kernels.gpu.numbers import power_of_two
 from specjax_kernels.weights import BLOCK, Format
 
-# An e2m1 code's fields, put where float16 has them, lack a factor of 2**14. Its scale makes up for 2**8 of that,
-# and the result for the rest. So scales from 2**-17 to 2**7 are exact, and weights may be up to 768.
+# An e2m1 code's fields, put where float16 has them, lack a factor of 2**14. Its scale makes up for 2**8 of
+# that, and the result for the rest. So scales from 2**-17 to 2**7 are exact, and weights may be up to 768.
 _IN_SCALE, _IN_RESULT = 2.0**8, 2.0**6
 
 
@@ -82,7 +83,7 @@ def prepare_rows(
     norm_weight: Array | None = None,
     eps: float = 0.0,
 ) -> tuple[Array, Array]:
-    """The even and the odd inputs after `linear`'s gate and norm, and the factor that each row's products lack."""
+    """The even and the odd inputs after the gate and the norm, and the factor that each row's sums lack."""
     pairs = pl.cdiv(x.shape[1] // (1 + gated), BLOCK) * BLOCK // 2
     factor = _IN_RESULT if format == "mxfp4" else 1.0
     return target.launch(

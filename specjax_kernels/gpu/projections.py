@@ -69,12 +69,16 @@ def write_cache(target: Target, cache: KVPages, layer: Array, k: Array, v: Array
     return KVPages(*written)
 
 
-def _heads_kernel(*refs: Any, target: Target, rows: int, pairs: int, kv_heads: int, epsilons: Sequence[float]) -> None:
+def _heads_kernel(
+    *refs: Any, target: Target, rows: int, pairs: int, kv_heads: int, epsilons: Sequence[float]
+) -> None:
     _, destination, qkv_ref, turns_ref, norm_refs, (*cache_refs, out_ref) = *refs[:5], refs[5:]
     (count, heads, dim), head = qkv_ref.shape, pl.program_id(1)
     (tokens, there), columns = _own_rows(rows, count), jnp.arange(padded(dim))[None, :]
     inside = there & (columns < dim)
-    partners = jnp.where(columns < pairs, columns + pairs, jnp.where(columns < 2 * pairs, columns - pairs, columns))
+    partners = jnp.where(
+        columns < pairs, columns + pairs, jnp.where(columns < 2 * pairs, columns - pairs, columns)
+    )
 
     def finish(kind: int, first: int) -> None:
         """Kinds 0, 1 and 2 are queries, keys and values. The last do not rotate."""
@@ -82,7 +86,9 @@ def _heads_kernel(*refs: Any, target: Target, rows: int, pairs: int, kv_heads: i
         terms = [load(qkv_ref, (tokens, head, at), inside, 0).astype(jnp.float32) for at in order]
         if (norm_ref := norm_refs[kind]) is not None:
             scale = jax.lax.rsqrt((terms[0] * terms[0]).sum(axis=1, keepdims=True) / dim + epsilons[kind])
-            terms = [x * scale * load(norm_ref, (at,), at < dim, 0) for x, at in zip(terms, order, strict=True)]
+            terms = [
+                x * scale * load(norm_ref, (at,), at < dim, 0) for x, at in zip(terms, order, strict=True)
+            ]
         if kind < 2:
             terms = [x * load(turns_ref, (tokens, i, columns), inside, 0) for i, x in enumerate(terms)]
         x = sum(terms[1:], terms[0]).astype(qkv_ref.dtype)
@@ -92,7 +98,9 @@ def _heads_kernel(*refs: Any, target: Target, rows: int, pairs: int, kv_heads: i
         else:
             target.store(out_ref, (tokens, head, columns), x, inside)
 
-    for kind, (first, last) in enumerate(itertools.pairwise([0, heads - 2 * kv_heads, heads - kv_heads, heads])):
+    for kind, (first, last) in enumerate(
+        itertools.pairwise([0, heads - 2 * kv_heads, heads - kv_heads, heads])
+    ):
         if first < last:
             pl.when((head >= first) & (head < last))(functools.partial(finish, kind, first))
 
@@ -111,7 +119,7 @@ def split_heads(
 ) -> list[Array]:
     """The cache's arrays, then the heads. The norms are those of queries, keys and values.
 
-    With a `cache`, keys and values go to the layer and places of `destination`, and only queries are returned.
+    With a `cache`, keys and values go to the layer and places of `destination`, and queries are returned.
     """
     (tokens, heads, dim), pairs = qkv.shape, len(frequencies)
     rows, kept = _tile_rows(tokens, dim), heads - 2 * kv_heads * bool(cache)
@@ -120,9 +128,14 @@ def split_heads(
     turns = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
     *written, out = target.launch(
         "store_heads" if cache else "split_heads",
-        functools.partial(_heads_kernel, target=target, rows=rows, pairs=pairs, kv_heads=kv_heads, epsilons=epsilons),
+        functools.partial(
+            _heads_kernel, target=target, rows=rows, pairs=pairs, kv_heads=kv_heads, epsilons=epsilons
+        ),
         (pl.cdiv(tokens, rows), heads),
-        [*(Shape(array.shape, array.dtype) for array in cache), Shape((tokens, max(kept, 1), dim), qkv.dtype)],
+        [
+            *(Shape(array.shape, array.dtype) for array in cache),
+            Shape((tokens, max(kept, 1), dim), qkv.dtype),
+        ],
         [cache, destination, qkv, turns, norm_weights],
         aliases=len(cache),
         warps=4,

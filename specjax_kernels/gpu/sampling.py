@@ -63,7 +63,7 @@ def _summary_kernel(*refs: Any) -> None:
 
 
 def _summarise(target: Target, logits: Array, wanted: Array, temperature: Array, *keys: Array) -> list[Array]:
-    """For the rows where `wanted` is not negative: each segment's peak, its mass below that, and its winner."""
+    """For rows where `wanted` is not negative: each segment's peak, its mass below that, and its winner."""
     programs = pl.cdiv(logits.shape[1], _SEGMENT * _SEGMENTS_A_PROGRAM)
     shape = len(logits), programs * _SEGMENTS_A_PROGRAM
     outputs = [Shape(shape, dtype) for dtype in (jnp.float32, jnp.float32, jnp.int32)]

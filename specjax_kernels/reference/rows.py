@@ -66,7 +66,9 @@ def _product(x: Array, matrix: Array, dtype: DTypeLike = jnp.float32) -> Array:
     )
 
 
-def product(x: Float[Array, "T D"], weight: Weight, live: Array, dtype: DTypeLike = jnp.float32) -> Float[Array, "T O"]:
+def product(
+    x: Float[Array, "T D"], weight: Weight, live: Array, dtype: DTypeLike = jnp.float32
+) -> Float[Array, "T O"]:
     """`x @ weight.T`, summed in float32."""
     return _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]), dtype)
 

@@ -73,7 +73,7 @@ def test_the_pallas_kernel_keeps_and_draws_the_same_tokens(logits):
 
 
 def awkward_logits(rows, vocab=20_011):
-    """More segments than a shortlist holds: peaked, flat, full of ties, constant, and all but a few masked."""
+    """More segments than a shortlist holds: peaked, flat, full of ties, constant, and mostly masked."""
     values = np.random.default_rng(1).normal(size=(rows, vocab)).astype(np.float32)
     values[0::5] *= 6
     values[2::5] = np.round(3 * values[2::5])

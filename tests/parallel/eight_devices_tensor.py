@@ -4,8 +4,10 @@ import functools
 import json
 from unittest import mock
 
+import exactness
 import jax
 import numpy as np
+import pretend
 import pytest
 import tiny
 
@@ -28,47 +30,24 @@ PARAMS = [
 
 @pytest.fixture(scope="module")
 def run(family):
-    """The results, and the drafts of every round. Random drafters are seldom right, so the latter matter."""
+    """The results, the drafts of every round, and the engine."""
 
     @functools.cache
     @mock.patch.object(programs, "_buckets", lambda first, last, growth: [last])  # Fewer to compile.
-    def results(drafter, spec, settings):
+    def results(drafter, spec, card, settings):
         target, drafters = family
         sizes = {"dtype": "float32", "max_num_seqs": 2, "max_num_batched_tokens": 8, **json.loads(settings)}
-        llm = specjax.LLM(target, speculative_config=drafters[drafter] | json.loads(spec), **sizes)
-        runner, drafts = llm._engine.runner, []
-        launch = runner.run
+        llm = pretend.llm(card, target, speculative_config=drafters[drafter] | json.loads(spec), **sizes)
+        drafts, results = exactness.drafts_and_results(llm, PROMPTS, PARAMS)
+        return results, drafts, llm
 
-        def record(*args):
-            report, draft = launch(*args), jax.device_get(runner.state.draft)
-            drafts.extend(
-                tokens[:count].tolist() for tokens, count in zip(draft.tokens, draft.counts, strict=True)
-            )
-            return report
-
-        runner.run = record
-        return llm.generate(PROMPTS, PARAMS), drafts, llm
-
-    return lambda drafter, spec=None, **settings: results(
-        drafter, json.dumps(spec or {}), json.dumps(settings)
+    return lambda drafter, spec=None, card=None, **settings: results(
+        drafter, json.dumps(spec or {}), card, json.dumps(settings)
     )
 
 
 def assert_same(split, whole, same_drafts=True):
-    for ours, theirs in zip(split[0], whole[0], strict=True):
-        [a], [b] = ours.outputs, theirs.outputs
-        assert (a.token_ids, a.stats) == (b.token_ids, b.stats)
-        for x, y in zip(
-            [*(a.logprobs or []), *(ours.prompt_logprobs or [])[1:]],
-            [*(b.logprobs or []), *(theirs.prompt_logprobs or [])[1:]],
-            strict=True,
-        ):
-            assert [(token, entry.rank) for token, entry in x.items()] == [
-                (token, entry.rank) for token, entry in y.items()
-            ]
-            assert [entry.logprob for entry in x.values()] == pytest.approx(
-                [entry.logprob for entry in y.values()], abs=1e-4
-            )
+    exactness.assert_alike(split[0], whole[0])
     assert len({tuple(draft) for draft in whole[1]}) > 5
     assert split[1] == whole[1] or not same_drafts
 
@@ -88,6 +67,16 @@ def test_every_drafter_at_every_size(run, drafter, devices):
     assert_same(split, run(drafter), same_drafts=replicas == 1)  # Replicas share out the requests.
     if replicas > 1:
         assert all(worker.engine.totals.prompt_tokens for worker in split[2]._driver._replicas.workers)
+
+
+def test_the_gpus_round_when_it_is_split(run):
+    assert_same(run("eagle3", card="mi300x", tensor_parallel_size=4), run("eagle3"))
+
+
+def test_the_gpus_round_with_automatic_n_and_a_draft_model(run):
+    split = run("draft_model", {"num_speculative_tokens": "auto"}, "r9700", tensor_parallel_size=2)
+    exactness.assert_alike(split[0], run("draft_model")[0], stats=False)
+    assert sum(result.outputs[0].stats.num_accepted_tokens for result in split[0]) > 0
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 _ENVIRONMENT = (
     "XLA_",
     "SPECJAX_HIP",
+    "SPECJAX_TRIAL",
     "SPECJAX_CPU",
     "SPECJAX_NUM",
     "HIP_VISIBLE",
@@ -62,14 +63,16 @@ def run_checks(
     for name, case in kernels.Bench(ops, sizes).cases():
         attempt(name, functools.partial(_as_report, case, name), minutes / 3)
     with tempfile.TemporaryDirectory() as folder:
-        rounds = Rounds(Path(folder), sizes, devices)
+        rounds = Rounds(ops, Path(folder), sizes, devices)
         if attempt("plain step", rounds.plain, minutes):
             attempt("dflash round", functools.partial(rounds.drafted, "dflash"), minutes)
             attempt("near-ties", rounds.flips, minutes)
             for drafter in ("dspark", "eagle3"):
                 attempt(f"{drafter} round", functools.partial(rounds.drafted, drafter), minutes)
     report["finished"] = True
-    report["passed"] = all(check.get("passed", True) for check in report["checks"].values())
+    report["passed"] = not ops.dropped and all(
+        check.get("passed", True) for check in report["checks"].values()
+    )
 
 
 def _as_report(case: Callable[[str], kernels.Result], name: str) -> Report:
@@ -91,6 +94,10 @@ def describe(result: Report) -> str:
         "milliseconds": "{:.2f} ms",
         "plain_steps": "{:.2f} plain steps",
         "share_of_bandwidth": "{:.0%} of the bandwidth",
+        "launches": "{} launches",
+        "host_waits": "{} host waits",
+        "bytes_written": "{:,} bytes written",
+        "working_bytes": "{:,} bytes of working memory",
         "flips": "{} flipped",
         "tokens": "of {} tokens",
     }

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from specjax.bench import census
 from specjax.bench.check.models import DEPTH, write_configs
 from specjax.bench.measure import Run, run_jobs
 from specjax.checkpoint import weight_bytes
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, outline
 from specjax.models import Target
+from specjax_kernels import Backend
 
 _ACCEPTED_LENGTH = 4.0
 
@@ -22,10 +24,11 @@ _ACCEPTED_LENGTH = 4.0
 class Rounds:
     """`plain` comes first. Each engine takes prompts in rounds of its own width, so it compiles just one."""
 
-    def __init__(self, folder: Path, sizes: dict[str, int], devices: int) -> None:
+    def __init__(self, ops: Backend, folder: Path, sizes: dict[str, int], devices: int) -> None:
         self._folder, self._drafters = write_configs(folder, sizes)
         self._devices, self._small = devices, sizes["hidden_size"] < 1024
         self._prompts = np.random.default_rng(0).integers(sizes["vocab_size"], size=(32, 512)).tolist()
+        self._ops = ops
         self._target: Target | None = None
 
     def plain(self) -> dict[str, Any]:
@@ -37,16 +40,18 @@ class Rounds:
             "gigabytes_per_second": self._step_bytes / self._step / 1e9,
             # It should not change from run to run, or with HIP graphs.
             "text_checksum": f"{zlib.crc32(np.array(self._texts, np.int32).tobytes()):08x}",
+            **self._counts(engine),
         }
 
     def drafted(self, drafter: str) -> dict[str, Any]:
         synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": _ACCEPTED_LENGTH}
-        run = self._time(self._engine(self._drafters[drafter] | synthetic))
+        run = self._time(engine := self._engine(self._drafters[drafter] | synthetic))
         seconds = run.seconds_per_round or float("nan")
         return {
             "milliseconds": 1e3 * seconds,
             "plain_steps": seconds / self._step,
             "synthetic_accepted_length": run.traces[0].stats.mean_accepted_length,
+            **self._counts(engine),
         }
 
     def flips(self) -> dict[str, Any]:
@@ -70,7 +75,7 @@ class Rounds:
             num_gpu_blocks_override=64,
             enable_prefix_caching=False,
         )
-        plan = outline(config)
+        plan = outline(config, ops=self._ops)
         [parts] = plan.load(target=self._target)
         self._target, self._step_bytes = (
             parts.models.target,
@@ -79,6 +84,11 @@ class Rounds:
         engine = Engine(parts)
         engine.warm_up()
         return engine
+
+    def _counts(self, engine: Engine) -> dict[str, int]:
+        """Those of `benchmarks/compile_rocm.py`. A CPU has neither launches nor a host to wait for."""
+        programs = engine.runner.programs
+        return {} if self._ops.on_host else census.of_calls(programs, programs.lone_request()).figures()
 
     def _time(self, engine: Engine) -> Run:
         prompt, tokens = (self._prompts[0][:32], 32) if self._small else (self._prompts[0], 256)
