@@ -114,7 +114,7 @@ def main() -> None:
                 f"{each:.2f} operations a weight (budget {budget(card, format):.1f})",
                 kernel,
             )
-        cache = KVPages(*(Shape(shape, jnp.bfloat16) for shape in KVPages.shapes(36, 10_000, 8, 128)))
+        cache = KVPages(*(Shape(shape, jnp.bfloat16) for shape in KVPages.shapes(36, 10_000, 8, 128)))  # type: ignore[arg-type]
         seqs = Sequences(*(Shape(shape, jnp.int32) for shape in [(256, 2560), *[(256,)] * 3]))  # type: ignore[arg-type]
         q = Shape((4096, 32, 128), jnp.bfloat16)
         kernel = build(card, lambda ops, *args: ops.paged_attention(*args, scale=0.1), q, cache, live, seqs)

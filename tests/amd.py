@@ -2,22 +2,38 @@
 
 import re
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass
+from unittest import mock
 
+import compile_pairs
 import pytest
 from jax.extend.mlir import ir
 from jax.sharding import use_abstract_mesh
 from jaxlib.triton import dialect
 
-from specjax_kernels import CARDS
+from specjax_kernels import CARDS, Backend
+from specjax_kernels.gpu import PallasBackend
 
 NAMES = [name for name, card in CARDS.items() if card.platform == "rocm"]
 MARKS = [pytest.mark.rocm, pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")]
+_WITH_PRODUCTS = "paged_attention", "block_scores", "delta_net", "matmul"
 
 
 def lower(jitted, *args, placement):
     with use_abstract_mesh(placement.mesh):
         return jitted.trace(*args).lower(lowering_platforms=("rocm",))
+
+
+def count_with_fault(fault, settings):
+    """The census of a decoding round on an MI300X, with a fault put into the backend."""
+    faults = {
+        None: nullcontext(),
+        "lone rows": mock.patch.object(PallasBackend, "linear", staticmethod(Backend().linear)),
+        "branches": mock.patch.object(PallasBackend, "when", staticmethod(Backend().when)),
+    }
+    with faults[fault]:
+        return compile_pairs.count("mi300x", settings)["decoding"]
 
 
 def triton_calls(operation):
@@ -67,12 +83,12 @@ def compile_kernels(lowered, card, folder):
 
 
 def assert_kernels_fit(lowered, card, folder):
-    """Returns how many there are."""
+    """Returns them."""
     objects = compile_kernels(lowered, card, folder)
     for code in objects:
-        assert code.uses_matrix_units, code.name
+        assert code.uses_matrix_units == code.name.startswith(_WITH_PRODUCTS), code.name
         # No tiling that was tried fits DeltaNet into RDNA's 256 registers.
         allowed = 24 if (code.name, card.arch) == ("delta_net", "gfx1201") else 0
         assert code.spills <= allowed, f"{code.name} spills {code.spills} registers"
-    assert max(code.lds_bytes for code in objects) <= card.lds
-    return len(objects)
+        assert code.lds_bytes <= card.lds, code.name
+    return objects

@@ -110,6 +110,20 @@ TARGETS = {  # The config, and the published tensor-parallel size.
         8,
     ),
 }
+_FP8 = {"quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}}
+_V3 = {
+    "model_type": "deepseek_v3",
+    "num_attention_heads": 128,
+    "num_key_value_heads": 128,
+    "vocab_size": 129280,
+}
+_V3 |= {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_nextn_predict_layers": 1}
+_MOE = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+OTHER_TARGETS = {  # Of the families that no published pair has.
+    "Llama-3.1-8B": (_sizes(32, 4096, 32, 8, 128, 14336, 128256) | {"model_type": "llama"}, 1),
+    "Qwen3-30B-A3B": (_sizes(48, 2048, 32, 4, 128, 6144, 151936) | _MOE | _FP8, 1),
+    "DeepSeek-V3": (_KIMI | _V3 | _FP8, 8),
+}
 METHODS = {
     "gemma-4-26B-A4B": ["assistant", "eagle3", "dflash"],
     "gemma-4-31B": ["assistant", "eagle3", "dflash", "dspark"],
@@ -141,6 +155,8 @@ def _drafter(name, target, method):
             "enable_moe_block": False,
         }
         return {"model_type": "gemma4_assistant", "backbone_hidden_size": width, "text_config": text | own}
+    if method == "draft_model":  # Qwen3-0.6B's width.
+        return _sizes(layers, 1024, 16, 8, 128, 3072, vocab) | {"model_type": "qwen3"}
     if (name, method) == ("Kimi-K2.5", "eagle3"):
         return _KIMI | {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "num_hidden_layers": 1}
     body = _sizes(guess(1 if method == "eagle3" else 5), width, *guess((32, 8, 128, 3 * width)), vocab)
@@ -159,13 +175,14 @@ def _drafter(name, target, method):
 
 def write(folder, name, method, layers=None):
     """The settings of an engine for a pair. `layers` shortens the target."""
-    target, size = TARGETS[name]
+    target, size = (TARGETS | OTHER_TARGETS)[name]
     target = _shortened(target, layers) if layers else target
-    configs = {"target": target} | ({} if method == "mtp" else {"drafter": _drafter(name, target, method)})
+    no_model = method in ("mtp", "ngram", "suffix")
+    configs = {"target": target} | ({} if no_model else {"drafter": _drafter(name, target, method)})
     for role, config in configs.items():
         (folder / role).mkdir(parents=True)
         (folder / role / "config.json").write_text(json.dumps(config))
-    drafter = {"method": "mtp"} if method == "mtp" else {"model": str(folder / "drafter")}
+    drafter = {"method": method} if no_model else {"model": str(folder / "drafter")}
     return {
         "model": str(folder / "target"),
         "speculative_config": drafter | {"num_speculative_tokens": 7},

@@ -67,9 +67,10 @@ def test_kernels_that_do_not_compile_give_way_to_their_references(target, llms, 
     expected = tiny.complete(specjax.LLM(target, kernels="reference", **settings), [5, 6], GREEDY)
     ops = pretend.use(monkeypatch, ImaginedBackend())  # Triton has no CPU target.
     assert tiny.complete(specjax.LLM(target, **settings), [5, 6], GREEDY) == expected
-    assert ops.dropped == {"attention", "matmul"} and caplog.text.count("kernel did not compile") == 2
+    assert ops.dropped == {"attention", "matmul", "heads", "cache write", "sampling", "logprobs"}
+    assert caplog.text.count("kernel did not compile") == 6
 
-    monkeypatch.setattr(matmul, "product", lambda *args: 1 / 0)
+    monkeypatch.setattr(matmul, "product", lambda *args, **options: 1 / 0)
     ops = pretend.use(monkeypatch, pretend.pallas())
     assert tiny.complete(specjax.LLM(target, **settings), [5, 6], GREEDY) == expected
     assert ops.dropped == {"matmul"}
@@ -187,7 +188,7 @@ def test_the_doctor_runs_the_pallas_kernels_and_fails_a_wrong_one(monkeypatch):
 
     assert passes("fp8") == [True] * 3
     right = matmul.product
-    monkeypatch.setattr(matmul, "product", lambda *args: right(*args).at[0].set(0))
+    monkeypatch.setattr(matmul, "product", lambda *args, **options: right(*args, **options).at[0].set(0))
     assert passes("rows, int4") == [False]
 
 

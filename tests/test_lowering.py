@@ -1,4 +1,4 @@
-"""The whole round at full size, lowered for ROCm devices that are not there."""
+"""The round at full width, lowered for ROCm: what devices exchange, and whether its kernels fit."""
 
 import json
 import re
@@ -25,18 +25,18 @@ def check_round(settings, card, folder):
     plan = outline(EngineConfig(load_format="dummy", **settings), card=card)
     programs, layout, devices = plan.imagined_programs(), plan.shape, settings["tensor_parallel_size"]
     assert len(programs.token_buckets + programs.plain_buckets + programs.request_buckets) <= 35
-    state = programs.imagined_arguments("propose")[1]
+    state = programs.imagined_arguments("verify")[1]
     # Nothing has a vocabulary for each draft.
     assert state.draft.probs is None and all(
         x.ndim < 3 for x in jax.tree.leaves((state.requests, state.memory.carry))
     )
 
-    texts, sums = [], []
+    texts, sums, drafter = [], [], plan.blueprint.drafter
     if layout.automatic:
         amd.lower(
             programs.build("plain", 4), *programs.imagined_arguments("plain"), placement=layout.placement
         )
-    for name, width in (("verify", 32), ("propose", 4)):
+    for name, width in [("verify", 32), ("propose", 4)][: 1 + bool(programs.request_buckets)]:
         lowered = amd.lower(
             programs.build(name, width), *programs.imagined_arguments(name), placement=layout.placement
         )
@@ -50,11 +50,11 @@ def check_round(settings, card, folder):
         assert all("tf.aliasing_output" in cache or "jax.buffer_donor" in cache for cache in caches)
         assert not any(f"x{layout.vocab_size}x" in shape for shape in results_of("all_gather", text))
         sums += [shape for shape in results_of("all_reduce", text) if shape.endswith("bf16")]
-        if name == "verify" or plan.blueprint.drafter.uses_pick:
+        if name == "verify" or drafter.uses_pick:
             amd.assert_kernels_fit(lowered, layout.ops.card, folder)
 
     # Two for each layer, and one for each embedding. A drafter runs in both calls.
-    layers, drafter = len(plan.target.layers), plan.blueprint.drafter
+    layers = len(plan.target.layers)
     drafted = len(getattr(getattr(drafter, "model", drafter), "layers", ()))
     most = 2 * layers + 1 + 2 * (2 * drafted + 1) * (drafted > 0)
     assert (2 * layers < len(sums) <= most) if devices > 1 else not sums
@@ -65,34 +65,37 @@ def check_round(settings, card, folder):
     ("drafter", "devices", "card", "settings"),
     [
         ("eagle3", 1, "r9700", {"quantization": "int8"}),
-        pytest.param("eagle3", 8, "mi300x", {}, marks=pytest.mark.slow),
-        pytest.param("dflash", 1, "mi300x", {}, marks=pytest.mark.slow),
         ("dflash", 8, "mi355x", {"quantization": "mxfp4"}),
-        pytest.param("dspark", 1, "mi355x", {"kv_cache_dtype": "fp8"}, marks=pytest.mark.slow),
-        pytest.param("dspark", 8, "mi300x", {"quantization": "fp8"}, marks=pytest.mark.slow),
-        pytest.param("draft_model", 1, "mi300x", {}, marks=pytest.mark.slow),
+        pytest.param(
+            "dspark", 8, "mi300x", {"quantization": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.slow
+        ),
         pytest.param("draft_model", 8, "r9700", {}, marks=pytest.mark.slow),
-        pytest.param("ngram", 1, "mi300x", {}, marks=pytest.mark.slow),
         pytest.param("ngram", 8, "mi300x", {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
 def test_qwen3_8b_with_each_drafter(drafter, devices, card, settings, tmp_path):
-    target, drafters = models.write_configs(tmp_path, models.QWEN3_8B)
+    target, drafters = models.write_configs(tmp_path, models.QWEN3_8B | {"num_hidden_layers": 8})
     given = {"model": target, "speculative_config": drafters[drafter], "tensor_parallel_size": devices}
     if card == "r9700":
         given["speculative_config"]["num_speculative_tokens"] = "auto"
     assert not any("stablehlo.sort" in text for text in check_round(given | settings, card, tmp_path))
 
 
-QUICK = [("Qwen3.6-35B-A3B", "mtp"), ("gemma-4-26B-A4B", "assistant")]
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "pair", [pytest.param(x, marks=[pytest.mark.slow] * (x not in QUICK)) for x in pairs.PAIRS], ids="+".join
+    "pair",
+    [
+        ("Qwen3.6-35B-A3B", "mtp"),
+        ("gemma-4-26B-A4B", "assistant"),
+        ("Kimi-K2.5", "eagle3"),
+        ("MiniMax-M3", "eagle3"),
+    ],
+    ids="+".join,
 )
-def test_each_published_pair(pair, tmp_path):
-    check_round(pairs.write(tmp_path, *pair), "mi355x" if pair[0] == "MiniMax-M3" else "mi300x", tmp_path)
+def test_a_published_pair_of_each_family(pair, tmp_path):
+    settings = pairs.write(tmp_path, *pair, layers=4)
+    check_round(settings, "mi355x" if pair[0] == "MiniMax-M3" else "mi300x", tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import tiny
 import specjax
 from specjax.engine import trial
 from specjax_kernels import CARDS
-from specjax_kernels.gpu import PallasBackend, trials
+from specjax_kernels.gpu import ImaginedBackend, PallasBackend, trials
 
 pytestmark = [
     pytest.mark.rocm,
@@ -95,10 +95,10 @@ def test_a_child_that_hangs_does_not_stop_the_start(tune, monkeypatch):
 
 def test_an_engine_starts_with_the_choice_unless_the_trial_is_off(tune, target, monkeypatch, one_bucket):
     tune("crash graphs_differ", "routing")
+    monkeypatch.setattr(ImaginedBackend, "wants_trial", PallasBackend.wants_trial)
 
     def started():
-        pretend.use(monkeypatch, PallasBackend(card=CARDS["mi300x"], interpret=True))
-        return specjax.LLM(target, max_num_seqs=1, max_num_batched_tokens=4)
+        return pretend.llm("mi300x", target, max_num_seqs=1, max_num_batched_tokens=4)
 
     llm = started()
     assert llm._parts.layout.ops.dropped == {"routing"}

@@ -83,6 +83,14 @@ class _Instruction(NamedTuple):
     def operands(self) -> list[str]:
         return re.findall(r"%([\w.-]+)", self.rest.partition("), ")[0])
 
+    @property
+    def updated_in_place(self) -> list[str]:
+        """Of a custom call's operands."""
+        aliases = re.search(r"output_to_operand_aliasing=([^a-z]*)", self.rest)
+        return [
+            self.operands[int(index)] for index in re.findall(r": \((\d+),", aliases[1] if aliases else "")
+        ]
+
     def called(self, attribute: str) -> list[str]:
         lists = re.findall(rf"{attribute}=(\{{[^}}]*|%[\w.-]+)", self.rest)
         return re.findall(r"%([\w.-]+)", " ".join(lists))
@@ -119,8 +127,9 @@ def of_text(text: str) -> Census:
             read = set().union(*(guarded.get(operand, ()) for operand in item.operands))
             if item.op == "parameter" and _GUARDED.search(item.rest):
                 read = {size for size in sizes if size >= _SMALLEST_GUARDED}
-            aliases = item.op != "custom-call" or "output_to_operand_aliasing" in item.rest
-            guarded[item.name] = read & sizes if aliases else set()
+            if item.op == "custom-call":
+                read = set().union(*(guarded.get(operand, ()) for operand in item.updated_in_place))
+            guarded[item.name] = read & sizes
 
             if item.op == "while":
                 known = re.search(r'known_trip_count":\{"n":"(\d+)', item.rest)

@@ -118,16 +118,14 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
     def attend() -> Array:
         q = None if in_slices and not is_latent else _read_queries(q_ref, pairs, head, 0, dim)
         latent = _read_queries(q_ref, pairs, head, dim, value_dim) if is_latent and not in_slices else None
-        state, inner, skipped = start_softmax((len(pairs), padded(value_dim))), last, 0
-        if (
-            parts == 1 and tokens >= _PREFILL_TOKENS
-        ):  # Every row sees the steps from `inner` to `outer` whole.
+        state, inner = start_softmax((len(pairs), padded(value_dim))), last
+        skipped: Array | int = 0
+        if parts == 1 and tokens >= _PREFILL_TOKENS:
+            # Every row sees the steps from `inner` to `outer` whole.
             inner = pl.cdiv(jnp.where(end > 0, begin, 0).max(), span)
             outer = jnp.maximum(jax.lax.div(jnp.where(end > 0, end, length).min(), span), inner)
-            state, skipped = (
-                jax.lax.fori_loop(inner, outer, functools.partial(visit, q, latent, False), state),
-                outer - inner,
-            )
+            state = jax.lax.fori_loop(inner, outer, functools.partial(visit, q, latent, False), state)
+            skipped = outer - inner
 
         def visit_edge(index: Array, state: Softmax) -> Softmax:
             return visit(q, latent, True, jnp.where(index < inner, index, index + skipped), state)

@@ -124,9 +124,8 @@ class PallasBackend(Backend):
             # For a lone row, XLA would first widen the whole matrix to float32.
             return rows.product(jnp.pad(x, ((0, int(len(x) == 1)), (0, 0))), weight, live, dtype)[: len(x)]
 
-        if (
-            weight.format in NIBBLES
-        ):  # Its rows need a kernel of their own anyway, which gates and normalises.
+        # Beside 4-bit weights the rows need a kernel of their own anyway, which gates and normalises.
+        if weight.format in NIBBLES:
             scale, eps = norm or (None, 0.0)
             if fused := self._kernel(
                 "matmul", matmul.product, x, weight, live, scale, dtype=dtype, gated=gated, eps=eps
@@ -230,7 +229,9 @@ class PallasBackend(Backend):
         shapes = tuple(jax.ShapeDtypeStruct(array.shape, array.dtype) for array in leaves)
         call = _jitted(kernel, Target(self.card, self.interpret), *options.items())
         with self._lock:
-            self._traced[name, call, shapes] = lambda: call.lower(*structure.unflatten(shapes)).compile()
+            self._traced[name, call, shapes] = lambda: call.lower(
+                *jax.tree.unflatten(structure, shapes)
+            ).compile()
         return functools.partial(call, *args)
 
     def _either(

@@ -24,6 +24,7 @@ from specjax_kernels.reference.sampling import Best, Filters, arrival_times
 Carry = TypeVar("Carry")
 
 _SEGMENT, _SEGMENTS_A_PROGRAM, _SHORTLIST = 128, 16, 64
+_LANES = 512  # Of a row's program. With fewer, a shortlist does not fit their registers.
 _LOWEST = -3e38  # In place of a peak of -inf, from which nothing can be subtracted.
 
 
@@ -210,7 +211,7 @@ def sample(
         (len(logits),),
         [Shape((len(logits),), dtype) for dtype in (jnp.int32, jnp.float32)],
         [logits, wanted, keys, *summary, *filters],
-        warps=8,
+        warps=_LANES // target.card.wavefront,
     )
     return tokens, lowest
 
@@ -264,6 +265,6 @@ def best_logits(target: Target, logits: Array, tokens: Array, own: Array, *, top
         (rows,),
         [Shape(shape, dtype) for shape in ((rows, top), (rows,)) for dtype in (jnp.float32, jnp.int32)],
         [logits, tokens, own, peaks, mass],
-        warps=8,
+        warps=_LANES // target.card.wavefront,
     )
     return Best(*found)

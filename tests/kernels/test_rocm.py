@@ -3,6 +3,7 @@
 import functools
 
 import amd
+import inner_loops
 import jax
 import jax.numpy as jnp
 import pytest
@@ -45,7 +46,8 @@ MATRICES = {  # Experts, outputs and inputs; then rows and format.
 def check(card, function, args, folder):
     ops, placement = imagine(card, 1)
     lowered = amd.lower(jax.jit(functools.partial(function, ops)), *args, placement=placement)
-    assert amd.assert_kernels_fit(lowered, ops.card, folder) == 1
+    [main] = (code for code in amd.assert_kernels_fit(lowered, ops.card, folder) if code.uses_matrix_units)
+    return main
 
 
 @pytest.mark.parametrize("card", amd.NAMES)
@@ -75,6 +77,16 @@ def test_matmul_compiles_and_fits(card, case, tmp_path):
         (Shape((rows, inputs), jnp.bfloat16), weight, Shape((experts or 1,), jnp.int32)),
         tmp_path,
     )
+
+
+@pytest.mark.parametrize("card", amd.NAMES)
+@pytest.mark.parametrize("format", inner_loops.FORMATS)
+def test_the_matmuls_inner_loop_keeps_up_with_the_memory(card, format, tmp_path):
+    """Four bits on an Instinct card leave less time than any way of widening them takes."""
+    args = Shape((8, 4096), jnp.bfloat16), outline(inner_loops.MATRIX, format), Shape((), jnp.int32)
+    code = check(card, lambda ops, x, weight, live: ops.linear(x, weight, live=live), args, tmp_path)
+    most = 4.3 if format in ("int4", "mxfp4") and card != "r9700" else inner_loops.budget(card, format)
+    assert 1 < inner_loops.operations_a_weight(card, 8, code.assembly) <= most
 
 
 @pytest.mark.parametrize("card", amd.NAMES)
