@@ -12,6 +12,7 @@ import jax
 import pretend
 
 from specjax.engine import devices, trial_child
+from specjax_kernels import Backend
 from specjax_kernels.gpu import delta, lookup, routing, trials
 
 ticks = itertools.count()
@@ -44,6 +45,10 @@ def slow_as_listed():
 
 def crash():
     routing.best_few = lambda *args, **options: os.abort()
+
+
+def no_reference():
+    Backend.longest_match = staticmethod(lambda *args: 1 / 0)
 
 
 def graphs_crash():

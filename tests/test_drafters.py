@@ -77,7 +77,7 @@ def look_up(text, shortest, longest, count):
 
 @pytest.mark.parametrize(("shortest", "longest", "window"), [(1, 3, 2048), (3, 5, 16)])
 def test_ngram_follows_the_latest_of_the_longest_matches(llms, monkeypatch, shortest, longest, window):
-    monkeypatch.setattr("specjax.decoding.copying._WINDOW", window)
+    monkeypatch.setattr("specjax_kernels.reference.lookup._WINDOW", window)
     llm = llms("ngram", spec={"prompt_lookup_min": shortest, "prompt_lookup_max": longest})
     prompts = [np.random.default_rng(n).integers(0, 3, n).tolist() for n in (1, 2, 9, 30, 70)]
     params = SamplingParams(seed=0, max_tokens=50, ignore_eos=True, logit_bias=dict.fromkeys(range(3), 30))

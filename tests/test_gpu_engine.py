@@ -14,6 +14,8 @@ import tiny
 import specjax
 from specjax import DeviceError, SamplingParams
 from specjax.bench.check import kernels, models
+from specjax.bench.check.report import describe
+from specjax.bench.check.rounds import Rounds
 from specjax.bench.drafts import draft_logits
 from specjax.engine.programs import Programs
 from specjax_kernels import Backend, environment
@@ -174,6 +176,12 @@ def test_the_doctors_check(run, tmp_path):
     assert (
         "Cannot write" in run("doctor", "--check", "--output", tmp_path / "report.json" / "a", status=2).err
     )
+
+
+def test_on_a_card_the_doctor_counts_the_round(tmp_path):
+    result = Rounds(pretend.pallas(), tmp_path, models.SMALL, 1).plain()
+    assert result["launches"] > 20 and result["bytes_written"] > 0 < result["working_bytes"]
+    assert f"{result['launches']} launches, {result['host_waits']} host waits" in describe(result)
 
 
 @on_cpu

@@ -72,6 +72,11 @@ def test_a_crash_costs_only_what_crashed(tune):
     assert ops.summary.count("its process ended with status -6") == 2 and "not tried" not in ops.summary
 
 
+def test_a_kernel_does_not_give_way_to_a_reference_that_fails(tune):
+    ops = tune("no_reference graphs_differ", "lookup")
+    assert not ops.dropped and "not tried: lookup" in ops.summary
+
+
 def test_graphs_that_change_the_text_stay_off_unless_the_user_says_otherwise(tune, monkeypatch):
     assert "graphs off (the text differed)" in tune("graphs_differ").summary
     monkeypatch.setenv("SPECJAX_HIP_GRAPHS", "1")

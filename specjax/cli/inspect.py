@@ -54,9 +54,8 @@ def inspect(
     if not as_json:
         print(*map(_describe, found), sep="\n", flush=True)
     if not found[0]["method"] or "name" in found[0]["target"]:
-        untried = (
-            None if card else start_backend(False, config.gpu_memory_utilization)
-        )  # Sizes need no trial.
+        # Sizes do not depend on the card's trial, so it is not run.
+        untried = None if card else start_backend(False, config.gpu_memory_utilization)
         plan = outline(config, card=card, ops=untried)
         result, name = forecast(plan, context), CARDS[card].name if card else describe_devices()[0]
         settings = plan.config.model_dump(exclude_unset=True, exclude={"load_format"})

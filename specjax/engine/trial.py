@@ -29,8 +29,9 @@ from specjax_kernels.platforms import describe_platform
 log = logging.getLogger("specjax")
 
 FORMAT_VERSION = 1
-CHILD = [sys.executable, "-m", "specjax.engine.trial_child"]
+CHILD = [sys.executable, "-P", "-m", "specjax.engine.trial_child"]
 READY, GRAPHS = "ready", "graphs"  # Jobs besides the kernels', which are named "trial/tiling".
+OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"
 _SECONDS = 600  # For all the children together.
 _TOLERANCE = 0.02  # Of the relative error. Rounding to bfloat16 gives under half.
 _GAIN = 1.03  # What another tiling must gain over the listed one, since timings are noisy.
@@ -43,6 +44,7 @@ class Result(BaseModel):
     error: float = 0.0
     seconds: float = 0.0
     reference_seconds: float = 0.0
+    reference_failure: str | None = None  # Then nothing is known of the kernel, so it stays.
 
     @property
     def problem(self) -> str | None:
@@ -57,8 +59,10 @@ class _Record(BaseModel):
 def tuned(backend: Backend) -> Backend:
     """With the choices of its card's trial, and a line that tells them in `summary`. Nothing here raises."""
     ops, setting = cast(PallasBackend, backend), environment.graphs_setting()
-    jobs = [f"{name}/{i}" for name in trials.TRIALS for i in range(len(trials.tilings(name, ops.card.tiles)))]
-    jobs += [GRAPHS] * (setting is None and environment.has_graphs(ops.card.platform))
+    jobs = [GRAPHS] * (setting is None and environment.has_graphs(ops.card.platform))
+    jobs += [
+        f"{name}/{i}" for name in trials.TRIALS for i in range(len(trials.tilings(name, ops.card.tiles)))
+    ]
     path, results = _record_of(ops), {}
     with suppress(OSError, ValidationError):
         record = _Record.model_validate_json(path.read_bytes())
@@ -66,12 +70,9 @@ def tuned(backend: Backend) -> Backend:
     if missing := [job for job in jobs if job not in results]:
         log.warning("Trying the kernels on this %s. That takes a few minutes, once.", ops.card.name)
         results |= _run_children(missing)
+        record = _Record(format_version=FORMAT_VERSION, results=list(results.values()))
         with suppress(InputError), writing(path) as partial:
-            partial.write_text(
-                _Record(format_version=FORMAT_VERSION, results=list(results.values())).model_dump_json(
-                    indent=1
-                )
-            )
+            partial.write_text(record.model_dump_json(indent=1))
 
     changes, dropped, notes = _choose_kernels(ops, results)
     if setting is not None:
@@ -91,12 +92,12 @@ def _choose_kernels(
 ) -> tuple[dict[str, Any], set[str], list[str]]:
     """Changes to the card's tiles, the kernels to drop, and a few words on each choice."""
     changes: dict[str, Any] = {}
-    dropped, notes, untried = set(ops.dropped), [], 0
+    dropped, notes, untried = set(ops.dropped), [], []
     for name, trial in trials.TRIALS.items():
         tilings = trials.tilings(name, ops.card.tiles)
         tried = {i: results[job] for i in range(len(tilings)) if (job := f"{name}/{i}") in results}
-        if 0 not in tried:
-            untried += 1
+        if 0 not in tried or tried[0].reference_failure:
+            untried.append(name)
             continue
         right = {i: result.seconds * (_GAIN if i else 1) for i, result in tried.items() if not result.problem}
         best = min(right, key=right.__getitem__, default=0)
@@ -112,13 +113,17 @@ def _choose_kernels(
         + " otherwise" * bool(notes)
         + ", the vendor's GEMM" * ("dense_rows" not in changes)
     )
-    return changes, dropped, [*notes, rest + f", {untried} kernels not tried" * bool(untried)]
+    return changes, dropped, [*notes, rest + f", not tried: {', '.join(untried)}" * bool(untried)]
 
 
 def _run_children(jobs: list[str]) -> dict[str, Result]:
     """A job that never ran, or that found no memory, gets no result. The next start tries it again."""
     results: dict[str, Result] = {}
-    deadline, variables = time.monotonic() + _SECONDS, os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    deadline = time.monotonic() + _SECONDS
+    variables = os.environ | {
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
     while jobs:
         try:
             child = subprocess.run(
@@ -139,9 +144,7 @@ def _run_children(jobs: list[str]) -> dict[str, Result]:
             break
         if not answers[-1].failure:  # After one that it could report, the child stops of its own accord.
             results[jobs[0]], jobs = Result(job=jobs[0], failure=ended), jobs[1:]
-    return {
-        job: result for job, result in results.items() if "RESOURCE_EXHAUSTED" not in (result.failure or "")
-    }
+    return {job: result for job, result in results.items() if OUT_OF_MEMORY not in result.model_dump_json()}
 
 
 def _is_answer(line: bytes) -> bool:

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, outline
 from specjax.engine.devices import start_backend
-from specjax.engine.trial import GRAPHS, READY, Result
+from specjax.engine.trial import GRAPHS, OUT_OF_MEMORY, READY, Result
 from specjax_kernels.gpu import PallasBackend, trials
 
 _SECONDS_A_JOB = 180
@@ -62,6 +62,11 @@ def texts(ops: PallasBackend) -> list[Any]:
     return [request.samples[0].completion for request in requests]
 
 
+def _brief(error: Exception) -> str:
+    cause = error.__cause__ if OUT_OF_MEMORY in str(error.__cause__) else error
+    return " ".join(f"{type(cause).__name__}: {cause}".split())[:200]
+
+
 def _run(ops: PallasBackend, job: str) -> Result:
     if job == READY:
         jnp.ones(1 << 20).sum().block_until_ready()
@@ -70,6 +75,10 @@ def _run(ops: PallasBackend, job: str) -> Result:
         same = texts(replace(ops, graphs=False)) == texts(replace(ops, graphs=True))
         return Result(job=job, failure=None if same else "the text differed")
     name, tiling = job.split("/")
+    try:
+        trials.expected(name, ops.interpret)
+    except Exception as error:
+        return Result(job=job, reference_failure=_brief(error))
     return Result(job=job, **trials.measure(ops, name, int(tiling))._asdict())
 
 
@@ -80,8 +89,7 @@ def main(jobs: list[str]) -> None:
         try:
             result = _run(ops, job)
         except Exception as error:
-            cause = error.__cause__ if "RESOURCE_EXHAUSTED" in str(error.__cause__) else error
-            result = Result(job=job, failure=" ".join(f"{type(cause).__name__}: {cause}".split())[:200])
+            result = Result(job=job, failure=_brief(error))
         print(f"\n{result.model_dump_json()}", flush=True)
         if result.failure:  # After a fault, the device may fail everything else too.
             break

@@ -246,16 +246,17 @@ def _run(ops: Backend, case: Case, timed: bool) -> tuple[list[np.ndarray], float
     return [np.asarray(array) for array in jax.tree.leaves(results)], min(times)
 
 
-def _error(actual: np.ndarray, expected: np.ndarray) -> float:
+def _error(actual: np.ndarray, right: np.ndarray) -> float:
     """Integers must be equal."""
-    if np.issubdtype(expected.dtype, np.integer):
-        return float((actual != expected).any())
-    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
-    return float(np.nan_to_num(np.linalg.norm(actual - expected) / np.linalg.norm(expected), nan=1, posinf=1))
+    if np.issubdtype(right.dtype, np.integer):
+        return float((actual != right).any())
+    actual, right = actual.astype(np.float32), right.astype(np.float32)
+    return float(np.nan_to_num(np.linalg.norm(actual - right) / np.linalg.norm(right), nan=1, posinf=1))
 
 
 @functools.lru_cache(maxsize=1)
-def _expected(name: str, interpret: bool) -> list[tuple[Case, list[np.ndarray], float]]:
+def expected(name: str, interpret: bool) -> list[tuple[Case, list[np.ndarray], float]]:
+    """Each case, with the reference's results and time."""
     cases = TRIALS[name].cases(64 if interpret else 1)
     return [(case, *_run(Backend(on_host=False), case, not interpret)) for case in cases]
 
@@ -264,8 +265,8 @@ def measure(ops: PallasBackend, name: str, tiling: int) -> Measurement:
     """Interpreted kernels get small inputs."""
     ops = with_tiles(ops, tilings(name, ops.card.tiles)[tiling])
     error = seconds = reference_seconds = 0.0
-    for case, expected, reference in _expected(name, ops.interpret):
+    for case, right, reference in expected(name, ops.interpret):
         actual, taken = _run(ops, case, not ops.interpret)
-        error = max(error, *map(_error, actual, expected))
+        error = max(error, *map(_error, actual, right))
         seconds, reference_seconds = seconds + taken, reference_seconds + reference
     return Measurement(error, seconds, reference_seconds)
