@@ -39,25 +39,29 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(models):
+    return probabilities(models[0])
+
+
+def probabilities(model):
     """The probability of every text, with a frequency penalty and the least likely token cut by top_k."""
     texts = torch.tensor([PROMPT + list(text) for text in itertools.product(range(VOCAB), repeat=LENGTH)])
-    logits = tiny.oracle(models[0])(texts).logits[:, len(PROMPT) - 1 : -1].double()
+    logits = tiny.oracle(model)(texts).logits[:, len(PROMPT) - 1 : -1].double()
     chosen = torch.nn.functional.one_hot(texts[:, len(PROMPT) :])
     logits -= 0.3 * (chosen.cumsum(1) - chosen)
     logits[logits == logits.min(2, keepdim=True).values] = -torch.inf
     return ((logits / TEMPERATURE).softmax(2) * chosen).sum(2).prod(1).numpy()
 
 
-def sample(models, rule, card=None):
+def sample(models, rule, card=None, count=SAMPLES, slots=32):
     config = {"model": models[1], "num_speculative_tokens": 3} | RULES[rule]
     llm = pretend.llm(
-        card, models[0], speculative_config=config, dtype="float32", max_num_seqs=32, max_model_len=16
+        card, models[0], speculative_config=config, dtype="float32", max_num_seqs=slots, max_model_len=16
     )
     if llm._parts.layout.automatic:  # With these costs, many drafts are verified and many are not.
         pilot = llm._engine.pilot
         pilot.navigator.costs, pilot.timed = Costs(100, 0.01, True), lambda timing: None
     params = specjax.SamplingParams(
-        n=SAMPLES,
+        n=count,
         seed=0,
         temperature=TEMPERATURE,
         top_k=3,
@@ -68,30 +72,33 @@ def sample(models, rule, card=None):
     return llm.generate(tiny.ids(PROMPT), params)[0].outputs
 
 
-def fit(outputs, expected):
-    """The p-value of a chi-squared test, with the rare texts pooled."""
-    texts = np.ravel_multi_index(np.array([done.token_ids for done in outputs]).T, [VOCAB] * LENGTH)
-    counts, wanted = np.bincount(texts, minlength=len(expected)), expected * SAMPLES
+def fit(outputs, expected, length=LENGTH):
+    """The p-value of a chi-squared test of the texts' beginnings, with the rare ones pooled."""
+    expected = expected.reshape(VOCAB**length, -1).sum(axis=1)
+    texts = np.ravel_multi_index(np.array([done.token_ids[:length] for done in outputs]).T, [VOCAB] * length)
+    counts, wanted = np.bincount(texts, minlength=len(expected)), expected * len(outputs)
     if counts[wanted == 0].any():
         return 0.0
     common = wanted >= 5
     return stats.chisquare(*([*x[common], x[~common].sum()] for x in (counts, wanted))).pvalue
 
 
-@pytest.mark.parametrize(
-    ("rule", "card"),
-    [
-        *(pytest.param(rule, None, marks=[pytest.mark.slow] * (rule in SLOW)) for rule in RULES),
-        pytest.param("coupled", "mi300x", marks=pytest.mark.rocm),
-        pytest.param("block-automatic", "r9700", marks=[pytest.mark.rocm, pytest.mark.slow]),
-    ],
-)
-def test_frequencies_fit_the_target(models, expected, rule, card):
-    outputs = sample(models, rule, card)
+@pytest.mark.parametrize("rule", [pytest.param(r, marks=[pytest.mark.slow] * (r in SLOW)) for r in RULES])
+def test_frequencies_fit_the_target(models, expected, rule):
+    outputs = sample(models, rule)
     assert fit(outputs, expected) > 1e-3
     total = specjax.SpeculationStats.total(done.stats for done in outputs)
     assert 0.1 < total.num_accepted_tokens / total.num_draft_tokens < 0.9
     assert total.per_position_acceptance_rate[2] > 0
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize("rule", ["coupled", pytest.param("block", marks=pytest.mark.slow)])
+def test_frequencies_fit_on_the_gpus_kernels(models, expected, rule):
+    """Interpreted kernels allow few samples, so the first three tokens are counted."""
+    outputs = sample(models, rule, "mi300x", count=600, slots=4)
+    assert fit(outputs, expected, length=3) > 1e-3
+    assert fit(outputs, probabilities(models[1]), length=3) < 1e-6  # The drafter's own would not pass.
 
 
 def trust_the_first_draft(chosen, drafts, drafted, match=acceptance.match):

@@ -103,10 +103,8 @@ class Engine:
     def warm_up(self) -> None:
         """Compile everything that this engine can need."""
         programs = self.runner.programs
-        calls, advice = (
-            programs.all_calls,
-            "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens",
-        )
+        calls = programs.all_calls
+        advice = "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens"
         with explaining_exhaustion("warming up", advice), progress_bar("Compiling", len(calls)) as advance:
             programs.compile(calls, advance)
             self.runner.run_idle(calls)
