@@ -1,4 +1,4 @@
-"""Compile the published pairs at full size with AMD's compiler, and print the table in docs/rocm.md.
+"""Compile the published pairs at full size with AMD's compiler, and print the table in docs/rocm-counts.md.
 
     PYTHONPATH=benchmarks python tests/compile_pairs.py RESULTS.json
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scripted
 import tiny
-from exactness import ON_CPU_KERNELS, check_every_way, essence, one_by_one
+from exactness import ON_CPU_KERNELS, check_every_way, essence, one_by_one, together
 
 from specjax import InputError, SamplingParams, SpeculationStats
 from specjax.config import SpeculativeConfig
@@ -57,7 +57,10 @@ def test_the_text_is_the_plain_one(llms, drafter, depth, spec):
 
     if llm._parts.layout.adaptive:
         llm._engine.pilot.timed = change_costs
-    assert sum(stats.num_accepted_tokens for stats in check_every_way(llm, essence(one_by_one(llms())))) > 0
+    stats = check_every_way(llm, expected := essence(one_by_one(llms())))
+    again = together(llm)  # Random text seldom repeats, but now a lookup has the earlier replies.
+    assert essence(again) == expected
+    assert sum(each.num_accepted_tokens for each in stats + [result.outputs[0].stats for result in again]) > 0
 
 
 def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms):

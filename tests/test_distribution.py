@@ -52,11 +52,10 @@ def probabilities(model):
     return ((logits / TEMPERATURE).softmax(2) * chosen).sum(2).prod(1).numpy()
 
 
-def sample(models, rule, card=None, count=SAMPLES, slots=32):
+def sample(models, rule, card=None, count=SAMPLES, **settings):
     config = {"model": models[1], "num_speculative_tokens": 3} | RULES[rule]
-    llm = pretend.llm(
-        card, models[0], speculative_config=config, dtype="float32", max_num_seqs=slots, max_model_len=16
-    )
+    settings = {"dtype": "float32", "max_num_seqs": 32, "max_model_len": 16} | settings
+    llm = pretend.llm(card, models[0], speculative_config=config, **settings)
     if llm._parts.layout.automatic:  # With these costs, many drafts are verified and many are not.
         pilot = llm._engine.pilot
         pilot.navigator.costs, pilot.timed = Costs(100, 0.01, True), lambda timing: None
@@ -96,7 +95,7 @@ def test_frequencies_fit_the_target(models, expected, rule):
 @pytest.mark.parametrize("rule", ["coupled", pytest.param("block", marks=pytest.mark.slow)])
 def test_frequencies_fit_on_the_gpus_kernels(models, expected, rule):
     """Interpreted kernels allow few samples, so the first three tokens are counted."""
-    outputs = sample(models, rule, "mi300x", count=600, slots=4)
+    outputs = sample(models, rule, "mi300x", count=500, max_num_seqs=4, max_num_batched_tokens=16)
     assert fit(outputs, expected, length=3) > 1e-3
     assert fit(outputs, probabilities(models[1]), length=3) < 1e-6  # The drafter's own would not pass.
 

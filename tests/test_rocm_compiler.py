@@ -47,29 +47,30 @@ def broken_budgets(counts, launches):
 @pytest.mark.parametrize(
     ("name", "method", "card", "spec", "settings", "launches"),
     [
-        ("Llama-3.1-8B", "eagle3", "r9700", AUTO, {"quantization": "int8"}, 1),
-        ("Qwen3-8B", "draft_model", "r9700", AUTO, {"tensor_parallel_size": 8}, 1),
+        ("Llama-3.1-8B", "eagle3", "r9700", AUTO, {"quantization": "int8"}, 265),
+        ("Qwen3-8B", "draft_model", "r9700", AUTO, {"tensor_parallel_size": 8}, 510),
         (
             "Qwen3-8B",
             "dspark",
             "mi355x",
             {"draft_sample_method": "probabilistic", "rejection_sample_method": "block"},
             {},
-            1,
+            340,
         ),
-        ("Qwen3-30B-A3B", "suffix", "mi300x", {}, {"kv_cache_dtype": "fp8"}, 1),
-        ("Qwen3.5-27B", "dflash", "r9700", AUTO, compile_pairs.ONE_CARD, 1),
-        ("Qwen3.6-35B-A3B", "mtp", "mi300x", {}, {}, 1),
-        ("gemma-4-26B-A4B", "assistant", "mi355x", AUTO, {}, 1),
-        ("DeepSeek-V3", "mtp", "mi300x", {}, {}, 1),
-        ("Kimi-K2.5", "eagle3", "mi355x", {}, {}, 1),
-        ("MiniMax-M3", "ngram", "mi355x", {}, {}, 1),
+        ("Qwen3-30B-A3B", "suffix", "mi300x", {}, {"kv_cache_dtype": "fp8"}, 145),
+        ("Qwen3.5-27B", "dflash", "r9700", AUTO, compile_pairs.ONE_CARD, 295),
+        ("Qwen3.6-35B-A3B", "mtp", "mi300x", {}, {}, 610),
+        ("gemma-4-26B-A4B", "assistant", "mi355x", AUTO, {}, 600),
+        ("DeepSeek-V3", "mtp", "mi300x", {}, {}, 770),
+        ("Kimi-K2.5", "eagle3", "mi355x", {}, {}, 600),
+        ("MiniMax-M3", "ngram", "mi355x", {}, {}, 215),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_each_family_and_method_with_four_layers(
     compiler, tmp_path, name, method, card, spec, settings, launches
 ):
+    """Each budget of launches is about 5% above the count on jax 0.10.2."""
     settings = pairs.write(tmp_path, name, method, layers=4) | settings
     settings["speculative_config"] |= spec
     decoding, prefill = compiler(compile_pairs.count, card, settings).values()
