@@ -17,6 +17,7 @@ from specjax.bench.check import kernels, models
 from specjax.bench.check.report import describe
 from specjax.bench.check.rounds import Rounds
 from specjax.bench.drafts import draft_logits
+from specjax.bench.measure import run_jobs
 from specjax.engine.programs import Programs
 from specjax_kernels import Backend, environment
 from specjax_kernels.cards import CARDS, find_card
@@ -178,7 +179,9 @@ def test_the_doctors_check(run, tmp_path):
     )
 
 
-def test_on_a_card_the_doctor_counts_the_round(tmp_path):
+def test_on_a_card_the_doctor_counts_the_round(tmp_path, monkeypatch):
+    brief = [([1, 2], SamplingParams(temperature=0, max_tokens=3))]  # Interpreted kernels are slow.
+    monkeypatch.setattr("specjax.bench.check.rounds.run_jobs", lambda engine, _: run_jobs(engine, brief))
     result = Rounds(pretend.pallas(), tmp_path, models.SMALL, 1).plain()
     assert result["launches"] > 20 and result["bytes_written"] > 0 < result["working_bytes"]
     assert f"{result['launches']} launches, {result['host_waits']} host waits" in describe(result)

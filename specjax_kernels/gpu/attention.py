@@ -67,6 +67,8 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
     layer, is_latent, scale = layer_ref[0], q_ref.shape[3] > dim, scale * math.log2(math.e)
     # Where the widest part of the queries does not stay in registers, each step reads it again in slices.
     in_slices = value_dim > target.card.tiles.widest_head and value_dim % _SLICE == 0
+    # Beside the widest queries and the widening of FP8, a second loop would spill registers.
+    is_crowded = value_dim == target.card.tiles.widest_head and keys_ref.dtype == FP8
 
     def visit(q: Array | None, latent: Array | None, masked: bool, step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
@@ -120,7 +122,7 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
         latent = _read_queries(q_ref, pairs, head, dim, value_dim) if is_latent and not in_slices else None
         state, inner = start_softmax((len(pairs), padded(value_dim))), last
         skipped: Array | int = 0
-        if parts == 1 and tokens >= _PREFILL_TOKENS:
+        if parts == 1 and tokens >= _PREFILL_TOKENS and not is_crowded:
             # Every row sees the steps from `inner` to `outer` whole.
             inner = pl.cdiv(jnp.where(end > 0, begin, 0).max(), span)
             outer = jnp.maximum(jax.lax.div(jnp.where(end > 0, end, length).min(), span), inner)
