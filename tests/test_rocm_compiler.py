@@ -16,6 +16,9 @@ import compile_pairs
 import pairs
 import pytest
 
+from specjax.config import EngineConfig
+from specjax.engine import memory, outline
+
 pytestmark = [
     *amd.MARKS,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="AMD's compiler needs x86-64"),
@@ -108,6 +111,16 @@ def test_qwen3_8b_whole_through_the_command(tmp_path, method, launches):
     sequences = [file.read_text() for file in (tmp_path / "xla").glob("*thunk_sequence_after*")]
     outermost = [re.findall(r"^\d+: (\w+)", text, re.MULTILINE) for text in sequences]
     assert outermost == [["kCommandBuffer"]] * (1 + bool(method))
+
+
+@pytest.mark.parametrize("depth", [7, "auto"])
+def test_a_27b_in_mxfp4_fits_one_r9700_with_the_default_settings(tmp_path, depth):
+    """It has few slots there, and the logits of 256 slots would not fit."""
+    settings = pairs.write(tmp_path, "Qwen3.5-27B", "dflash") | compile_pairs.ONE_CARD
+    settings["speculative_config"]["num_speculative_tokens"] = depth
+    plan = outline(EngineConfig.of(load_format="dummy", **settings), card="r9700")
+    layout = memory.fit(plan.config, plan.shape, plan.budget())
+    assert 8 <= layout.num_slots < plan.shape.num_slots and layout.max_len > 32768
 
 
 def test_the_budgets_catch_a_float32_copy_and_a_branch(compiler, tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -72,9 +73,8 @@ class Outline:
         weights = {"target weights": weight_bytes(self.target, self.precision)}
         if self.blueprint:
             weights["drafter weights"] = weight_bytes(self.blueprint.drafter, self.blueprint.precision)
-        return memory.Budget(
-            self._free_memory(), weights, memory.estimate_working_bytes(self.shape, self.target), engines
-        )
+        working = functools.partial(memory.estimate_working_bytes, target=self.target)
+        return memory.Budget(self._free_memory(), weights, working, engines)
 
     def imagined_programs(self) -> Programs:
         """For lowering the round without its weights."""
@@ -104,7 +104,9 @@ class Outline:
             models = Models(target, drafter)
             copies = [models, *(placement.copy(models) for placement in self.placements[1:])]
         if not ops.on_host and memory.is_tight(self.config, layout, budget):
-            layout = memory.fit(self.config, self.shape, self._measure(budget, layout, models))
+            # The measure holds for no more slots than these, but the context may grow again.
+            measured = self._measure(budget, layout, models)
+            layout = memory.fit(self.config, replace(layout, caches=self.shape.caches), measured)
         if layout.max_len < self.shape.max_len:
             log.warning(
                 "The KV cache has room for a context of %d tokens, not the model's %d.",
@@ -122,7 +124,8 @@ class Outline:
         """With what the loaded weights have left, and what the compiled round takes."""
         with explaining_exhaustion("compiling", "Lower max_num_seqs or max_num_batched_tokens"):
             working = Programs(replace(layout, num_pages=pages_for(layout.max_len)), models).working_bytes()
-        return estimate._replace(usable=self._free_memory() + sum(estimate.weights.values()), working=working)
+        usable = self._free_memory() + sum(estimate.weights.values())
+        return estimate._replace(usable=usable, working=lambda _: working)
 
     def _free_memory(self) -> int:
         devices = [device for placement in self.placements for device in placement.devices]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,13 +23,13 @@ _MOST_DRAFTS = 15  # With automatic N. Only a long match or a very sure drafter 
 class Budget(NamedTuple):
     usable: int
     weights: dict[str, int]
-    working: int  # The requests' state and the largest round's temporaries.
+    working: Callable[[Layout], int]  # The requests' state and the largest round's temporaries.
     engines: int = 1
 
     def costs(self, layout: Layout) -> dict[str, int]:
         """All but the pages."""
         recurrent = {"recurrent state": self.engines * layout.state_bytes} if layout.state_bytes else {}
-        return {**self.weights, "working memory": self.engines * self.working, **recurrent}
+        return {**self.weights, "working memory": self.engines * self.working(layout), **recurrent}
 
     def left(self, layout: Layout) -> int:
         """For the pages of each engine."""
@@ -60,7 +61,7 @@ def _with_slots(layout: Layout, slots: int) -> Layout:
 
 def is_tight(config: EngineConfig, layout: Layout, budget: Budget) -> bool:
     """Whether the memory decides the cache's size, or would if the estimate were far too low."""
-    cautious = budget._replace(working=4 * budget.working)
+    cautious = budget._replace(working=lambda layout: 4 * budget.working(layout))
     return (
         _asked_pages(config, layout) is None and cautious.affordable_pages(layout) <= 1.1 * layout.num_pages
     )
