@@ -109,8 +109,8 @@ def test_a_drafter_that_slept_shares_only_the_pages_before_its_gap(llms):
     engine, reply = llm._engine, tiny.complete(llm, prompt, LONG).token_ids
     [again] = llm.generate(tiny.ids(prompt + reply), SamplingParams(max_tokens=1))
     assert again.num_cached_tokens == 112
-    target, drafter = (int(cache.length[0]) for cache in engine.runner.state.caches)
-    assert (target, drafter) == (120, 16 + 8)
+    target, drafter = (cache.length.tolist() for cache in engine.runner.state.caches)
+    assert drafter[target.index(120)] == 16 + 8  # Its slot depends on the requests before it.
 
 
 def test_a_lookup_takes_over_where_an_earlier_reply_recurs(llms):
