@@ -162,10 +162,10 @@ def test_a_slim_drafter_converts_to_the_whole_one(target, home, arguments, capsy
 
 
 @pytest.mark.slow
-def test_zlabs_layout_and_starting_from_another_drafter(target, home, arguments, capsys):
+def test_zlabs_layout_and_starting_from_another_drafter(target, home, arguments, capsys, tmp_path):
     options = {
         "taps": "0,1",
-        "work": home / "two-taps",
+        "work": tmp_path / "work",
         "optimizer": "adamw",
         "learning_rate": 0.01,
         "hard_labels": True,
@@ -173,7 +173,7 @@ def test_zlabs_layout_and_starting_from_another_drafter(target, home, arguments,
     first = train(capsys, arguments("zlab", "dflash", format="zlab", **options))
     config = json.loads((home / "zlab/config.json").read_text())
     assert (config["block_size"], config["dflash_config"]["target_layer_ids"]) == (4, [-1, 0])
-    assert decode_held_out(target, home / "zlab", home).mean_accepted_length > 1.1
+    assert decode_held_out(target, home / "zlab", tmp_path).mean_accepted_length > 1.1
     options |= {"steps": 1, "learning_rate": 1e-9, "init": home / "zlab"}
     second = train(capsys, arguments("heir", "dflash", format="zlab", **options))
     assert second["mean_accepted_length"] == pytest.approx(first["mean_accepted_length"], abs=0.05)
