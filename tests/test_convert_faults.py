@@ -183,6 +183,17 @@ def test_kills_at_random_moments_end_in_the_same_checkpoint(source, tmp_path, fl
     assert interrupted and not list(tmp_path.glob(".*"))
 
 
+def test_notes_without_their_files_are_not_resumed_from(source, tmp_path, monkeypatch):
+    """As after a kill between the move of the result and the removal of what was staged."""
+    config = ConvertConfig(source=source, out=tmp_path / "out", to="hf", force=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.rmtree", lambda *args, **options: None)
+        convert(config)
+    expected = contents(tmp_path / "out")
+    convert(config)
+    assert contents(tmp_path / "out") == expected
+
+
 def test_any_damage_to_a_result_is_found_at_load(source, tmp_path):
     convert(ConvertConfig(source=source, out=tmp_path / "out", quantize="int8"))
     rng, files = random.Random(0), sorted((tmp_path / "out").glob("weights/*/t*/*"))

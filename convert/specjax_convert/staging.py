@@ -43,7 +43,9 @@ class Stage:
 
     def __init__(self, root: Path, fingerprint: str) -> None:
         self.folder, self.notes = root / fingerprint, root / f"{fingerprint}.notes"
-        for other in set(root.iterdir()) - {self.folder, self.notes}:
+        # Notes outlive their folder if a run is killed just after it has moved its result into place.
+        kept = {self.folder, self.notes} if self.folder.exists() else set()
+        for other in set(root.iterdir()) - kept:
             shutil.rmtree(other)
         self.folder.mkdir(exist_ok=True)
         self.notes.mkdir(exist_ok=True)
