@@ -58,9 +58,11 @@ def test_the_text_is_the_plain_one(llms, drafter, depth, spec):
     if llm._parts.layout.adaptive:
         llm._engine.pilot.timed = change_costs
     stats = check_every_way(llm, expected := essence(one_by_one(llms())))
-    again = together(llm)  # Random text seldom repeats, but now a lookup has the earlier replies.
+    again = together(llm)
     assert essence(again) == expected
-    assert sum(each.num_accepted_tokens for each in stats + [result.outputs[0].stats for result in again]) > 0
+    if (drafter, depth) == ("suffix", "auto"):  # In random text, only a match with an earlier reply pays.
+        stats = [result.outputs[0].stats for result in again]
+    assert sum(each.num_accepted_tokens for each in stats) > 0
 
 
 def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms):

@@ -82,13 +82,17 @@ def fit(outputs, expected, length=LENGTH):
     return stats.chisquare(*([*x[common], x[~common].sum()] for x in (counts, wanted))).pvalue
 
 
+def assert_some_drafts_pass_and_some_fail(outputs):
+    total = specjax.SpeculationStats.total(done.stats for done in outputs)
+    assert 0.1 < total.num_accepted_tokens / total.num_draft_tokens < 0.9
+    assert total.per_position_acceptance_rate[2] > 0
+
+
 @pytest.mark.parametrize("rule", [pytest.param(r, marks=[pytest.mark.slow] * (r in SLOW)) for r in RULES])
 def test_frequencies_fit_the_target(models, expected, rule):
     outputs = sample(models, rule)
     assert fit(outputs, expected) > 1e-3
-    total = specjax.SpeculationStats.total(done.stats for done in outputs)
-    assert 0.1 < total.num_accepted_tokens / total.num_draft_tokens < 0.9
-    assert total.per_position_acceptance_rate[2] > 0
+    assert_some_drafts_pass_and_some_fail(outputs)
 
 
 @pytest.mark.rocm
@@ -98,6 +102,7 @@ def test_frequencies_fit_on_the_gpus_kernels(models, expected, rule):
     outputs = sample(models, rule, "mi300x", count=500, max_num_seqs=4, max_num_batched_tokens=16)
     assert fit(outputs, expected, length=3) > 1e-3
     assert fit(outputs, probabilities(models[1]), length=3) < 1e-6  # The drafter's own would not pass.
+    assert_some_drafts_pass_and_some_fail(outputs)
 
 
 def trust_the_first_draft(chosen, drafts, drafted, match=acceptance.match):
