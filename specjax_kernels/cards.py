@@ -25,6 +25,8 @@ class Tiles(NamedTuple):
     widest_head: int = 512  # Whose queries stay in registers.
     state_columns: int = 32  # Of a DeltaNet matrix, in one program.
     programs_per_unit: int = 2  # Short of these, attention's programs share out the context too.
+    span: int = 32  # The most positions in one step of attention's loop. On AMD's cards 64 spill registers.
+    stages: int = 1  # Of Triton's software pipeline, in that loop.
     dense_rows: int = 0  # Up to these, unquantised weights go to the matmul kernel, not to the vendor's GEMM.
 
 

@@ -14,12 +14,17 @@ import torch
 from specjax import drafters
 from specjax.cli import main
 from specjax.engine import programs
+from specjax_kernels import environment
 
 # Tiny models spend their time in LLVM, and in threads that wait for each other. XLA_FLAGS=" " turns this off.
 QUICK = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):
     QUICK += " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-os.environ.setdefault("XLA_FLAGS", QUICK)
+if environment.has_plugin("rocm") or environment.has_plugin("cuda"):
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The workers share the card.
+    os.environ.setdefault("SPECJAX_TRIAL", "0")  # It would put a reference in the place of a wrong kernel.
+else:
+    os.environ.setdefault("XLA_FLAGS", QUICK)
 torch.set_num_threads(1)
 
 

@@ -17,8 +17,10 @@ def pallas(card="mi300x", **changes):
 
 
 def llm(card, model, **settings):
-    """Without a card, an ordinary one."""
+    """Without a card, one to compare with: an ordinary one on a CPU, and the references on a GPU."""
     if card is None:
+        if jax.default_backend() == "gpu":
+            settings = {"kernels": "reference"} | settings
         return specjax.LLM(model, **settings)
     with mock.patch.object(devices, "select_backend", return_value=pallas(card)):
         return specjax.LLM(model, **settings)

@@ -68,7 +68,7 @@ def test_each_family_with_its_own_drafter(name, tmp_path):
     else:
         target, config = with_mtp(name, tmp_path)[0], {"method": "mtp"}
     settings = SMALL | {"dtype": "float32", "speculative_config": config | {"num_speculative_tokens": 3}}
-    assert_same_rounds(pretend.llm("mi300x", target, **settings), specjax.LLM(target, **settings))
+    assert_same_rounds(pretend.llm("mi300x", target, **settings), pretend.llm(None, target, **settings))
 
 
 @pytest.mark.parametrize("drafter", ["self", "dspark"])

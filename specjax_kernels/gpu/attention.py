@@ -170,7 +170,7 @@ def paged_attention(
     (tokens, heads, dim), kv_heads, card = q.shape, cache.keys.shape[2], target.card
     group, value_dim = heads // kv_heads, cache.values.shape[4]
     width = padded(value_dim)
-    span = min(max(card.tiles.keys // (width * q.dtype.itemsize), MIN_SIDE), 32)  # 64 spills registers.
+    span = min(max(card.tiles.keys // (width * q.dtype.itemsize), MIN_SIDE), card.tiles.span)
     rows = max(
         min(pl.next_power_of_2(group * (1 if mask.lone else tokens)), card.tiles.queries // width, 64),
         MIN_SIDE,
@@ -198,6 +198,7 @@ def paged_attention(
             layer.reshape(1),
             *cache,
         ],
+        stages=card.tiles.stages,
     )
     if mass:
         out = target.launch(
