@@ -1,6 +1,6 @@
 """Times a GPU's rounds for Qwen3-8B's shapes with random weights, and lists the kernels that they run.
 
-    python benchmarks/profile_round.py --drafters dflash eagle3 --batches 1 32
+python benchmarks/profile_round.py --drafters dflash eagle3 --batches 1 32
 """
 
 from __future__ import annotations

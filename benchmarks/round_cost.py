@@ -58,7 +58,7 @@ def bare_loop(engine: Engine) -> float:
     seat = engine.scheduler.running[request.samples[0]]
     for pool, table in zip(engine.scheduler.pools, filter(None, seat.tables), strict=True):
         pool.grow(table, CONTEXT + (ROUNDS + 3) * block)
-    engine.runner.admit(seat)  # Again, now with every page that it will need.
+    engine.runner.admit(seat, engine.runner.describe(seat))  # Again, now with every page that it will need.
     plan = Plan.blank(engine.layout)
     plan.grant[seat.slot], plan.depth[seat.slot] = CONTEXT - seat.held[0], block - 1
     engine.runner.run(plan, int(plan.grant.sum()), 1)

@@ -6,7 +6,7 @@ The names here are the public surface. Everything in a submodule is internal.
 from typing import TYPE_CHECKING, Any
 
 from specjax.config import SamplingParams, StructuredOutputsParams
-from specjax.errors import CheckpointError, DeviceError, InputError, SpecjaxError
+from specjax.errors import CheckpointError, DeviceError, GenerationError, InputError, SpecjaxError
 from specjax.outputs import Completion, Delta, Logprob, RequestOutput, SpeculationStats, ToolCall
 
 if TYPE_CHECKING:
@@ -18,6 +18,7 @@ __all__ = [
     "Completion",
     "Delta",
     "DeviceError",
+    "GenerationError",
     "InputError",
     "Logprob",
     "RequestOutput",

@@ -14,9 +14,10 @@ from typing import Any
 from specjax.checkpoint.tokenizer import Message
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, Request, outline
+from specjax.engine.devices import refuse_forked_process
 from specjax.engine.drivers import Inline, Threaded
 from specjax.engine.prompts import Encoded, encode_prompt, is_batch, is_conversation
-from specjax.errors import InputError, suggest
+from specjax.errors import GenerationError, InputError, suggest
 from specjax.outputs import Delta, RequestOutput
 from specjax.progress import progress_bar
 from specjax.replies.tools import Tools
@@ -47,7 +48,12 @@ class LLM:
         config = EngineConfig.of(model=model, speculative_config=speculative_config, **settings)
         engines = [Engine(parts) for parts in outline(config).load()]
         self._engine, self._parts = engines[0], engines[0].parts  # It prepares the requests of all.
-        self._driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
+        self._own_driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
+
+    @property
+    def _driver(self) -> Inline | Threaded:
+        refuse_forked_process()
+        return self._own_driver
 
     def generate(
         self,
@@ -150,7 +156,14 @@ class LLM:
             for request in requests:
                 self._driver.wait(functools.partial(getattr, request, "finished"))
                 advance(1)
-        return [request.result(prompt.text) for request, prompt in zip(requests, prompts, strict=True)]
+        results = [request.result(prompt.text) for request, prompt in zip(requests, prompts, strict=True)]
+        try:
+            for request in requests:
+                request.check()
+        except GenerationError as error:
+            error.outputs = results
+            raise
+        return results
 
     def _stream(self, request: Request, deltas: deque[Delta]) -> Generator[Delta, None, None]:
         with self._submitted([request]):
@@ -158,6 +171,8 @@ class LLM:
             while unfinished:
                 self._driver.wait(lambda: bool(deltas))
                 delta = deltas.popleft()
+                if delta.finish_reason == "abort":
+                    request.check()
                 unfinished -= delta.completion is not None
                 yield delta
 
@@ -178,6 +193,7 @@ _last_lock = threading.Lock()
 
 def _keep_loaded(model: str | os.PathLike[str], settings: dict[str, Any]) -> LLM:
     global _last
+    refuse_forked_process()  # The parent may have held the lock.
     config = EngineConfig.of(model=model, **settings).model_dump(exclude_unset=True)
     with _last_lock:
         if _last is None or _last[0] != config:

@@ -1,7 +1,10 @@
 """The errors that a user can cause, and mend. Each message names the cause and the fix."""
 
 import difflib
-from collections.abc import Iterable
+import logging
+import traceback
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 
 class SpecjaxError(Exception):
@@ -22,6 +25,22 @@ class CheckpointError(SpecjaxError):
 
 class DeviceError(SpecjaxError):
     """The device is absent, or has too little memory."""
+
+
+class GenerationError(SpecjaxError):
+    """A request failed after it had started. `outputs` has the results of all the call's prompts."""
+
+    outputs: Sequence[Any] = ()
+
+
+class GrammarError(InputError):
+    """A grammar reached a dead end or a limit in the middle of a reply."""
+
+
+def log_failure(log: logging.Logger, error: BaseException) -> None:
+    """Without the exception's text, which may quote a prompt."""
+    trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    log.error("A request failed with %s:\n%s", type(error).__name__, trace)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -86,6 +86,7 @@ class Completion:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    error: str | None = None  # Why it was aborted, unless its caller asked for that.
 
     @property
     def message(self) -> dict[str, Any]:

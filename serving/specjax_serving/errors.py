@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
-import traceback
 
-from specjax.errors import InputError
+from specjax.errors import GenerationError, InputError, log_failure
 
 log = logging.getLogger("specjax.serve")
 
@@ -51,7 +50,7 @@ def as_failure(error: Exception) -> Failure:
         return error
     if isinstance(error, InputError):
         return Invalid(str(error), error.field)
-    # Without the exception's text, which may quote the prompt.
-    trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    log.error("A request failed with %s:\n%s", type(error).__name__, trace)
+    if isinstance(error, GenerationError):
+        return Failure(str(error))
+    log_failure(log, error)
     return Failure("The server failed on this request. Its log says where.")

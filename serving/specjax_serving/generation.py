@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from specjax.config import SamplingParams
-from specjax.engine import Request
+from specjax.engine import Request, Sample
 from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationStats
 from specjax_serving.errors import Failure
 
@@ -39,6 +39,9 @@ class Generation:
 
     def request_of(self, index: int) -> Request:
         return self.requests[index // self.params.n]
+
+    def sample_of(self, index: int) -> Sample:
+        return self.request_of(index).samples[index % self.params.n]
 
     @property
     def finished(self) -> bool:
@@ -77,7 +80,7 @@ class Generation:
                     self.on_abort(request)
 
     def fail(self, failure: Failure) -> None:
-        self._failure = failure
+        self._failure = self._failure or failure
         self._news.set()
         self.abort()
 

@@ -96,10 +96,9 @@ async def _watch(service: Service) -> None:
     config, before = service.config, service.metrics.snapshot()
     while True:
         await asyncio.sleep(min(1, config.log_stats_interval))
-        if any(worker.seconds_in_step > config.engine_timeout for worker in service.replicas.workers):
-            service.fault(
-                f"A step of the engine has run for more than --engine-timeout, {config.engine_timeout:g} s."
-            )
+        for rank, worker in enumerate(service.replicas.workers):
+            if worker.seconds_in_step > (limit := config.engine_timeout):
+                service.give_up_on(rank, f"A step has run for more than --engine-timeout, {limit:g} s.")
         if not config.disable_log_stats and time.monotonic() >= before.time + config.log_stats_interval:
             now = service.metrics.snapshot()
             if line := describe_interval(before, now):

@@ -12,14 +12,17 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from specjax.engine import Replicas
+from specjax.errors import SpecjaxError
 from specjax.outputs import Delta
-from specjax_serving.errors import Failure, Invalid, Unavailable, log
+from specjax_serving.errors import Failure, Invalid, Unavailable, as_failure, log
 from specjax_serving.generation import Generation
 from specjax_serving.metrics import Metrics
 from specjax_serving.model import Model, Order
 from specjax_serving.settings import ServerConfig
 
 Result = TypeVar("Result")
+
+_FAULT = "The engine failed during this request. Send it again."
 
 
 class Service:
@@ -36,6 +39,7 @@ class Service:
         self._pool = ThreadPoolExecutor(4, "specjax-text")
         self._compilers = ThreadPoolExecutor(2, "specjax-grammar")  # Slow ones hold up only their like.
         self._open: set[Generation] = set()
+        self._lost: set[int] = set()  # The replicas that are out of service.
         self._held = 0  # Their samples.
         self._outbox: deque[tuple[Generation, Delta]] = deque()  # From the engine's thread.
 
@@ -91,9 +95,17 @@ class Service:
         for generation in self._open:
             generation.fail(failure)
 
-    def fault(self, description: str, error: BaseException | None = None) -> None:
-        if not self.faulted.is_set():
-            log.error("%s", description, exc_info=error)
+    def give_up_on(self, rank: int, reason: str) -> None:
+        """A replica that is broken or hangs takes no more requests. Without the last, the server stops."""
+        self.replicas.workers[rank].broken = True
+        if rank in self._lost:
+            return
+        self._lost.add(rank)
+        log.error("Replica %d is out of service. %s", rank, reason)
+        if len(self._lost) < len(self.replicas.workers):
+            for generation in (generation for generation in self._open if rank in generation.ranks):
+                generation.fail(Failure(_FAULT))
+        else:
             self.trouble = "The engine has failed, and the server is stopping."
             self.fail_all(Failure(self.trouble))
             self.faulted.set()
@@ -104,6 +116,8 @@ class Service:
         self.model.check_name(order.model)
         if order.rank is not None and not 0 <= order.rank < (count := len(self.model.engines)):
             raise Invalid(f"data_parallel_rank must be from 0 to {count - 1}.", "data_parallel_rank")
+        if order.rank in self._lost:
+            raise Unavailable(f"Replica {order.rank} has failed. Leave data_parallel_rank out.")
         generation = Generation(self.model.sampling_params(order), len(order.prompts), order.stream)
         if generation.size > self._capacity:
             raise Invalid(
@@ -121,7 +135,10 @@ class Service:
             self._from_engine(self._deliver)
 
     def _on_fault(self, error: BaseException) -> None:
-        self._from_engine(self.fault, "The engine failed.", error)
+        log.error("An engine failed, and so did its requests.", exc_info=error)
+        for rank, worker in enumerate(self.replicas.workers):
+            if worker.broken:
+                self._from_engine(self.give_up_on, rank, "It failed again when it was tried.")
 
     def _from_engine(self, callback: Callable[..., None], *args: Any) -> None:
         with suppress(RuntimeError):  # The loop has closed.
@@ -131,11 +148,7 @@ class Service:
         now = time.monotonic()
         for _ in range(len(self._outbox)):
             generation, delta = self._outbox.popleft()
-            if delta.finish_reason == "abort" and not generation.aborted:
-                if generation.request_of(delta.index).matcher and not self.trouble:
-                    generation.fail(
-                        Invalid("The request's grammar reached a dead end or a limit. Simplify it.")
-                    )
-                continue  # Or else the engine is failing, and will say so next.
+            if delta.completion and (error := generation.sample_of(delta.index).error):
+                generation.fail(as_failure(error) if isinstance(error, SpecjaxError) else Failure(_FAULT))
             self.metrics.record(generation, delta, now)
             generation.put(delta)

@@ -89,15 +89,18 @@ def run_jobs(engine: Engine, jobs: Sequence[Job], concurrency: int = 1) -> Run:
             trace.stats = delta.completion.stats
             active -= 1
 
-    start = time.perf_counter()
+    start, requests = time.perf_counter(), []
     while waiting or active:
         while waiting and active < concurrency:
             traces.append(Trace(time.perf_counter()))
-            engine.submit(engine.prepare(*waiting.popleft(), functools.partial(record, traces[-1])))
+            requests.append(engine.prepare(*waiting.popleft(), functools.partial(record, traces[-1])))
+            engine.submit(requests[-1])
             active += 1
         engine.step()
     seconds = time.perf_counter() - start
     engine.runner.wait()  # The round that ran ahead must not be on the next contender's clock.
+    for request in requests:
+        request.check()
     return Run(seconds, traces)
 
 

@@ -97,6 +97,7 @@ def generate(
     engine.submit(request)
     while not request.finished:
         engine.step()
+    request.check()
     result = request.result(encoded.text)
     if not as_json:
         print(

@@ -26,8 +26,11 @@ def leading(flags: Bool[Array, "S N"]) -> Int[Array, " S"]:
     return jnp.where(flags, flags.shape[1], jnp.arange(flags.shape[1])).min(axis=1)
 
 
-def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
-    """Each slot's last `draft.counts + 1` rows of logits judge its drafts, and give the token after all."""
+def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> tuple[Verdict, Bool[Array, "S N+1"]]:
+    """Each slot's last `draft.counts + 1` rows of logits judge its drafts, and give the token after all.
+
+    Beside the verdict, it returns which of those rows had logits that are not finite.
+    """
     block = (spots.rows.starts + spots.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
         draft.tokens.shape[1] + 1
     )
@@ -41,6 +44,7 @@ def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
         cutoffs=layout.draft_method == "probabilistic",
     )
     verdict, matches = match(tokens[block], draft.tokens, drafted), spots.requests.guided
+    not_finite = jnp.isnan(cutoffs)[block]
     if layout.synthetic_rates is not None:
         coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :1]]
         other = _keep(draft, leading(drafted & (coins < jnp.array(layout.synthetic_rates))), tokens[block])
@@ -51,12 +55,12 @@ def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> Verdict:
             matches | (draft.grades[:, 0] >= COPIED),
         )
     else:
-        return verdict
+        return verdict, not_finite
     # Matching is exact whoever chose the drafts, so it serves those that a grammar cut or a lookup found.
     return Verdict(
         jnp.where(matches[:, None], verdict.tokens, other.tokens),
         jnp.where(matches, verdict.accepted, other.accepted),
-    )
+    ), not_finite
 
 
 def match(chosen: Int[Array, "S N+1"], drafts: Int[Array, "S N"], drafted: Bool[Array, "S N"]) -> Verdict:

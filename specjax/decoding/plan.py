@@ -13,6 +13,7 @@ from specjax.decoding.steering import FIRST_GUESSES, Steering
 from specjax_kernels import TopLogprobs
 
 ASLEEP = -1  # As a depth: no drafts, and the drafter need not take in the pass either.
+NOT_FINITE = -1  # As a reported token: its logits held a NaN or an infinity.
 
 _zeros: Any = np.zeros  # A plan is NumPy until it is sent.
 

@@ -19,7 +19,7 @@ from jaxtyping import Bool, Int
 from specjax.config import MAX_LOGPROBS
 from specjax.decoding.acceptance import Verdict, judge, leading
 from specjax.decoding.copying import copy_drafts
-from specjax.decoding.plan import ASLEEP, Plan, Report
+from specjax.decoding.plan import ASLEEP, NOT_FINITE, Plan, Report
 from specjax.decoding.sampling import Spots, pick_draft, with_adjusted
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests, State
 from specjax.decoding.steering import UNGRADED, share_out
@@ -56,7 +56,7 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
 
     with jax.named_scope("accept"):
         decide = functools.partial(judge, layout, spots=spots, draft=draft)
-        verdict = with_adjusted(layout, logits, spots, draft.tokens, decide, state.allowed)
+        verdict, not_finite = with_adjusted(layout, logits, spots, draft.tokens, decide, state.allowed)
         requests, emitted = _append(state.requests, verdict, batch.samples)
         scores = _logprobs(layout, logits, spots, requests)
 
@@ -69,7 +69,8 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
         )
 
     figures = emitted, draft.counts, verdict.accepted, _cached(state), spots.rows.starts, scores
-    return state, Report(verdict.tokens, *figures, draft.confidence, draft.tokens, draft.grades)
+    tokens = jnp.where(not_finite, NOT_FINITE, verdict.tokens)
+    return state, Report(tokens, *figures, draft.confidence, draft.tokens, draft.grades)
 
 
 def plain(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:

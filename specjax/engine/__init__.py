@@ -4,7 +4,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.loading import Parts, load_parts, outline, resolve_target
 from specjax.engine.prompts import encode_prompt
 from specjax.engine.replicas import Replicas
-from specjax.engine.request import Request
+from specjax.engine.request import Request, Sample
 from specjax.engine.timing import Block, RoundTrace
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "Replicas",
     "Request",
     "RoundTrace",
+    "Sample",
     "encode_prompt",
     "load_parts",
     "outline",

@@ -8,18 +8,31 @@ from contextlib import contextmanager
 
 import jax
 
-from specjax.checkpoint.files import cache_folder
 from specjax.config import EngineConfig
+from specjax.engine.compile_cache import keep_compilations
 from specjax.errors import DeviceError
 from specjax_kernels import Backend, Placement, PlatformError, select_backend
 
+_started_in: int | None = None  # The process that started JAX.
+
+
+def refuse_forked_process() -> None:
+    if _started_in not in (None, os.getpid()):
+        raise DeviceError(
+            "This process was forked from one that had loaded a model, and JAX's threads do not survive a "
+            'fork. Start it with multiprocessing.get_context("spawn"), and load the model in it.'
+        )
+
 
 def start_backend(reference: bool, memory_share: float | None = None) -> Backend:
+    global _started_in
+    refuse_forked_process()
     try:
         ops = select_backend(reference, memory_share)
     except PlatformError as error:
         raise DeviceError(str(error)) from error
-    _keep_compilations()
+    _started_in = os.getpid()
+    keep_compilations()
     return ops
 
 
@@ -30,14 +43,6 @@ def after_trial(ops: Backend) -> Backend:
     from specjax.engine.trial import tuned  # Pallas is slow to import.
 
     return tuned(ops)
-
-
-def _keep_compilations() -> None:
-    """Turn on JAX's persistent cache, unless the user has set it up. It keeps autotuning results too."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
-    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def place_replicas(config: EngineConfig, ops: Backend, sizes: list[int]) -> list[Placement]:

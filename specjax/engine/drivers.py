@@ -38,22 +38,20 @@ class Inline:
 
 
 class Threaded:
-    """Several engines, none of which waits for another. A fault is raised in those who are waiting."""
+    """Several engines, none of which waits for another. A fault shows in the requests that it ended."""
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         # The threads must not refer to `self`, or it would never be collected and they would never end.
         self._news = news = threading.Condition()
-        self._faults: list[BaseException] = []
-        faults = self._faults
 
-        def announce(*errors: BaseException) -> None:
-            for error in errors:  # Nobody may be waiting just now.
-                logging.getLogger("specjax").error("A replica failed and aborted its requests: %r", error)
+        def announce() -> None:
             with news:
-                faults.extend(errors)
                 news.notify_all()
 
-        self._replicas = Replicas(engines, announce, announce)
+        def report(error: BaseException) -> None:
+            logging.getLogger("specjax").error("A replica failed and aborted its requests: %r", error)
+
+        self._replicas = Replicas(engines, announce, report)
         self.abort = self._replicas.abort
         weakref.finalize(self, self._replicas.stop)
 
@@ -63,10 +61,7 @@ class Threaded:
 
     def wait(self, done: Callable[[], bool]) -> None:
         with self._news:
-            known = len(self._faults)
-            self._news.wait_for(lambda: len(self._faults) > known or done())
-            if len(self._faults) > known:
-                raise self._faults[-1]
+            self._news.wait_for(done)
 
     def on_each(self, action: Callable[[Engine], None]) -> None:
         def run(engine: Engine, result: Future[None]) -> None:

@@ -5,33 +5,41 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from specjax.config import SamplingParams
-from specjax.decoding.plan import Report
+from specjax.decoding.plan import NOT_FINITE, Report
 from specjax.decoding.state import Guidance
 from specjax.decoding.steering import COPIED
 from specjax.engine.auto import AutoPilot
 from specjax.engine.corpus import Corpus
 from specjax.engine.devices import explaining_exhaustion
-from specjax.engine.guide import GrammarFailed
 from specjax.engine.intake import Intake
 from specjax.engine.loading import Parts
-from specjax.engine.pilot import Outcome, Pilot
+from specjax.engine.pilot import Outcome, Pilot, PlainPilot
 from specjax.engine.planning import write_plan
-from specjax.engine.request import Request
+from specjax.engine.request import Request, Sample
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Scheduler, Turn
+from specjax.engine.scheduler import Schedule, Scheduler, Seat, Turn
 from specjax.engine.timing import Block, RoundTrace, Timing, run_timed
 from specjax.engine.totals import Totals
 from specjax.engine.watch import AcceptanceWatch
+from specjax.errors import GenerationError, GrammarError, log_failure
 from specjax.progress import progress_bar
 
 log = logging.getLogger("specjax")
+
+Answer = TypeVar("Answer")
+
+_NOT_FINITE = (
+    "The model's logits are not finite. The usual causes are float16, whose range is too small for many "
+    'models (use dtype="bfloat16"), and a damaged file (download or convert the weights again).'
+)
 
 
 class _Flight(NamedTuple):
@@ -51,17 +59,16 @@ class Engine:
         self.totals = Totals.zero(parts.layout.depth)
         self.intake = Intake(parts)
         self.prepare = self.intake.prepare
-        self.pilot = (
-            AutoPilot(parts, self.runner.programs.token_buckets) if parts.layout.adaptive else Pilot(parts)
-        )
         self.tracer: Callable[[RoundTrace], None] | None = None  # While it is set, no round runs ahead.
         lookup = parts.layout.lookup
         self._corpus = Corpus(lookup) if lookup and lookup.corpus_tokens else None
         self._flight: _Flight | None = None
         self._no_drafts: list[list[int]] = [[]] * parts.layout.num_slots
         self._aborted: deque[Request] = deque()
-        drafter = parts.models.drafter
-        self._watch = AcceptanceWatch() if drafter is not None and drafter.uses_pick else None
+        drafter, given = parts.models.drafter, parts.config.speculative_config
+        name = given and (given.model or f"the MTP layer of {parts.config.model}")
+        self._watch = AcceptanceWatch(name) if name and drafter is not None and drafter.uses_pick else None
+        self.pilot = self._new_pilot()
         if parts.layout.synthetic_rates is not None:
             log.warning(
                 "Synthetic acceptance keeps wrong drafts. It is for timing; the text is not the model's."
@@ -82,7 +89,10 @@ class Engine:
         self._aborted.append(request)
 
     def step(self) -> None:
-        """Advance by one round. If that fails or is interrupted, every request is aborted."""
+        """Advance by one round. If that raises, every request has failed, and the engine is as new.
+
+        An error in the host's work for one sample ends only that sample.
+        """
         try:
             began = time.perf_counter()
             self._drop_aborted()
@@ -95,9 +105,10 @@ class Engine:
             if self.tracer and self._flight:
                 self._trace(self.tracer, self._flight, began)
             if not self.busy:
-                self.pilot.rest()
-        except BaseException:
-            self._restart()
+                self._ask(lambda pilot: pilot.rest())
+        except BaseException as error:
+            interrupted = GenerationError("Another caller of this engine was interrupted. Try again.")
+            self._restart(error if isinstance(error, Exception) else interrupted)
             raise
 
     def warm_up(self) -> None:
@@ -112,11 +123,16 @@ class Engine:
                 self.runner.copy_recurrent(0, 0)
             self.runner.guide(0, Guidance.blank(self.layout))
             self.runner.wait()
+        self.try_out()
+        self.totals = Totals.zero(self.layout.depth)
+
+    def try_out(self) -> None:
+        """Raise unless the engine can generate a token."""
         request = self.prepare([0], SamplingParams(max_tokens=1, seed=0))
         self.submit(request)
         while not request.finished:
             self.step()
-        self.totals = Totals.zero(self.layout.depth)
+        request.check()
 
     def reset_prefix_cache(self) -> None:
         """Forget earlier requests: their pages, and the replies that a lookup would draft from."""
@@ -128,37 +144,89 @@ class Engine:
         while self._aborted:
             for sample in self._aborted.popleft().samples:
                 if not sample.completion:
-                    self.scheduler.remove(sample)
-                    sample.abort()
+                    self._end(sample, None)
+
+    def _end(self, sample: Sample, error: Exception | None) -> None:
+        self.scheduler.remove(sample)
+        with self._isolating(sample):
+            sample.abort(error)
+
+    @contextmanager
+    def _isolating(self, sample: Sample) -> Iterator[None]:
+        """Around work on the host for one sample. It must not pass the device's state on."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except GrammarError as error:
+            log.warning("A request was aborted. %s", error)
+            self._end(sample, error.with_traceback(None))
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            log_failure(log, error)
+            failure = GenerationError(
+                f"specjax failed on this request with {type(error).__name__}. See its log."
+            )
+            failure.__cause__ = error
+            self.scheduler.remove(sample)
+            sample.fail(failure)
+
+    def _new_pilot(self) -> Pilot:
+        if not self.layout.adaptive:
+            return Pilot(self.parts)
+        return AutoPilot(self.parts, self.runner.programs.token_buckets, self._watch)
+
+    def _ask(self, question: Callable[[Pilot], Answer]) -> Answer:
+        """No choice of N changes the text, so an error in making one need not end any request."""
+        try:
+            if isinstance(self.pilot, PlainPilot) and self.pilot.rounds_left <= 0:
+                self.pilot = self._new_pilot()
+            return question(self.pilot)
+        except Exception:
+            if not self.layout.adaptive:
+                raise
+            self.pilot = PlainPilot(self.parts)
+            log.exception("Choosing N failed, so the next %d rounds have no drafts.", self.pilot.rounds_left)
+            return question(self.pilot)
 
     def _launch(self) -> _Flight | None:
         # A preempted sample resumes from the tokens that the host knows, so none may be in flight.
         scheduler = self.scheduler
-        schedule = scheduler.schedule(self._flight is None, self.pilot.allot)
+        schedule = scheduler.schedule(self._flight is None, self._allot)
         if schedule is None:
             return None
         for seat in schedule.admitted:
-            self.runner.admit(seat)
+            with self._isolating(seat.sample):
+                row = self.runner.describe(seat)
+            if seat.sample.completion:  # Its slot still holds the request before it.
+                scheduler.withdraw(seat, schedule)
+                continue
+            self.runner.admit(seat, row)
             if seat.sample.first_scheduled is None:
                 seat.sample.first_scheduled = time.monotonic()
                 self.totals.count_prompt(len(seat.sample.tokens), seat.held[0])
-        turns = schedule.turns
-        self._guide([turn for turn in turns if turn.seat.guide and turn.gain])
+        self._guide(schedule)
+        if not (turns := schedule.turns):
+            return None
         load = min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
-        plan = write_plan(self.layout, schedule, self.pilot.steer(schedule, load), self._corpus)
+        plan = write_plan(
+            self.layout, schedule, self._ask(lambda pilot: pilot.steer(schedule, load)), self._corpus
+        )
         drafting = sum(bool(gain and plan.depth[seat.slot] > 0) for seat, _, gain in turns)
-        if self.tracer or self.pilot.wants_timing:
+        if self.tracer or self._ask(lambda pilot: pilot.wants_timing):
             report, timing = run_timed(self.runner, schedule, plan, drafting)
             if not timing.compiled:
-                self.pilot.timed(timing)
+                self._ask(lambda pilot: pilot.timed(timing))
         else:
             report, timing = self.runner.run(plan, schedule.rows, drafting), None
         for slot, row in schedule.snapshots:
             self.runner.copy_recurrent(slot, row)
         return _Flight(turns, report, any(gain > 1 for _, _, gain in turns), timing)
 
-    def _guide(self, turns: list[Turn]) -> None:
-        if not turns:
+    def _allot(self, decoding: list[Seat]) -> int:
+        return self._ask(lambda pilot: pilot.allot(decoding))
+
+    def _guide(self, schedule: Schedule) -> None:
+        if not (turns := [turn for turn in schedule.turns if turn.seat.guide and turn.gain]):
             return
         draft = self.runner.state.draft
         tokens, counts, grades = (
@@ -166,13 +234,12 @@ class Engine:
         )
         for seat, _, gain in turns:
             assert seat.guide is not None
-            try:
+            with self._isolating(seat.sample):
                 block = seat.guide.walk(tokens[seat.slot][: counts[seat.slot]], grades[seat.slot], gain - 1)
+            if seat.sample.completion:
+                self.scheduler.withdraw(seat, schedule)
+            else:
                 self.runner.guide(seat.slot, block)
-            except GrammarFailed as error:
-                log.warning("A request was aborted, because its grammar failed: %s", error)
-                self.scheduler.remove(seat.sample)
-                seat.sample.abort()
 
     def _read(self, flight: _Flight) -> list[Outcome]:
         turns = [turn for turn in flight.turns if not turn.seat.sample.completion]
@@ -188,33 +255,55 @@ class Engine:
         ):
             report = jax.device_get(report)
 
-        for seat, rows, gain in turns:
-            sample, slot = seat.sample, seat.slot
-            request, params = sample.request, sample.request.params
-            seat.ahead -= gain
-            prompt_rows = rows - gain if seat.scores_prompt else 0
-            if prompt_rows and params.prompt_logprobs is not None:
-                first = int(report.first_score[slot])
-                request.prompt_logprobs += request.read_logprobs(
-                    report.scores, first, prompt_rows, params.prompt_logprobs
-                )
-            if emitted[slot]:
-                logprobs, block = None, (tokens[slot][: emitted[slot]], verified[slot], accepted[slot])
-                if params.logprobs is not None:
-                    first = int(report.first_score[slot]) + prompt_rows
-                    logprobs = request.read_logprobs(report.scores, first, emitted[slot], params.logprobs)
-                self.totals.count_draft(verified[slot], accepted[slot])
-                sample.extend(*block, logprobs)
-                outcomes.append(Outcome(seat, *block, drafts[slot], grades[slot]))
-            if self._watch and verified[slot] and grades[slot][0] < COPIED:
-                self._watch.count(accepted[slot])
+        for turn in turns:
+            seat, slot = turn.seat, turn.seat.slot
+            seat.ahead -= turn.gain
+            outcome = Outcome(
+                seat,
+                tokens[slot][: emitted[slot]],
+                verified[slot],
+                accepted[slot],
+                drafts[slot],
+                grades[slot],
+            )
+            with self._isolating(seat.sample):
+                self._deliver(turn, outcome, report)
+            if seat.sample.error:
+                continue
             self.scheduler.publish(seat, cached[slot])
-            if sample.completion:
-                self.scheduler.remove(sample)
+            if outcome.tokens:
+                outcomes.append(outcome)
+                self._count(outcome)
+            if seat.sample.completion:
+                self.scheduler.remove(seat.sample)
                 if self._corpus:
-                    self._corpus.add(sample.tokens[len(request.prompt) :])
-        self.pilot.learn(outcomes)
+                    self._corpus.add(seat.sample.tokens[len(seat.sample.request.prompt) :])
+        self._ask(lambda pilot: pilot.learn(outcomes))
         return outcomes
+
+    def _deliver(self, turn: Turn, outcome: Outcome, report: Report) -> None:
+        (seat, rows, gain), sample, tokens = turn, turn.seat.sample, outcome.tokens
+        request, params, logprobs = sample.request, sample.request.params, None
+        if NOT_FINITE in tokens:
+            tokens = tokens[: tokens.index(NOT_FINITE)]
+        prompt_rows = rows - gain if seat.scores_prompt else 0
+        if prompt_rows and params.prompt_logprobs is not None:
+            first = int(report.first_score[seat.slot])
+            request.prompt_logprobs += request.read_logprobs(
+                report.scores, first, prompt_rows, params.prompt_logprobs
+            )
+        if tokens:
+            if params.logprobs is not None:
+                first = int(report.first_score[seat.slot]) + prompt_rows
+                logprobs = request.read_logprobs(report.scores, first, len(tokens), params.logprobs)
+            sample.extend(tokens, outcome.verified, outcome.accepted, logprobs)
+        if len(tokens) < len(outcome.tokens) and not sample.completion:
+            self._end(sample, GenerationError(_NOT_FINITE))
+
+    def _count(self, outcome: Outcome) -> None:
+        self.totals.count_draft(outcome.verified, outcome.accepted)
+        if self._watch and outcome.verified and outcome.grades[0] < COPIED:
+            self._watch.count(outcome.accepted > 0)
 
     def _trace(self, tracer: Callable[[RoundTrace], None], flight: _Flight, began: float) -> None:
         self._flight, timing = None, flight.timing
@@ -225,12 +314,13 @@ class Engine:
         host = time.perf_counter() - began - timing.verify_seconds - timing.draft_seconds
         tracer(RoundTrace(timing.verify_seconds, timing.draft_seconds, host, timing.prompt_rows, blocks))
 
-    def _restart(self) -> None:
+    def _restart(self, error: Exception) -> None:
         """The state may have been donated to a call that never returned, so nothing of it can be trusted."""
         samples = [*self.scheduler.running, *self.scheduler.waiting]
+        preemptions = self.scheduler.num_preemptions
         self.scheduler = Scheduler(self.layout, self.parts.config.enable_prefix_caching)
-        self._flight = None
+        self.scheduler.num_preemptions, self._flight = preemptions, None
         for sample in samples:
             if not sample.completion:
-                sample.abort()
+                sample.fail(error)
         self.runner.reset()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 from typing import NamedTuple
 
+from specjax.decoding.plan import blank_steering
 from specjax.decoding.steering import Steering
 from specjax.engine.loading import Parts
 from specjax.engine.scheduler import Schedule, Seat
@@ -65,3 +66,23 @@ class Pilot:
 
     def rest(self) -> None:
         """The engine has nothing more to do."""
+
+
+class PlainPilot(Pilot):
+    """Stands in for automatic N for some rounds after that has failed. It neither drafts nor verifies."""
+
+    rounds_left = 1000
+
+    def allot(self, decoding: list[Seat]) -> int:
+        return 0
+
+    def steer(self, schedule: Schedule, load: int) -> Drafting | None:
+        self.rounds_left -= 1
+        for seat, _, _ in schedule.turns:
+            seat.drafts = 0
+        is_plain = not schedule.prompt_rows and all(
+            gain == 1 and not seat.guide for seat, _, gain in schedule.turns
+        )
+        return (
+            None if is_plain and self.layout.automatic else Drafting({}, False, blank_steering(self.layout))
+        )

@@ -52,15 +52,18 @@ class Replicas:
             return 0
         layout, loads = self.workers[0].engine.layout, [worker.load for worker in self.workers]
         busy = [load.running + load.waiting for load in loads]
+        idlest = min(
+            (n for n, worker in zip(busy, self.workers, strict=True) if not worker.broken), default=0
+        )
         digests: list[bytes] = []
         extend_digests(digests, request.prompt, layout.lookahead)
 
-        def merit(rank: int) -> tuple[bool, int, int]:
+        def merit(rank: int) -> tuple[bool, bool, int, int]:
             hits = self.workers[rank].engine.scheduler.count_hits(digests)
-            has_slot = busy[rank] < min(layout.num_slots, min(busy) * 5 // 4 + _LEAD)
+            has_slot = busy[rank] < min(layout.num_slots, idlest * 5 // 4 + _LEAD)
             has_room = (
                 has_slot and pages_for(len(request.prompt) + 1) <= loads[rank].pages - loads[rank].used_pages
             )
-            return has_room, hits * has_room, -busy[rank]
+            return not self.workers[rank].broken, has_room, hits * has_room, -busy[rank]
 
         return max(range(len(loads)), key=merit)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher
@@ -11,6 +13,7 @@ from llguidance import LLMatcher
 from specjax.checkpoint import Tokenizer
 from specjax.config import SamplingParams
 from specjax.engine.text import TextStream
+from specjax.errors import GrammarError
 from specjax.outputs import (
     Completion,
     Delta,
@@ -38,10 +41,17 @@ class Request:
     num_cached_tokens: int = 0
     matcher: LLMatcher | None = None  # Its grammar, before any output. It is only ever copied.
     reading: Reading | None = None  # None if its replies are all content.
+    grammar_debt: float = 0.0  # The seconds that its grammar has taken beyond its allowance.
 
     @property
     def finished(self) -> bool:
         return all(sample.completion for sample in self.samples)
+
+    def check(self) -> None:
+        """Raise what ended a sample. A grammar that fails is the caller's doing, and only aborts."""
+        for sample in self.samples:
+            if sample.error and not isinstance(sample.error, GrammarError):
+                raise sample.error
 
     def result(self, prompt_text: str | None = None) -> RequestOutput:
         scored = None if self.params.prompt_logprobs is None else self.prompt_logprobs
@@ -69,6 +79,8 @@ class Sample:
         self.key = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2)
         self.tokens = list(request.prompt)  # The prompt, then the output.
         self.completion: Completion | None = None
+        self.error: Exception | None = None
+        self.digests: list[bytes] = []  # Of its pages, for the prefix cache.
         self.first_scheduled: float | None = None  # On the clock of `time.monotonic`.
         self._text = TextStream(request.tokenizer, request.params, request.prompt)
         self._reader = request.reading and Reader(request.reading)
@@ -114,8 +126,27 @@ class Sample:
         new = self.tokens[start:]
         self._emit(new, None if logprobs is None else logprobs[: len(new)], reason, cause)
 
-    def abort(self) -> None:
+    def abort(self, error: Exception | None = None) -> None:
+        self.error = error
         self._emit([], None if self._logprobs is None else [], "abort", None)
+
+    def fail(self, error: Exception) -> None:
+        """Abort it without its detokeniser and its reader, as either may be what has failed."""
+        self.error = error
+        if self._logprobs is not None:
+            del self.tokens[len(self.request.prompt) + len(self._logprobs) :]
+        self._complete(self.tokens[len(self.request.prompt) :], "abort", None)
+        if self.request.on_delta:
+            with suppress(Exception):
+                self.request.on_delta(Delta(self.index, "", [], None, [], self.completion))
+
+    def _complete(self, output: list[int], reason: FinishReason, cause: str | int | None) -> None:
+        whole = self._reader.whole if self._reader else Sorted(content=self._text.text)
+        stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
+        parts: dict[str, Any] = {**vars(whole), "error": self.error and str(self.error)}
+        self.completion = Completion(
+            self.index, self._text.text, output, reason, cause, self._logprobs, stats, **parts
+        )
 
     def _read(self, token: int) -> bool:
         """Whether the reply ends here, having made the one call that it may."""
@@ -141,12 +172,7 @@ class Sample:
             self._reader.finish(complete=reason == "stop")
         new = self._reader.release() if self._reader else Sorted(content=text)
         if reason:
-            whole = self._reader.whole if self._reader else Sorted(content=self._text.text)
-            stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
-            output = self.tokens[len(self.request.prompt) :]
-            self.completion = Completion(
-                self.index, self._text.text, output, reason, cause, self._logprobs, stats, **vars(whole)
-            )
+            self._complete(self.tokens[len(self.request.prompt) :], reason, cause)
         if self.request.on_delta:
             self.request.on_delta(
                 Delta(self.index, text, tokens, logprobs, spans, self.completion, **vars(new))

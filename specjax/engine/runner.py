@@ -42,12 +42,15 @@ class Runner:
     def wait(self) -> None:
         jax.block_until_ready(self.state)
 
-    def admit(self, seat: Seat) -> None:
+    def describe(self, seat: Seat) -> Requests:
+        """Host work alone, so the state survives its failure."""
+        return _describe(seat, self._layout, self.state.requests)
+
+    def admit(self, seat: Seat, request: Requests) -> None:
         tables = [np.zeros(pages_for(spec.max_len), np.int32) for spec in self._layout.pools]
         for row, table in zip(tables, seat.tables, strict=True):
             if table:
                 row[: len(table.pages)] = table.pages
-        request = _describe(seat, self._layout, self.state.requests)
         self.state = self.programs.admit(
             self.state, np.int32(seat.slot), request, tables, np.array(seat.held, np.int32)
         )
@@ -92,7 +95,8 @@ def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:
     marks[list(request.stop_ids)] |= STOPS
     bias = np.zeros(layout.vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
-    repetition = min(max(params.repetition_penalty, 1e-30), 1e30)  # So that it survives float32.
+    # In float32, neither may become 0, and penalised logits must keep their order.
+    top_p, repetition = max(params.top_p, 1e-20), min(max(params.repetition_penalty, 1e-20), 1e20)
     penalties = repetition, params.frequency_penalty, params.presence_penalty
     top_k = params.top_k if 0 < params.top_k < layout.vocab_size else 0
     row = cast(Any, Requests)(
@@ -102,7 +106,7 @@ def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:
         max_length=request.max_length,
         running=True,
         keys=sample.key,
-        filters=Filters._make([params.temperature, top_k, params.top_p, params.min_p]),
+        filters=Filters._make([params.temperature, top_k, top_p, params.min_p]),
         penalties=Penalties._make(penalties),
         marks=marks,
         bias=bias,

@@ -5,8 +5,10 @@ The scheduler plans a round while the one before is still running, so it works w
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +19,9 @@ from specjax.engine.request import Sample
 from specjax.engine.snapshots import Snapshots
 from specjax_kernels import PAGE_SIZE
 
+_SHORT = 4  # A prompt goes ahead of one that has so many times more tokens left.
+_LOOK_AHEAD = 16  # Waiting samples that are searched for such a prompt.
+
 
 @dataclass(eq=False)
 class Seat:
@@ -25,10 +30,8 @@ class Seat:
     sample: Sample
     slot: int
     tables: list[Table | None]  # For each pool; None if the sample had outgrown its context on arrival.
-    digests: list[bytes]
-    held: list[
-        int
-    ]  # The positions in each cache, as last reported. At first, what the prefix cache supplied.
+    # The positions in each cache, as last reported. At first, what the prefix cache supplied.
+    held: list[int]
     unfed: int  # Known tokens that no planned round has taken yet. 0 once it is decoding.
     scores_prompt: bool
     snapshot: int | None = None  # The row of recurrent state from which it starts.
@@ -95,25 +98,32 @@ class Scheduler:
         spare_logits = layout.max_logit_rows - layout.num_slots - draft_rows
 
         prefilling = deque(seat for seat in self.running.values() if seat.unfed)
+        for_short = budget // 2  # What prompts may take that go ahead of a much longer one.
         while budget:
-            if not prefilling:
-                if self.num_preemptions > preemptions or not (seat := self._admit(budget)):
-                    break
+            may_admit = self.num_preemptions == preemptions
+            if for_short and (seat := self._take_short(prefilling, for_short, budget, may_admit, admitted)):
+                most = for_short
+            elif prefilling:
+                seat, most, for_short = prefilling.popleft(), budget, 0
+            elif may_admit and self.waiting and (seat := self._admit(self.waiting[0], budget)):
                 admitted.append(seat)
-                prefilling.append(seat)
-            seat = prefilling.popleft()
-            rows = min(seat.unfed, budget, *(stop - seat.fed for stop in seat.stops))
+                most, for_short = budget, 0
+            else:
+                break
+            rows = min(seat.unfed, most, *(stop - seat.fed for stop in seat.stops))
             if seat.scores_prompt:
                 rows = min(rows, 1 + spare_logits)
                 spare_logits -= rows - 1
             if self._has_windows and not self._grow(seat, 1 + rows - seat.unfed):
+                if for_short:
+                    continue
                 if turns or not may_preempt:
                     break
                 self._preempt()
                 prefilling = deque(seat for seat in self.running.values() if seat.unfed)
                 continue
             seat.unfed -= rows
-            budget -= rows
+            budget, for_short = budget - rows, max(for_short - rows, 0)
             turns.append(Turn(seat, rows, int(seat.unfed == 0)))
         if not turns:
             return None
@@ -122,22 +132,29 @@ class Scheduler:
         sizes = layout.max_tokens - budget, draft_rows, for_prompts - budget
         return Schedule(self._map_pages(turns), admitted, turns, self._take_snapshots(turns), *sizes)
 
+    def withdraw(self, seat: Seat, schedule: Schedule) -> None:
+        """Take the turn of a seat that has been removed out of a round that is yet to be launched."""
+        schedule.turns = [turn for turn in schedule.turns if turn.seat is not seat]
+        if any(slot == seat.slot for slot, _ in schedule.snapshots):  # Its row will hold another state.
+            self._snapshots.clear()
+
     def publish(self, seat: Seat, committed: list[int]) -> None:
         """Offer a seat's committed pages to later prompts, and move its windows on."""
         seat.held, layout = committed, self._layout
         if self._prefix_caching:
-            extend_digests(seat.digests, seat.sample.tokens, self._layout.lookahead)
+            extend_digests(seat.sample.digests, seat.sample.tokens, self._layout.lookahead)
         for spec, pool, table in zip(self._layout.pools, self.pools, seat.tables, strict=True):
             # After a gap, a drafter's rows are not at their tokens' positions.
             gapped = spec.cache and layout.lags and not layout.catches_up and committed[1] < committed[0]
             if table and not gapped:
-                pool.publish(table, seat.digests, min(committed[spec.cache], len(seat.sample.tokens)))
+                pool.publish(table, seat.sample.digests, min(committed[spec.cache], len(seat.sample.tokens)))
 
     def remove(self, sample: Sample) -> None:
         """Free a sample's slot and pages. The device runs in order, so later rounds may have them at once."""
         seat = self.running.pop(sample, None)
         if seat is None:
-            self.waiting.remove(sample)
+            with suppress(ValueError):  # It may fail as it is being aborted.
+                self.waiting.remove(sample)
             return
         self._free_slots.append(seat.slot)
         for pool, table in zip(self.pools, seat.tables, strict=True):
@@ -191,22 +208,44 @@ class Scheduler:
                 ready.append(seat)
         return ready
 
-    def _admit(self, budget: int) -> Seat | None:
-        """It gets the pages for its whole prompt, but in a window only those for its first `budget` rows."""
-        if not self.waiting or not self._free_slots:
+    def _take_short(
+        self, prefilling: deque[Seat], most: int, budget: int, may_admit: bool, admitted: list[Seat]
+    ) -> Seat | None:
+        """A prompt with far less left than the oldest, if that one will not end in this round.
+
+        One that shares the oldest's prefix has about as much left, so it waits and gets a hit.
+        """
+        if not prefilling or prefilling[0].unfed <= budget:
             return None
-        sample, layout = self.waiting[0], self._layout
-        request, length = sample.request, len(sample.tokens)
-        first = request.samples[0]
-        digests: list[bytes] = []
+        limit = prefilling[0].unfed // _SHORT
+        if seat := next((seat for seat in prefilling if seat.unfed <= limit), None):
+            prefilling.remove(seat)
+            return seat
+        for sample in list(
+            itertools.islice(self.waiting, _LOOK_AHEAD * (may_admit and bool(self._free_slots)))
+        ):
+            left = len(sample.tokens) - PAGE_SIZE * self.count_hits(self._reusable(sample))
+            if left <= limit and (seat := self._admit(sample, most)):
+                admitted.append(seat)
+                return seat
+        return None
+
+    def _reusable(self, sample: Sample) -> list[bytes]:
+        """The pages that the prefix cache may supply. The last token's logits give the first output."""
         if self._prefix_caching:
-            extend_digests(digests, sample.tokens, layout.lookahead)
+            extend_digests(sample.digests, sample.tokens, self._layout.lookahead)
+        return [] if sample.owes_prompt_logprobs else sample.digests[: (len(sample.tokens) - 1) // PAGE_SIZE]
+
+    def _admit(self, sample: Sample, budget: int) -> Seat | None:
+        """It gets the pages for its whole prompt, but in a window only those for its first `budget` rows."""
+        if not self._free_slots:
+            return None
+        layout, request, length = self._layout, sample.request, len(sample.tokens)
+        first, hits, digests = request.samples[0], self._reusable(sample), sample.digests
         if digests and first in self.running and len(first.tokens) == len(request.prompt):
             return None  # Its sibling is about to put their prompt into the prefix cache.
 
         used = [pool for pool, spec in zip(self.pools, layout.pools, strict=True) if length < spec.max_len]
-        # The last token is always computed: its logits give the first output.
-        hits = [] if sample.owes_prompt_logprobs else digests[: (length - 1) // PAGE_SIZE]
         resuming = [pool for pool in used if pool in self._resuming]
         lagging = [pool for pool in used if pool not in resuming]
         stored, hits = self._count_stored(hits, resuming), hits[: self.count_hits(hits, resuming)]
@@ -228,7 +267,6 @@ class Scheduler:
             sample,
             self._free_slots.pop(),
             tables,
-            digests,
             [cached, len(drafters) * PAGE_SIZE][: len(layout.caches)],
             length - cached,
             sample.owes_prompt_logprobs,
@@ -245,13 +283,14 @@ class Scheduler:
             request.num_cached_tokens = cached
         if seat.scores_prompt:
             del request.prompt_logprobs[1:]  # After a preemption it scores from the start again.
-        self.running[self.waiting.popleft()] = seat
+        self.waiting.remove(sample)
+        self.running[sample] = seat
         return seat
 
     def _take_snapshots(self, turns: list[Turn]) -> list[tuple[int, int]]:
         stopped = [seat for seat, _, _ in turns if seat.stops and seat.stops[0] == seat.fed]
         return [
-            (seat.slot, self._snapshots.add(seat.digests[seat.stops.pop(0) // PAGE_SIZE - 1]))
+            (seat.slot, self._snapshots.add(seat.sample.digests[seat.stops.pop(0) // PAGE_SIZE - 1]))
             for seat in stopped
         ]
 

@@ -6,24 +6,33 @@ import logging
 
 log = logging.getLogger("specjax")
 
-_SAMPLE, _FLOOR = 100, 0.03
+# After so many drafts, fewer hits than these are too few. Automatic N would seldom get to the second count.
+_FLOORS = {32: 2, 100: 3}
 
 
 class AcceptanceWatch:
     """Looks at the first drafts of an engine, and speaks at most once."""
 
-    def __init__(self) -> None:
-        self._drafts = self._hits = 0
+    def __init__(self, drafter: str) -> None:
+        self._drafter, self._drafts, self._hits, self._has_spoken = drafter, 0, 0, False
 
-    def count(self, accepted: int) -> None:
+    @property
+    def undecided(self) -> bool:
+        """Whether a few more drafts would tell a broken drafter from one that does not pay just now."""
+        drafts, hits = min(_FLOORS.items())
+        return 0 < self._drafts < drafts and self._hits < hits
+
+    def count(self, hit: bool) -> None:
         self._drafts += 1
-        self._hits += accepted > 0
-        if self._drafts == _SAMPLE and self._hits < _FLOOR * _SAMPLE:
+        self._hits += hit
+        if self._hits < _FLOORS.get(self._drafts, 0) and not self._has_spoken:
+            self._has_spoken = True
             log.warning(
-                "Only %d of the first %d drafts had a token accepted, so drafting gains nothing. "
+                "Only %d of the first %d drafts of %s had a token accepted, so drafting gains nothing. "
                 "Check that the drafter was made for this very target and revision (not its base or a "
                 "fine-tune), that prompts use the chat template and thinking mode of its training, and that "
                 "its config has the right layer ids and mask token.",
                 self._hits,
-                _SAMPLE,
+                self._drafts,
+                self._drafter,
             )

@@ -23,7 +23,7 @@ class Load(NamedTuple):
 class Worker:
     """Steps its engine while there is work. Any thread may call it; the callbacks run on its own.
 
-    After a fault the engine has aborted every request, and takes new ones.
+    A fault fails the engine's requests. If it cannot generate a token after that, it is `broken`.
     """
 
     def __init__(
@@ -31,6 +31,7 @@ class Worker:
     ) -> None:
         self.engine, self._after_step, self._on_fault = engine, after_step, on_fault
         self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.broken = False
         self._step_began: float | None = None
         self._submitted = self._received = 0  # Samples. The difference is on its way to the engine.
         self._thread = threading.Thread(target=self._run, name="specjax-engine", daemon=True)
@@ -78,9 +79,17 @@ class Worker:
                 self.engine.step()
                 self._after_step()
             except BaseException as error:
-                self._on_fault(error)
+                self._recover(error)
             finally:
                 self._step_began = None
+
+    def _recover(self, error: BaseException) -> None:
+        try:
+            self.engine.try_out()
+        except BaseException:
+            self.broken = True
+        self._on_fault(error)
+        self._after_step()
 
     def _take_orders(self) -> bool:
         """Wait for one if the engine is idle. False once it is told to stop."""

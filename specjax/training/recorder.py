@@ -113,5 +113,6 @@ def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> It
         if not queue:
             return
         engine.step()
+        queue[0].check()
         while queue and queue[0] in done:
             yield done.pop(queue.popleft())

@@ -49,7 +49,7 @@ def _summary_kernel(*refs: Any) -> None:
     @pl.when(wanted_ref[row] >= 0)
     def summarise() -> None:
         values, ids = _read(logits_ref, row, first + jnp.arange(_SEGMENTS_A_PROGRAM))
-        peaks_ref[here] = peaks = values.max(axis=1)
+        peaks_ref[here] = peaks = jnp.where(values < jnp.inf, values, jnp.inf).max(axis=1)  # NaN too.
         temperature = temperature_ref[row]
 
         def race() -> Array:
@@ -194,7 +194,12 @@ def _draw_kernel(*refs: Any, cutoffs: bool) -> None:
             again = functools.partial(row.first_lowest, cutoff, functools.partial(race, cutoff))
             return jax.lax.cond(logit >= cutoff, lambda: token, lambda: again()[1]), cutoff
 
-        return jax.lax.cond(temperature > 0, draw, lambda: (_first_lowest(-row.peaks, winners)[1], row.peak))
+        is_finite = jnp.abs(row.peak) < jnp.inf
+        return jax.lax.cond(
+            (temperature > 0) & is_finite,
+            draw,
+            lambda: (_first_lowest(-row.peaks, winners)[1], jnp.where(is_finite, row.peak, jnp.nan)),
+        )
 
     token, cutoffs_ref[index] = jax.lax.cond(wanted_ref[index] >= 0, choose, lambda: (0 * index, constant(0)))
     tokens_ref[index] = jnp.minimum(token, last)

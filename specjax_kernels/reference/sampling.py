@@ -130,9 +130,10 @@ def sample(
     """Return `argmax(filtered logits / temperature + noise(key, token))`, and the lowest logit kept.
 
     The filters apply in the order min_p, top_k, top_p. Tokens tied at the edge are all kept. Without
-    `cutoffs`, a kernel may stop once it knows the token, and return anything as the second result.
+    `cutoffs`, a kernel may stop once it knows the token, and return any lower cutoff. The cutoff is NaN
+    just for rows that have no distribution: those with a NaN or +inf, and those with nothing but -inf.
     """
-    peak, best = _best(logits, split)
+    peak, best = _best(jnp.where(jnp.isnan(logits), jnp.inf, logits), split)
     random = (filters.temperature > 0) & (jnp.arange(len(logits)) < live)
 
     def weights(cutoff: Array) -> Array:
@@ -154,7 +155,8 @@ def sample(
         arrivals = arrival_times(keys[:, :1], keys[:, 1:], split.ids(logits.shape[1]), weights(cutoff))
         return jnp.where(random, _best(-arrivals, split)[1], best), jnp.where(random, cutoff, peak)
 
-    return jax.lax.cond(random.any(), draw, lambda: (best, peak))
+    tokens, lowest = jax.lax.cond(random.any(), draw, lambda: (best, peak))
+    return tokens, jnp.where(jnp.isfinite(peak), lowest, jnp.nan)
 
 
 def best_logits(logits: Float[Array, "R V"], own: Float[Array, " R"], top: int) -> Best:

@@ -72,14 +72,15 @@ class Costs:
 
     def load(self, path: Path) -> None:
         """A file that is missing, damaged or of another version changes nothing."""
-        with suppress(OSError, ValueError, KeyError, TypeError):
+        with suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             content = json.loads(path.read_text())
             mean, spread = (np.array(content[name], float) for name in ("mean", "spread"))
             fits = (mean.shape, spread.shape) == (self._mean.shape, self._spread.shape)
-            if content["format_version"] == FORMAT_VERSION and fits and (np.abs(mean) < 20).all():
+            is_sane = (np.abs(mean) < 20).all() and (np.abs(spread) < 1e4).all()
+            if content["format_version"] == FORMAT_VERSION and fits and is_sane:
                 if not np.linalg.eigvalsh(spread).min() > 0:
                     return
-                self.observations = int(content["observations"])
+                self.observations = max(int(content["observations"]), 0)
                 self._mean, self._spread = mean, 0.9 * spread + 0.1 * self._prior
 
     def _curve(self, rows: np.ndarray) -> np.ndarray:

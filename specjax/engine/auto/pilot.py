@@ -18,6 +18,7 @@ from specjax.engine.loading import Parts
 from specjax.engine.pilot import Drafting, Outcome, Pilot
 from specjax.engine.scheduler import Schedule, Seat
 from specjax.engine.timing import Timing
+from specjax.engine.watch import AcceptanceWatch
 
 # While the batch stays the same. Deciding takes the host's time too.
 _ROUNDS_PER_COURSE, _ROUNDS_PER_IDLE_COURSE = 12, 128
@@ -33,8 +34,9 @@ class AutoPilot(Pilot):
     draft now and then. The other keeps the lookup going, which pays into it what its matches save.
     """
 
-    def __init__(self, parts: Parts, buckets: Sequence[int]) -> None:
+    def __init__(self, parts: Parts, buckets: Sequence[int], watch: AcceptanceWatch | None = None) -> None:
         super().__init__(parts)
+        self._watch = watch
         self.navigator, self._buckets = Navigator(parts, buckets), buckets
         self._leanings: weakref.WeakKeyDictionary[Seat, Leaning] = weakref.WeakKeyDictionary()
         self._course: Course | None = None
@@ -183,6 +185,8 @@ class AutoPilot(Pilot):
     def _pick_probe(self, course: Course) -> np.ndarray:
         """The depths, perhaps with a 1 for the request whose draft is the cheapest to try."""
         self._for_probes += _PROBING_SHARE * course.plain_seconds
+        if self._watch and self._watch.undecided:
+            self._for_probes = math.inf
         if not self.layout.reach or self._for_probes < min(course.probe_seconds):
             return course.depths
         for index in np.argsort(course.probe_seconds).tolist():

@@ -87,10 +87,24 @@ int find_first(const float* logits, int vocab, float value) {
   return i;
 }
 
+// A NaN counts as +inf.
+float find_peak(const float* logits, int vocab) {
+  F peak = splat(-kInfinity);
+  for (int i = 0; i < vocab; i += kLanes) {
+    const F x = load_first(logits + i, vocab - i, -kInfinity);
+    peak = max(peak, x < kInfinity ? x : splat(kInfinity));
+  }
+  return max_lanes(peak);
+}
+
 void sample(const SampleArgs& a) {
   parallel_for(a.rows, [&](int row) {
     const float* logits = a.logits + int64_t{row} * a.vocab;
-    const float peak = largest(logits, a.vocab);
+    const float peak = find_peak(logits, a.vocab);
+    if (peak == kInfinity || peak == -kInfinity) {
+      a.cutoffs[row] = __builtin_nanf(""), a.tokens[row] = 0;
+      return;
+    }
     const bool greedy = a.temperature[row] == 0;
     a.cutoffs[row] = greedy ? peak : find_cutoff(a, row, logits, peak);
     a.tokens[row] = greedy ? find_first(logits, a.vocab, peak) : draw(a, row, logits, peak, a.cutoffs[row]);

@@ -1,0 +1,47 @@
+"""JAX's persistent cache of compiled programs, which keeps autotuning results too."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import compilation_cache
+
+from specjax.checkpoint.files import cache_folder
+
+log = logging.getLogger("specjax")
+
+
+def keep_compilations() -> None:
+    """Turn the cache on, unless the user has set it up."""
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+    if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    _delete_damaged_entries()
+
+
+@functools.cache
+def _delete_damaged_entries() -> None:
+    """JAX never overwrites an entry, so one that a full disk cut short would be compiled at every start.
+
+    Its warning does not name the entry, and it has no public hook, so this wraps the function that reads one.
+    """
+    read = compilation_cache.get_executable_and_time
+
+    def read_or_delete(key: str, *args: Any, **options: Any) -> Any:
+        try:
+            return read(key, *args, **options)
+        except Exception:
+            path = Path(jax.config.values["jax_compilation_cache_dir"], f"{key}-cache")
+            if not path.is_file():
+                raise
+            path.unlink(missing_ok=True)
+            log.info("%s was damaged, so its program is compiled again.", path)
+            return None, None
+
+    compilation_cache.get_executable_and_time = read_or_delete  # type: ignore[assignment]
