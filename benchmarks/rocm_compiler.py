@@ -25,8 +25,9 @@ from jax._src import xla_bridge
 from jax.experimental import topologies
 
 from specjax_kernels import CARDS, environment
+from specjax_kernels.cards import AMD_TARGETS
 
-NAMES = [name for name, card in CARDS.items() if card.platform == "rocm"]
+NAMES = AMD_TARGETS
 _LIBRARIES = {  # By the prefix of their symbols. The longer prefixes come first.
     "rocprofiler": "librocprofiler-sdk",
     "roctx": "librocprofiler-sdk-roctx",

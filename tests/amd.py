@@ -12,10 +12,11 @@ from jax.extend.mlir import ir
 from jax.sharding import use_abstract_mesh
 from jaxlib.triton import dialect
 
-from specjax_kernels import CARDS, Backend
+from specjax_kernels import Backend
+from specjax_kernels.cards import AMD_TARGETS
 from specjax_kernels.gpu import PallasBackend
 
-NAMES = [name for name, card in CARDS.items() if card.platform == "rocm"]
+NAMES = AMD_TARGETS
 MARKS = [pytest.mark.rocm, pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")]
 _WITH_PRODUCTS = "paged_attention", "block_scores", "delta_net", "matmul"
 

@@ -156,9 +156,12 @@ def test_rocms_defaults_yield_to_the_user(monkeypatch):
 
 def test_an_unlisted_card_borrows_tiles_but_no_peak_figures():
     assert find_card("AMD Instinct MI300X VF", "gfx942", 304) == CARDS["mi300x"]
+    assert find_card("AMD Instinct MI325X", "gfx942", 304).bandwidth == 6e12
+    assert find_card("Radeon RX 7900 XTX", "gfx1100", 96).memory == 24 * 2**30
+    assert not find_card("NVIDIA GH200 480GB", "9.0", 132).bandwidth
     sibling, stranger = (
-        find_card("AMD Instinct MI325X", "gfx942:sramecc+", 304),
-        find_card("Radeon RX 7900", "gfx1100", None),
+        find_card("AMD Instinct MI308X", "gfx942:sramecc+", 304),
+        find_card("Radeon RX 7900 XT", "gfx1100", None),
     )
     assert (sibling.tiles, stranger.tiles) == (CARDS["mi300x"].tiles, CARDS["r9700"].tiles)
     assert not sibling.bandwidth and not stranger.bandwidth

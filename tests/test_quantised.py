@@ -117,6 +117,7 @@ def test_fp8_experts_match_transformers(method, format, kernels, tmp_path, monke
     }
     config = model.config.to_dict() | {"quantization_config": settings}
     folder = families.save(tmp_path, config, as_fp8(families.one_by_one(model.state_dict()), method))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # So transformers widens the weights.
     expected = tiny.logits_of(tiny.oracle(folder), TEXT)
     if kernels == "pallas":
         pretend.use(monkeypatch, pretend.pallas())

@@ -26,7 +26,8 @@ Case = tuple[Callable[..., Any], tuple[Any, ...]]  # A function of a backend and
 
 _QUANTISED: list[Format] = ["int8", "fp8", "fp8_scaled", "int4", "mxfp4"]
 _COPIES = 4  # A timed call runs on so many copies of its inputs, which then do not all stay in a cache.
-_REPEATS = 10
+_QUEUED = 8  # Calls that are launched without a wait, since a wait takes longer than most kernels.
+_REPEATS = 4
 
 
 class Trial(NamedTuple):
@@ -189,6 +190,7 @@ def _few_row_tilings(tiles: Tiles) -> list[dict[str, Any]]:
         {"depth": 128, "stages": 2},
         {"outputs": 32, "warps": 2},
         {"programs_per_unit": 6},
+        {"depth": 128, "stages": 2, "programs_per_unit": 4},
     ]
     return [{"few_rows": tiles.few_rows._replace(**change)} for change in changes]
 
@@ -197,8 +199,13 @@ def _many_row_tilings(tiles: Tiles) -> list[dict[str, Any]]:
     changes: list[dict[str, int]] = [
         {"outputs": tiles.many_rows.outputs // 2},
         {"warps": 12 - tiles.many_rows.warps},
+        {"outputs": 128, "stages": 2},
     ]
     return [{"many_rows": tiles.many_rows._replace(**change)} for change in changes]
+
+
+def _attention_tilings(tiles: Tiles) -> list[dict[str, Any]]:
+    return [{"programs_per_unit": 4}, {"queries": tiles.queries // 2}, {"stages": 3 - tiles.stages}]
 
 
 TRIALS = {
@@ -210,9 +217,7 @@ TRIALS = {
     "unquantised matmul": Trial(
         (), lambda n: _products(n, ["bfloat16"], 8, 64), lambda _: [{"dense_rows": 16}, {"dense_rows": 64}]
     ),
-    "attention": Trial(
-        ("attention",), _attention, lambda tiles: [{"programs_per_unit": 4}, {"queries": tiles.queries // 2}]
-    ),
+    "attention": Trial(("attention",), _attention, _attention_tilings),
     "DeltaNet": Trial(("DeltaNet",), _delta_net, lambda tiles: [{"state_columns": 48 - tiles.state_columns}]),
     "block scoring": Trial(("block scoring",), _block_scores),
     "cache writes": Trial(("cache write", "heads"), _cache_writes),
@@ -232,7 +237,7 @@ def with_tiles(ops: PallasBackend, changes: dict[str, Any], **fields: Any) -> Pa
 
 
 def _run(ops: Backend, case: Case, timed: bool) -> tuple[list[np.ndarray], float]:
-    """The results, and the best time of a call."""
+    """The results, and the best time of the queued calls."""
     function, args = case
     copies = [jax.tree.map(jnp.copy, args) for _ in range(_COPIES if timed else 1)]
     call = jax.jit(
@@ -241,7 +246,7 @@ def _run(ops: Backend, case: Case, timed: bool) -> tuple[list[np.ndarray], float
     results, times = jax.block_until_ready(call(copies))[0], []
     for _ in range(_REPEATS if timed else 2):
         start = time.perf_counter()
-        jax.block_until_ready(call(copies))
+        jax.block_until_ready([call(copies) for _ in range(_QUEUED if timed else 1)])
         times.append(time.perf_counter() - start)
     return [np.asarray(array) for array in jax.tree.leaves(results)], min(times)
 

@@ -32,12 +32,12 @@ class Result:
 
 
 def seconds(function: Callable[..., Any], *args: Any) -> float:
-    """The best of five, once compiled."""
-    times = []
+    """The best of five, once compiled. A GPU gets several calls at once, as a wait outlasts most kernels."""
+    times, queued = [], 1 if jax.default_backend() == "cpu" else 8
     for _ in range(6):
         start = time.perf_counter()
-        jax.block_until_ready(function(*args))
-        times.append(time.perf_counter() - start)
+        jax.block_until_ready([function(*args) for _ in range(queued)])
+        times.append((time.perf_counter() - start) / queued)
     return min(times[1:])
 
 
