@@ -52,9 +52,9 @@ def replay(parts: Parts, taps: list[int], jobs: list[Job], answers: list[Answer]
     starts = np.cumsum([0, *(len(answer.tokens) for answer in answers)])
 
     class Seating(Runner):
-        def admit(self, seat: Seat) -> None:
+        def admit(self, seat: Seat, request: Any) -> None:
             target.first_row[seat.slot] = starts[seat.sample.request.params.seed]
-            super().admit(seat)
+            super().admit(seat, request)
 
     engine = Engine(replace(parts, models=parts.models._replace(target=target)))
     engine.runner = Seating(parts.layout, engine.parts.models)

@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from specjax.checkpoint.tokenizer import Message
+from specjax.checkpoint.messages import Message
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, Request, outline
 from specjax.engine.devices import refuse_forked_process
@@ -146,6 +146,7 @@ class LLM:
         ):
             try:
                 requests.append(self._engine.prepare(prompt.token_ids, params, tools=tools))
+                requests[-1].prompt_text = prompt.text
             except InputError as error:
                 where = f"prompts[{index}]: " if len(prompts) > 1 else ""
                 raise InputError(f"{where}{error}", error.field) from None
@@ -156,7 +157,7 @@ class LLM:
             for request in requests:
                 self._driver.wait(functools.partial(getattr, request, "finished"))
                 advance(1)
-        results = [request.result(prompt.text) for request, prompt in zip(requests, prompts, strict=True)]
+        results = [request.result() for request in requests]
         try:
             for request in requests:
                 request.check()

@@ -122,10 +122,7 @@ def test_mtp_is_converted_too(run, tmp_path, kind):
     assert "int8" in str(load_parts(EngineConfig(**engines[1])).models.drafter.layers[0])
 
 
-INEXPRESSIBLE = {
-    "zlab-scales-last-layer": "input_embedding_scale",
-    "specforge-eagle3-options": "norm_before_head",
-}
+INEXPRESSIBLE = {"zlab-scales-last-layer": "input_embedding_scale"}
 
 
 QUICK = [
@@ -133,6 +130,7 @@ QUICK = [
     "speculators-dspark",
     "zlab",
     "specforge-eagle3",
+    "specforge-eagle3-options",
     "deepspec-dspark-gated",
     *INEXPRESSIBLE,
 ]

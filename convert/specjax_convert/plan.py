@@ -103,9 +103,12 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
     if settings.dtype != "auto":
         config = _with_dtype(config or source.config, settings.dtype)
     formats = _formats(contents, stored, settings.quantize)
+    wide = {name for x in placeholders(contents.modules) if x.role == "float32" for name in x.parts}
 
     def dtype_of(name: str) -> str:
         info = stored[name]
+        if wide and info.dtype == "F32" and wide & in_plain_layout({name: info}).keys():
+            return info.dtype
         is_weight = (
             info.dtype in FLOATS and len(info.shape) > 1 and not re.search("_scale|conv1d|confidence", name)
         )

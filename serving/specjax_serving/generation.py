@@ -22,7 +22,7 @@ class Generation:
     client that stops reading holds no more than its reply.
     """
 
-    def __init__(self, params: SamplingParams, prompts: int, stream: bool) -> None:
+    def __init__(self, params: SamplingParams, prompts: int, stream: bool, interval: int = 1) -> None:
         self.params, self.size, self.arrival = params, prompts * params.n, time.monotonic()
         self.requests: list[Request] = []
         self.ranks: list[int] = []  # The replica of each.
@@ -31,7 +31,8 @@ class Generation:
         self.last_output: dict[int, float] = {}
         self.aborted = False
         self.on_abort: Callable[[Request], None] | None = None  # Set once the engine has the requests.
-        self._stream = stream
+        self._stream, self._interval = stream, interval
+        self._begun: set[int] = set()
         self._failure: Failure | None = None
         self._unread: dict[int, Delta] = {}
         self._completions: dict[int, Completion] = {}
@@ -98,6 +99,7 @@ class Generation:
                 await self._news.wait()
                 continue
             delta = self._unread.pop(index)
+            self._begun.add(index)
             self.output_tokens += len(delta.token_ids)
             if delta.completion:
                 self._completions[index] = delta.completion
@@ -109,7 +111,9 @@ class Generation:
     def _is_ready(self, index: int) -> bool:
         # A prompt's first sample scores it, and the others may be ahead of that one.
         scored = self.aborted or not self.request_of(index).samples[0].owes_prompt_logprobs
-        return scored and (self._stream or self._unread[index].completion is not None)
+        delta = self._unread[index]
+        is_due = index not in self._begun or len(delta.token_ids) >= self._interval
+        return scored and ((self._stream and is_due) or delta.completion is not None)
 
 
 def likeliest(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:

@@ -20,6 +20,7 @@ import numpy as np
 
 from specjax.errors import InputError
 from specjax.progress import progress_bar
+from specjax.replies.tools import Chat
 from specjax_serving.client import bearer, build_request, open_channel
 from specjax_serving.v1 import inference_pb2 as pb
 from specjax_serving.v1.inference_pb2_grpc import InferenceStub
@@ -35,10 +36,16 @@ class Endpoint(NamedTuple):
 
 
 class Job(NamedTuple):
-    prompt: Any  # Text or messages.
+    prompt: Any  # Text, messages or a `Chat`.
     sampling: Mapping[str, Any]
     raw: bool = False
     template_options: Mapping[str, Any] | None = None
+
+    def unpacked(self) -> tuple[Any, dict[str, Any]]:
+        """The text or the messages, and the request's other fields."""
+        if isinstance(self.prompt, Chat):
+            return self.prompt.messages, {"tools": self.prompt.tools, **self.sampling}
+        return self.prompt, dict(self.sampling)
 
 
 @dataclass
@@ -72,8 +79,9 @@ class _Grpc:
         ).model
 
     async def send(self, model: str, job: Job, timing: Timing) -> None:
+        prompt, fields = job.unpacked()
         request = build_request(
-            job.prompt, raw=job.raw, chat_template_kwargs=job.template_options, model=model, **job.sampling
+            prompt, raw=job.raw, chat_template_kwargs=job.template_options, model=model, **fields
         )
         async for response in self._stub.GenerateStream(request, metadata=self._metadata):
             timing.arrivals.append(time.perf_counter())
@@ -93,11 +101,12 @@ class _Http:
             return (await response.json())["data"][0]["id"]
 
     async def send(self, model: str, job: Job, timing: Timing) -> None:
-        body = {"model": model, "stream": True, "stream_options": {"include_usage": True}, **job.sampling}
-        if job.raw and isinstance(job.prompt, str):
-            route, body["prompt"] = "completions", job.prompt
+        prompt, fields = job.unpacked()
+        body = {"model": model, "stream": True, "stream_options": {"include_usage": True}, **fields}
+        if job.raw and isinstance(prompt, str):
+            route, body["prompt"] = "completions", prompt
         else:
-            turns = [{"role": "user", "content": job.prompt}] if isinstance(job.prompt, str) else job.prompt
+            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             route, body["messages"] = "chat/completions", turns
             body |= {"chat_template_kwargs": job.template_options} if job.template_options else {}
             body |= {"logprobs": True, "top_logprobs": body["logprobs"]} if "logprobs" in body else {}

@@ -17,6 +17,7 @@ from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, Request, outline
 from specjax.engine.loading import sampling_defaults
+from specjax.engine.prompts import Encoded
 from specjax.errors import InputError
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
@@ -36,6 +37,7 @@ class Prompt:
     messages: Sequence[Mapping[str, Any]] | None = None
     ids: Sequence[int] | None = None
     template_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # By default, text gets them and a rendered chat does not.
     keep_last: int | None = None  # Tokens; -1 is as many as fit.
 
@@ -55,6 +57,7 @@ class Order:
     )
     may_think: bool = True  # Before its grammar starts.
     constraint_field: str = "structured_outputs"  # As the client calls it.
+    stream_interval: int = 1  # The tokens that a streamed piece waits for, but for a sample's first and last.
 
 
 def parse_json(text: str | bytes, name: str, field: str | None = None) -> dict[str, Any]:
@@ -134,16 +137,16 @@ class Model:
             )
         return params
 
-    def encode(self, prompt: Prompt, tools: Tools | None = None) -> Sequence[int]:
+    def encode(self, prompt: Prompt, tools: Tools | None = None) -> Encoded:
         try:
-            ids = self._encode(prompt, tools)
+            text, ids = self._encode(prompt, tools)
         except InputError as error:
             raise Invalid(str(error), error.field or prompt.field) from None
         if prompt.keep_last is None:
-            return ids
+            return Encoded(text, ids)
         if prompt.keep_last < 1 and prompt.keep_last != -1:
             raise Invalid("truncate_prompt_tokens must be positive, or -1.", "truncate_prompt_tokens")
-        return ids[-(self.max_len - 1 if prompt.keep_last == -1 else prompt.keep_last) :]
+        return Encoded(text, ids[-(self.max_len - 1 if prompt.keep_last == -1 else prompt.keep_last) :])
 
     def prepare(
         self, order: Order, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]
@@ -151,7 +154,7 @@ class Model:
         """A request for each prompt. `listener` makes the callback for a prompt's index."""
         requests, scores, tools = [], 0, order.tools() if order.tools else None
         for index, prompt in enumerate(order.prompts):
-            ids = self.encode(prompt, tools)
+            text, ids = self.encode(prompt, tools)
             try:
                 self.engine.intake.check_length(len(ids))  # Before each of millions of ids is looked at.
                 request = self.engine.prepare(ids, params, listener(index), tools, order.may_think)
@@ -160,6 +163,7 @@ class Model:
                 names = {"prompt": prompt.field, "structured_outputs": order.constraint_field}
                 message = str(error).replace("structured_outputs", order.constraint_field, 1)
                 raise Invalid(where + message, names.get(error.field or "", error.field)) from None
+            request.prompt_text = text
             requests.append(request)
             if params.logprobs is not None:
                 scores += params.n * (request.max_length - len(ids)) * (params.logprobs + 1)
@@ -173,24 +177,28 @@ class Model:
             )
         return requests
 
-    def _encode(self, prompt: Prompt, tools: Tools | None) -> Sequence[int]:
+    def _encode(self, prompt: Prompt, tools: Tools | None) -> Encoded:
         if prompt.ids is not None:
-            return prompt.ids
+            return Encoded(None, prompt.ids)
         text, special = prompt.text or "", prompt.add_special_tokens
         if prompt.messages is not None:
             if len(prompt.messages) > settings.MAX_MESSAGES:
                 raise InputError(f"A chat may have at most {settings.MAX_MESSAGES} messages.")
-            options = {**self._config.default_chat_template_kwargs, **prompt.template_options}
+            dialect, effort = self.engine.intake.dialect, prompt.reasoning_effort
+            implied = dialect.options_for(effort) if dialect and effort else {}
+            options = {**self._config.default_chat_template_kwargs, **implied, **prompt.template_options}
             declared = {"tools": tools.declared} if tools else {}
             text = self.tokenizer.render_chat(prompt.messages, options | declared)
         if not text:
-            return []
+            return Encoded(text, [])
         if self.parts.tokenizer and len(text) > self._most_characters:
             raise InputError(
                 f"The prompt has {len(text)} characters, far more than a context of {self.max_len} tokens "
                 "holds. Shorten it."
             )
-        return self.tokenizer.encode(text, prompt.messages is None if special is None else special)
+        return Encoded(
+            text, self.tokenizer.encode(text, prompt.messages is None if special is None else special)
+        )
 
 
 def _read_template(given: str) -> str:

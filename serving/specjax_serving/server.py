@@ -21,6 +21,7 @@ from specjax_serving.metrics import describe_interval
 from specjax_serving.model import Model
 from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
+from specjax_serving.sockets import LoopErrors, raise_descriptor_limit
 
 _FAREWELL = 2.0  # Seconds for the last replies to leave.
 
@@ -43,6 +44,8 @@ async def _live(engine_config: EngineConfig, config: ServerConfig) -> int:
     service, signals = Service(config), asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
+    raise_descriptor_limit()
+    asyncio.get_running_loop().set_exception_handler(LoopErrors())
     http = None if config.grpc else HttpListener(service)
     grpc = GrpcListener(service)
     listeners = [listener for listener in (http, grpc) if listener]

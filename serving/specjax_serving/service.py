@@ -118,7 +118,9 @@ class Service:
             raise Invalid(f"data_parallel_rank must be from 0 to {count - 1}.", "data_parallel_rank")
         if order.rank in self._lost:
             raise Unavailable(f"Replica {order.rank} has failed. Leave data_parallel_rank out.")
-        generation = Generation(self.model.sampling_params(order), len(order.prompts), order.stream)
+        generation = Generation(
+            self.model.sampling_params(order), len(order.prompts), order.stream, order.stream_interval
+        )
         if generation.size > self._capacity:
             raise Invalid(
                 f"This server holds at most {self._capacity} samples. Lower n, or split the prompts.", "n"

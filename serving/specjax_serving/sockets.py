@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
+import errno
+import resource
 import socket
+from contextlib import suppress
+from typing import Any
 
 from specjax.errors import InputError
+from specjax_serving.errors import log
 from specjax_serving.settings import join_address
+
+HANDSHAKE_SECONDS = 10.0  # For TLS, and for gRPC's first frames.
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -19,3 +27,31 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         raise InputError(
             f"Cannot listen on {join_address(host, port)}: {reason}. Change {flag} or --host."
         ) from None
+
+
+def raise_descriptor_limit() -> None:
+    """Each connection takes one, and the usual soft limit is only 1,024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+def descriptor_limit() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+class LoopErrors:
+    """The event loop's handler. asyncio's own logs a traceback for every connection that it cannot accept."""
+
+    def __init__(self) -> None:
+        self._quiet_until = 0.0
+
+    def __call__(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        if getattr(context.get("exception"), "errno", None) not in (errno.EMFILE, errno.ENFILE):
+            loop.default_exception_handler(context)
+        elif loop.time() >= self._quiet_until:
+            self._quiet_until = loop.time() + 60
+            log.warning(
+                "All %d file descriptors are in use, so new connections wait. Raise `ulimit -n`.",
+                descriptor_limit(),
+            )

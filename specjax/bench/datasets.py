@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import chardet
+
+from specjax.bench.records import COLUMNS, COMPANIONS, Prompt, is_dialogue, read_record
 from specjax.errors import InputError
 
-Prompt = str | list[dict[str, Any]]
+log = logging.getLogger("specjax")
+
 Records = Iterator[tuple[str, Any]]  # Where each record stands, and the record.
 
 _STEPS = "{}\nPlease reason step by step, and put your final answer within \\boxed{{}}."
@@ -32,9 +36,8 @@ HUB_SETS = {
     ),
     "mbpp": ("google-research-datasets/mbpp", "sanitized/test-00000-of-00001.parquet", "prompt", "{}"),
 }
-_COLUMNS = "prompt prompts messages conversations turns question problem instruction text query input".split()  # noqa: SIM905
-_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's names.
-_BOMS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
+_COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
 def load_prompts(source: str, column: str | None = None) -> list[Prompt]:
@@ -47,11 +50,20 @@ def load_prompts(source: str, column: str | None = None) -> list[Prompt]:
             f"The data set {source} is not a file. Give a file, or one of {', '.join(HUB_SETS)}."
         )
     try:
-        prompts = [_prompt(f"{path}, {where}", record, column) for where, record in _records(path, column)]
+        found = [
+            (where, read_record(f"{path}, {where}", record, column))
+            for where, record in _records(path, column)
+        ]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
+    prompts = [prompt for _, prompt in found if prompt]
     if not prompts:
         raise InputError(f"{path} holds no prompts.")
+    if empty := [where for where, prompt in found if not prompt]:
+        log.warning(
+            "Skipping %d of the %d records of %s, which have no prompt. The first is %s.",
+            *(len(empty), len(found), path, empty[0]),
+        )
     return prompts
 
 
@@ -70,10 +82,11 @@ def _from_hub(name: str) -> list[Prompt]:
 
 
 def _records(path: Path, column: str | None) -> Records:
-    suffix = path.suffix.lower()
+    compression = _COMPRESSED.get(path.suffix.lower())
+    suffix = Path(path.stem if compression else path).suffix.lower()
     if suffix == ".parquet":
         return _parquet(path)
-    text = _decode(path)
+    text = _decode(path, _unpack(path, compression) if compression else path.read_bytes())
     if suffix in (".csv", ".tsv"):
         return _table(path, text, column)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*[\["{]|\{\s*")', text):
@@ -81,15 +94,20 @@ def _records(path: Path, column: str | None) -> Records:
     return ((f"line {n}", line.strip()) for n, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _decode(path: Path) -> str:
-    raw = path.read_bytes()
-    encoding = next((name for mark, name in _BOMS if raw.startswith(mark)), "utf-8-sig")
-    try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        text = raw.decode("cp1252", errors="replace")  # What Windows programs call ANSI.
+def _unpack(path: Path, compression: str) -> bytes:
+    import pyarrow
+
+    with pyarrow.input_stream(path, compression) as stream:
+        return stream.read()
+
+
+def _decode(path: Path, raw: bytes) -> str:
+    encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
+    text = raw.decode(encoding or "utf-8", errors="replace")
     if "\0" in text:
         raise InputError(f"{path} is not text. Save it as JSONL, JSON, CSV or plain text, in UTF-8.")
+    if not raw.isascii() and not str(encoding).lower().startswith("utf"):
+        log.warning("%s is not valid UTF-8, so all of it is read as %s. Save it as UTF-8.", path, encoding)
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
 
 
@@ -117,12 +135,11 @@ def _json(path: Path, text: str) -> Records:
     if len(values) == 1:
         [whole] = values
         if isinstance(whole, dict):  # Perhaps a wrapper, as in {"data": [...]}.
-            lists = [
-                v for key, v in whole.items() if isinstance(v, list) and key not in ("turns", "conversations")
-            ]
-            single = any(isinstance(v, str) and key.lower() in _COLUMNS for key, v in whole.items())
+            own = "turns", "conversations", "messages", *COMPANIONS
+            lists = [v for key, v in whole.items() if isinstance(v, list) and key not in own]
+            single = any(isinstance(v, str) and key.lower() in COLUMNS for key, v in whole.items())
             whole = lists[0] if len(lists) == 1 and not single else whole
-        if isinstance(whole, list) and not _is_dialogue(whole):
+        if isinstance(whole, list) and not is_dialogue(whole):
             values = whole
     return ((f"record {n}", value) for n, value in enumerate(values, 1))
 
@@ -136,8 +153,8 @@ def _rows(text: str, delimiter: str, strict: bool) -> list[tuple[int, list[str]]
 
 def _find_header(path: Path, text: str, column: str | None) -> tuple[str, int]:
     """The delimiter under which an early row names a prompt column, and that row's index."""
-    names = {column.strip().lower()} if column else set(_COLUMNS)
-    for delimiter in "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|":
+    names = {column.strip().lower()} if column else set(COLUMNS)
+    for delimiter in "\t,;|" if ".tsv" in path.name.lower() else ",;\t|":
         for index, (_, row) in enumerate(_rows(text[:65536], delimiter, strict=False)[:20]):
             if names & {cell.strip().lower() for cell in row}:
                 return delimiter, index
@@ -163,42 +180,3 @@ def _table(path: Path, text: str, column: str | None) -> Records:
             )
         if row != header:
             yield f"line {line}", dict(zip(header, [*row, *[""] * len(header)], strict=False))
-
-
-def _is_dialogue(value: Any) -> bool:
-    return (
-        isinstance(value, list)
-        and bool(value)
-        and all(
-            isinstance(turn, dict) and ({"role", "content"} <= set(turn) or {"from", "value"} <= set(turn))
-            for turn in value
-        )
-    )
-
-
-def _prompt(where: str, record: Any, column: str | None) -> Prompt:
-    if isinstance(record, dict):
-        fields = {str(key).strip().lower(): value for key, value in record.items()}
-        name = next((n for n in ([column.strip().lower()] if column else _COLUMNS) if n in fields), None)
-        if name is None:
-            raise InputError(
-                f"{where} has no field named {column or 'prompt'!r}, only {', '.join(map(repr, record))}. "
-                "Name the right one with --prompt-column."
-            )
-        record = fields[name]
-        if name == "instruction" and not column and fields.get("input"):  # Alpaca's two halves.
-            record = f"{record}\n\n{fields['input']}"
-    if _is_dialogue(record):
-        turns = [
-            t if "role" in t else {"role": _ROLES.get(t["from"], t["from"]), "content": t["value"]}
-            for t in record
-        ]
-        while turns and turns[-1]["role"] == "assistant":  # The answer is the model's to give.
-            turns.pop()
-        if turns:
-            return turns
-    elif isinstance(record, list) and record:  # MT-Bench's turns: the first stands alone.
-        record = record[0]
-    if not isinstance(record, str) or not record.strip():
-        raise InputError(f"{where} has no prompt text, but {record!r:.40}. Fill it in or remove it.")
-    return record

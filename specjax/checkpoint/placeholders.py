@@ -17,7 +17,8 @@ from specjax.checkpoint.tensors import Index
 from specjax_kernels import BLOCK, Format, stored_bytes
 
 # A vector stays float32. A sensitive matrix is small or decides much, and is never quantised.
-Role = Literal["vector", "matrix", "sensitive", "vocabulary"]
+# A float32 matrix is one that its model keeps in that type, whatever the type of the others.
+Role = Literal["vector", "matrix", "sensitive", "float32", "vocabulary"]
 
 
 class Cut(NamedTuple):
@@ -85,6 +86,8 @@ class Precision(NamedTuple):
             formats = set(map(self.packing, stored.parts))
             if len(formats) == 1 and (format := formats.pop()):
                 return format
+        if stored.role == "float32":
+            return "float32"
         if not self.quantization or stored.role == "sensitive":
             return cast(Format, self.dtype)
         # Four bits in the head cost far more quality than they save time.

@@ -24,9 +24,9 @@ _ADVICE = (
     "Use an FP8, MXFP8, MXFP4 or compressed-tensors int4 release, "
     "or the unquantised release with quantization='int8'."
 )
-_IGNORE_KEYS = "ignore", "exclude", "ignored_layers", "modules_to_not_convert"
+_IGNORE_KEYS = "ignore", "exclude", "ignored_layers", "modules_to_not_convert", "exclude_modules"
 # Activations and the cache keep their own precision, and the shape follows from the data.
-_UNUSED = re.compile(r".*\.(input_scale|output_scale|[qkv]_scale|prob_output_scale|weight_shape)")
+_UNUSED = re.compile(r".*\.((input|output|prob_output|kv|[qkv])_(scale|zero_point)|weight_shape)")
 _UNREADABLE = re.compile(r".*\.(weight_zero_point|weight_g_idx|weight_global_scale|weight_scale_2|qweight)")
 
 
@@ -70,6 +70,9 @@ def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
         known = {"fp4": "mxfp4", "fp8_e4m3": "fp8_scaled"}
         return known.get(kind), f"Quark's {kind}"
     known = {"fp8": "fp8_scaled", "mxfp8": "fp8"}
+    if method.startswith("modelopt"):
+        kind = str(settings["quant_algo"])
+        return known.get(kind.lower().partition("_")[0]), f"Model Optimizer's {kind}"
     return known.get(method), method
 
 

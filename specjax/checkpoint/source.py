@@ -121,12 +121,22 @@ class Checkpoint:
     @cached_property
     def packing(self) -> Packing:
         if self.manifest is None:
-            return declared_packing(self.name, self.text_config.get("quantization_config"))
+            return declared_packing(self.name, self._quantization_config())
         formats = {
             name: info.format
             for name, info in self._plain(list_converted(self.folder, self.manifest)).items()
         }
         return formats.get
+
+    def _quantization_config(self) -> Any:
+        """NVIDIA's Model Optimizer keeps it in a file of its own, which config.json may repeat."""
+        settings, path = self.text_config.get("quantization_config"), self.folder / "hf_quant_config.json"
+        if not settings and path.exists():
+            content = read_json(path)
+            inner = content.get("quantization", content)
+            if isinstance(inner, dict) and inner.get("quant_algo"):
+                return inner | {"quant_method": "modelopt"}
+        return settings
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -143,7 +153,9 @@ class Checkpoint:
         return (all(found) if self.remote else any(found)) or (self.folder / _PICKLED).exists()
 
     def files(self, patterns: list[str]) -> list[Path]:
-        folder = _download(self.name, self.revision, patterns, "*/*") if self.remote else self.folder
+        """Offline, those that are on this machine."""
+        fetches = self.remote and not huggingface_hub.is_offline_mode()
+        folder = _download(self.name, self.revision, patterns, "*/*") if fetches else self.folder
         return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
     @cached_property

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
-import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
 
+from specjax.checkpoint.messages import Message, Turn, as_text, render_all
 from specjax.checkpoint.source import Checkpoint, read_json
 from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
 from specjax.checkpoint.tokenizer_class import open_tokenizer
 from specjax.errors import CheckpointError, InputError
-
-Message = Mapping[str, Any]
 
 
 class Tokenizer:
@@ -92,7 +89,7 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain text instead of messages.")
-        conversation = [_as_text(message) for message in messages]
+        conversation = [as_text(message) for message in messages]
         if not any(message["content"] or message.get("tool_calls") for message in conversation):
             raise InputError("The prompt is empty. Give at least one message with some text.")
         for name in options.keys() & self._reserved_options:
@@ -100,58 +97,19 @@ class Tokenizer:
                 f"chat_template_kwargs cannot set {name}, which is no variable of the template. Remove it.",
                 "chat_template_kwargs",
             )
-        try:  # The template runs in Jinja's sandbox.
-            opens_turn = not options.get("continue_final_message")
-            options = {"add_generation_prompt": opens_turn, **options, "tokenize": False}
-            return self._inner.apply_chat_template(conversation, **options)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"The model's chat template refused these messages: {error}") from error
+        opens_turn = not options.get("continue_final_message")
+        options = {"add_generation_prompt": opens_turn, **options, "tokenize": False}
+
+        def render(turns: list[Turn]) -> str:
+            try:  # The template runs in Jinja's sandbox.
+                return self._inner.apply_chat_template(turns, **options)
+            except (jinja2.TemplateError, TypeError, ValueError) as error:
+                raise InputError(f"The model's chat template refused these messages: {error}") from error
+
+        return render_all(conversation, self.chat_template, render)
 
     @functools.cached_property
     def _reserved_options(self) -> set[str]:
         """transformers' own arguments. One of them would let a request bring a template to run."""
         names = inspect.signature(self._inner.apply_chat_template).parameters.keys()
         return names - {"add_generation_prompt", "continue_final_message", "documents", "tokenize", "tools"}
-
-
-def _as_text(message: Message) -> dict[str, Any]:
-    if (
-        not isinstance(message, Mapping)
-        or not isinstance(message.get("role"), str)
-        or not ("content" in message or message.get("tool_calls"))
-    ):
-        raise InputError(f'A message looks like {{"role": "user", "content": "..."}}, not {message!r:.80}.')
-    content = message.get("content") or ""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(
-            f"specjax takes only text in messages, without images or audio, not {content!r:.80}."
-        )
-    turn = {**message, "content": content}
-    if calls := turn.pop("tool_calls", None):
-        turn["tool_calls"] = [
-            _as_call(call) for call in (calls if isinstance(calls, list | tuple) else [None])
-        ]
-    if isinstance(thought := turn.get("reasoning") or turn.get("reasoning_content"), str):
-        turn |= {"reasoning": thought, "reasoning_content": thought}  # Templates differ.
-    return turn
-
-
-def _as_call(call: Any) -> dict[str, Any]:
-    """Clients hold a call's arguments as JSON text, and templates want an object."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise InputError(
-            'A message\'s tool_calls look like [{"id": "1", "function": {"name": "f", "arguments": "{}"}}].'
-        )
-    arguments = function.get("arguments") or {}
-    with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, Mapping):
-        raise InputError(
-            f"The arguments of a message's tool call must be a JSON object, not {arguments!r:.80}."
-        )
-    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}

@@ -94,11 +94,12 @@ def generate(
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     printer = Printer(as_json, color)
     request = engine.prepare(encoded.token_ids, params, printer)
+    request.prompt_text = encoded.text
     engine.submit(request)
     while not request.finished:
         engine.step()
     request.check()
-    result = request.result(encoded.text)
+    result = request.result()
     if not as_json:
         print(
             *(f"\n\n--- sample {done.index + 1} ---\n{printable(done.text)}" for done in result.outputs[1:]),

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from specjax.cli.options import ENGINE_FLAGS, Json, Model, split_flags, with_flags
+from specjax.cli.options import ENGINE_FLAGS, Json, Model, split_flags, whole_size, with_flags
 from specjax.config import EngineConfig
-from specjax.errors import InputError, suggest
+from specjax.errors import InputError
 
 if TYPE_CHECKING:
     from specjax.engine.forecast import Forecast
@@ -23,9 +23,11 @@ FORMAT_VERSION = 1
 def inspect(
     model: Model,
     device: Annotated[
-        str | None, typer.Option(help="mi300x, mi355x, r9700 or h100. Default: this machine's.")
+        str | None, typer.Option(help="A card, such as mi300x, mi355x or r9700. Default: this machine's.")
     ] = None,
-    context: Annotated[int, typer.Option(min=1, help="The tokens of a typical request.")] = 4096,
+    context: Annotated[
+        int, typer.Option(parser=whole_size, metavar="SIZE", help="The tokens of a typical request.")
+    ] = 4096,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
@@ -40,9 +42,9 @@ def inspect(
     from specjax_kernels.platforms import describe_devices
 
     words = re.sub(r"[^a-z0-9]", "", (device or "").lower())
-    card = next((name for name in CARDS if name in words), None)
+    card = next((name for name in CARDS if name.removeprefix("rx") in words), None)
     if device is not None and card is None:
-        raise InputError(f"Unknown --device {device!r}. {suggest(device, CARDS)}")
+        raise InputError(f"Unknown --device {device!r}. Choose from: {', '.join(CARDS)}.")
     found, drafter = [identify(model, config.revision)], config.speculative_config
     if (
         drafter
@@ -101,7 +103,8 @@ def _show(result: Forecast) -> None:
         )
         print(f"  {describe_size(fixed)} a sequence{extra}")
     print(f"\nMemory on each device, of {describe_size(result.usable_bytes)} usable")
-    for part, size in result.bytes.items():
+    unused = result.usable_bytes - sum(result.bytes.values())
+    for part, size in (result.bytes | {"unused": unused}).items():
         print(f"  {part:20}{describe_size(size):>10}{'  (estimate)' * part.startswith('working')}")
     print(
         f"\nThe cache holds {result.cache_tokens:,} tokens; up to {result.max_num_seqs} requests run at once"

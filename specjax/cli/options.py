@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterable
+from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
@@ -26,6 +28,18 @@ class Flag(NamedTuple):
     type: Any
     help: str
     short: tuple[str, ...] = ()
+    parser: Callable[[Any], Any] | None = None
+
+
+def whole_size(text: Any) -> int:
+    """As in vLLM, k, m and g are powers of 1000, and K, M and G powers of 1024."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", str(text).strip().replace("_", ""))
+    if found:
+        number, unit = found.groups()
+        size = Fraction(number) * (1024 if unit.isupper() else 1000) ** " kmg".index(unit.lower())
+        if size >= 1 and size.denominator == 1:
+            return int(size)
+    raise typer.BadParameter(f"{text!r} is not a positive whole number, such as 32768, 32K or 32k (32,000).")
 
 
 ENGINE_FLAGS = {
@@ -40,11 +54,11 @@ ENGINE_FLAGS = {
     "quantization": Flag(str, "int8, fp8, int4 or mxfp4, applied while loading.", ("-q",)),
     "kv_cache_dtype": Flag(str, "auto, bfloat16, float16 or fp8."),
     "load_format": Flag(str, "auto, or dummy for random weights."),
-    "max_model_len": Flag(int, "The context: prompt plus output."),
+    "max_model_len": Flag(int, "The context: prompt plus output.", parser=whole_size),
     "max_num_seqs": Flag(int, "Requests that run at once."),
-    "max_num_batched_tokens": Flag(int, "Tokens in one pass."),
+    "max_num_batched_tokens": Flag(int, "Tokens in one pass.", parser=whole_size),
     "gpu_memory_utilization": Flag(float, "The share of each device's memory to use."),
-    "kv_cache_memory_bytes": Flag(int, "The size of the KV cache."),
+    "kv_cache_memory_bytes": Flag(int, "The size of the KV cache.", parser=whole_size),
     "kernels": Flag(str, "auto, or reference for plain XLA."),
     "tensor_parallel_size": Flag(int, "Devices that share each copy of the model.", ("-tp",)),
 }
@@ -85,7 +99,13 @@ def with_flags(flags: dict[str, Flag]) -> Callable[[Command], Command]:
         signature = inspect.signature(command, eval_str=True)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for name, flag in flags.items():
-            option = typer.Option(f"--{name.replace('_', '-')}", *flag.short, help=flag.help)
+            option = typer.Option(
+                f"--{name.replace('_', '-')}",
+                *flag.short,
+                help=flag.help,
+                parser=flag.parser,
+                metavar="SIZE" if flag.parser else None,
+            )
             annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from specjax.bench.datasets import load_prompts
-from specjax.cli.options import Flag, Json, Model, Raw, TemplateOptions, json_object, with_flags
+from specjax.cli.options import Flag, Json, Model, Raw, TemplateOptions, json_object, whole_size, with_flags
 from specjax.config import TrainingConfig
 from specjax.errors import InputError
 
@@ -25,7 +25,7 @@ _FLAGS = {
     "taps": Flag(str, "The target layers whose input the drafter reads, such as 2,18,33."),
     "quantization": Flag(str, "Of the target while it answers: int8 or mxfp4.", ("-q",)),
     "max_tokens": Flag(int, "The longest answer. Default: 1024."),
-    "max_model_len": Flag(int, "Prompt plus answer. Default: 2048."),
+    "max_model_len": Flag(int, "Prompt plus answer. Default: 2048.", parser=whole_size),
     "max_num_seqs": Flag(int, "Answers generated at once. Default: 48."),
     "temperature": Flag(float, "Of the answers. Default: 0.7."),
     "spec_tokens": Flag(int, "The drafts to train for."),

@@ -54,5 +54,5 @@ class Eagle3(Chain):
         return x
 
     def predict(self, tables: Tables, x: Array, live: Array) -> tuple[Array, Array]:
-        final = self.norm(x, live) if self.config.norm_before_head else x
+        final = self.norm(x, live)
         return self.head(tables, final, live), final if self.config.norm_output else x

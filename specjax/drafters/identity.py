@@ -157,7 +157,7 @@ def identify(name: str, revision: str | None = None) -> dict[str, Any]:
         "name": name,
         "kind": contents.kind,
         "method": contents.method,
-        "layout": contents.layout,
+        "layout": "specjax" if checkpoint.manifest else contents.layout,
         "origin": checkpoint.manifest and checkpoint.manifest.origin,
         "parameters": count_parameters(contents.modules)[0],
         "bytes": dict(sizes.most_common()),

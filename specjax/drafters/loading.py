@@ -26,7 +26,6 @@ from specjax.drafters.published import (
     DrafterConfig,
     fit_to_target,
     read_config,
-    settle_norm_output,
     with_target_habits,
 )
 from specjax.drafters.tapped import Extras, Tapped
@@ -110,7 +109,7 @@ def prepare(setup: Setup) -> Blueprint:
     config = fit_to_target(name, read_config(checkpoint), target.config)
     _check_settings(setup, name, config)
 
-    tensors, config = drafter_tensors(checkpoint), settle_norm_output(checkpoint, config)
+    tensors = drafter_tensors(checkpoint)
     if "dflash_config" in checkpoint.config:
         config = with_target_habits(config, target)
     return blueprint(setup, checkpoint, config, tensors, functools.partial(CLASSES[config.method], config))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
@@ -23,6 +24,7 @@ _LATENT_STYLES = dict.fromkeys(["deepseek_v2", "deepseek_v3", "kimi_k2"], Latent
 _OTHER_ARCHITECTURES = ("dflash2", "peagle", "dspine", "xpress", "domino")
 # Any true value calls for math that is not implemented.
 _OTHER_KEYS = (
+    "add_swa_attention_sink_bias",
     "attention_sink_bias",
     "attention_value_scale",
     "conv_kernel_size",
@@ -31,6 +33,14 @@ _OTHER_KEYS = (
     "num_experts",
     "num_local_experts",
 )
+# Only these values are implemented.
+_FIXED_KEYS = {
+    "is_neox_style": True,
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+}
 
 
 class DrafterConfig(BaseModel):
@@ -55,7 +65,6 @@ class DrafterConfig(BaseModel):
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
-    norm_before_head: bool = True
     # DFlash and DSpark.
     block_size: PositiveInt = 16
     sample_from_anchor: bool = False
@@ -152,13 +161,6 @@ def read_config(checkpoint: Checkpoint) -> DrafterConfig:
     return parse_config(checkpoint.name, checkpoint.config, method)
 
 
-def settle_norm_output(checkpoint: Checkpoint, config: DrafterConfig) -> DrafterConfig:
-    """To SpecForge, the key says whether the head sees the final norm. Only tensor names tell its files."""
-    if checkpoint.config.get("norm_output") is not None and _has_midlayer(checkpoint):
-        return config.model_copy(update={"norm_output": False, "norm_before_head": config.norm_output})
-    return config
-
-
 def parse_config(name: str, raw: dict[str, Any], method: str) -> DrafterConfig:
     body = _object(raw.get("transformer_layer_config", raw))
     settings = body | _object(raw) | _object(raw.get("eagle_config")) | _object(raw.get("dflash_config"))
@@ -171,6 +173,7 @@ def parse_config(name: str, raw: dict[str, Any], method: str) -> DrafterConfig:
         decoder = (_LAYER_STYLES | _LATENT_STYLES)[body.get("model_type", "llama")].model_validate(
             nulls | layers
         )
+        decoder = _with_trained_rope(decoder, settings)
         defaults, facts = _by_publisher(raw, settings, method)
         derived = {
             "method": method,
@@ -187,6 +190,20 @@ def parse_config(name: str, raw: dict[str, Any], method: str) -> DrafterConfig:
         ) from error
     _check_consistent(name, config)
     return config
+
+
+def _with_trained_rope(body: DecoderConfig, settings: dict[str, Any]) -> DecoderConfig:
+    """Z-Lab's Kimi K2.5 drafter was trained with YaRN's usual scale, which its `mscale` keys cancel."""
+    rope = body.rope
+    is_kimi = (
+        (settings.get("target_layer_ids"), settings.get("num_target_layers")) == ([1, 12, 24, 35, 47, 58], 61)
+        and (body.hidden_size, body.vocab_size) == (7168, 163840)
+        and (rope.rope_type, rope.factor, rope.mscale, rope.mscale_all_dim) == ("yarn", 64, 1, 1)
+    )
+    if not is_kimi or _architecture(settings) != "DFlashDraftModel" or rope.attention_factor is not None:
+        return body
+    scaled = rope.model_copy(update={"attention_factor": 1 + 0.1 * math.log(rope.factor)})
+    return body.model_copy(update={"rope": scaled})
 
 
 def _by_publisher(
@@ -212,11 +229,15 @@ def _by_publisher(
             "target_name": declared_target(raw),
         }
 
-    # These two count the layer that made a state, where a tap counts the layer that it enters.
+    # These count the layer that made a state, where a tap counts the layer that it enters.
     nested = _object(raw.get("eagle_config")).get("eagle_aux_hidden_state_layer_ids")
-    made_by = settings.get("target_layer_ids") or nested
-    taps = [layer + 1 for layer in made_by] if made_by else None
-    return {"sample_from_anchor": "DSpark" in _architecture(raw)}, {
+    made_by = settings.get("target_layer_ids") or settings.get("dspark_target_layer_ids") or nested
+    taps = [layer + 1 for layer in made_by] if made_by else settings.get("layer_ids")
+    # TorchSpec's Kimi drafters are trained on ids from 1, and its exporter adds the 1 itself.
+    if nested and nested[0] != 1 and raw.get("model_type") in _LATENT_STYLES:
+        taps = nested
+    anchor_first = "DSpark" in _architecture(raw) and not settings.get("dspark_bonus_anchor")
+    return {"sample_from_anchor": anchor_first}, {
         "taps": raw.get("eagle_aux_hidden_state_layer_ids") or taps,
         "last_tap_is_normed": "dflash_config" in raw,
     }
@@ -253,8 +274,9 @@ def _check_variant(name: str, settings: dict[str, Any], body: dict[str, Any], me
             raise _unsupported(name, f"layers of model_type {body['model_type']!r}")
     if settings.get("projector_type", "dspark") != "dspark":
         raise _unsupported(name, f"projector_type {settings['projector_type']!r}")
-    if settings.get("use_aux_hidden_state") is False:
-        raise _unsupported(name, "use_aux_hidden_state=False")
+    for key, value in _FIXED_KEYS.items():
+        if settings.get(key, value) != value:
+            raise _unsupported(name, f"{key}={settings[key]!r}")
     if method == "eagle3" and "ttt_length" in settings and body.get("num_hidden_layers", 1) > 1:
         raise _unsupported(name, "DeepSpec's EAGLE-3 with more than one layer")
 

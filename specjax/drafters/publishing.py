@@ -20,7 +20,6 @@ from specjax.drafters.published import (
     parse_config,
     publisher_of,
     read_config,
-    settle_norm_output,
     with_target_habits,
 )
 from specjax.errors import InputError
@@ -71,6 +70,7 @@ def _layers(config: DrafterConfig) -> dict[str, Any]:
     )
     return body.model_dump(exclude={"rope"}) | {
         "model_type": "qwen3" if config.qk_norm else "llama",
+        "hidden_act": "silu",
         "num_key_value_heads": body.kv_heads,
         "head_dim": body.head_size,
         "tie_word_embeddings": False,
@@ -94,11 +94,8 @@ def speculators_config(config: DrafterConfig, target: Target) -> dict[str, Any]:
         "target_hidden_size": config.target_hidden_size,
         "eagle_" * chain + "aux_hidden_state_layer_ids": config.taps,
         **config.model_dump(include=_SPECULATORS_KEYS[config.method]),
-        **(
-            {}
-            if chain
-            else {"sliding_window_non_causal": any(mask.window and not mask.causal for mask in config.masks)}
-        ),
+        # vLLM applies this to the layers without a window too.
+        **({} if chain else {"sliding_window_non_causal": not any(mask.causal for mask in config.masks)}),
         "speculators_config": {
             "algorithm": config.method,
             "default_proposal_method": "greedy",
@@ -143,14 +140,7 @@ LAYOUTS: dict[str, tuple[str, Callable[[DrafterConfig, Target], dict[str, Any]]]
 
 def _meaning(config: DrafterConfig, target: Target) -> dict[str, Any]:
     """What decides a drafter's drafts, besides its weights."""
-    keys = {
-        *_SPECULATORS_KEYS[config.method],
-        *_ZLAB_KEYS,
-        "logit_scale",
-        "norm_before_head",
-        "masks",
-        "qk_norm",
-    }
+    keys = {*_SPECULATORS_KEYS[config.method], *_ZLAB_KEYS, "logit_scale", "masks", "qk_norm"}
     reads_last = target.config.num_hidden_layers in (config.taps or ())
     return config.model_dump(include=keys) | {
         "draft_vocab_size": config.head_rows,
@@ -178,9 +168,23 @@ def config_in(layout: str, config: DrafterConfig, target: Target) -> dict[str, A
     return raw
 
 
+def _completed(raw: dict[str, Any], config: DrafterConfig) -> dict[str, Any]:
+    """With the keys that vLLM needs, if an earlier specjax wrote it without them."""
+    if "transformer_layer_config" not in raw:
+        return {"hidden_act": "silu"} | raw
+    if "hidden_act" in (layers := raw["transformer_layer_config"]):
+        return raw
+    sees_all = not any(mask.causal for mask in config.masks)
+    return (
+        raw
+        | {"transformer_layer_config": layers | {"hidden_act": "silu"}}
+        | ({"sliding_window_non_causal": True} if sees_all else {})
+    )
+
+
 def in_layout(checkpoint: Checkpoint, layout: str, target_name: str | None) -> tuple[dict[str, Any], Tensors]:
     """A drafter's config and tensors, with those that it left to its target where the layout wants them."""
-    name, config = checkpoint.name, settle_norm_output(checkpoint, read_config(checkpoint))
+    name, config = checkpoint.name, read_config(checkpoint)
     if not (target_name := target_name or config.target_name):
         raise InputError(f"{name} does not name its target. Give --target.")
     files = Checkpoint.open(target_name)
@@ -191,7 +195,7 @@ def in_layout(checkpoint: Checkpoint, layout: str, target_name: str | None) -> t
     if "dflash_config" in checkpoint.config:
         config = with_target_habits(config, target)
     stays = publisher_of(checkpoint.config) == LAYOUTS[layout][0]
-    raw = checkpoint.config if stays else config_in(layout, config, target)
+    raw = _completed(checkpoint.config, config) if stays else config_in(layout, config, target)
     if not stays and checkpoint.optional_file("mask_embedding.pt"):
         raise InputError(
             f"The {LAYOUTS[layout][0]} layout cannot express a mask_embedding.pt. Keep {name} in its own "

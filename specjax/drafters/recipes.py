@@ -114,8 +114,11 @@ def new_config(
         options["block_size"] = recipe.depth + (not options["sample_from_anchor"])
 
     layers, slides = body["num_hidden_layers"], body["sliding_window"] is not None
+    if "sliding_window_non_causal" in options and not slides:  # Or vLLM would make full layers causal.
+        options["sliding_window_non_causal"] = True
     body |= {
         "model_type": "qwen3",
+        "hidden_act": "silu",
         "hidden_size": target.hidden_size,
         "vocab_size": target.vocab_size,
         "max_position_embeddings": target.context_length,

@@ -196,11 +196,11 @@ class Engine:
             return None
         for seat in schedule.admitted:
             with self._isolating(seat.sample):
-                row = self.runner.describe(seat)
+                described = self.runner.describe(seat)
             if seat.sample.completion:  # Its slot still holds the request before it.
                 scheduler.withdraw(seat, schedule)
                 continue
-            self.runner.admit(seat, row)
+            self.runner.admit(seat, described)
             if seat.sample.first_scheduled is None:
                 seat.sample.first_scheduled = time.monotonic()
                 self.totals.count_prompt(len(seat.sample.tokens), seat.held[0])

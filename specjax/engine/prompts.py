@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoint import Tokenizer
 from specjax.errors import InputError
-from specjax.replies.tools import Tools
+from specjax.replies.tools import Chat, Tools
 
 
 class Encoded(NamedTuple):
@@ -38,6 +38,8 @@ def encode_prompt(
         raise InputError("specjax takes only text, without images or audio. Remove multi_modal_data.")
     if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
         return Encoded(None, prompt["prompt_token_ids"])
+    if isinstance(prompt, Chat):
+        prompt, tools = prompt.messages, Tools.parse(prompt.tools)
     if isinstance(prompt, Mapping) and "prompt" in prompt:
         prompt = prompt["prompt"]
     if not isinstance(prompt, str) and not is_conversation(prompt):

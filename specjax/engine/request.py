@@ -41,6 +41,7 @@ class Request:
     num_cached_tokens: int = 0
     matcher: LLMatcher | None = None  # Its grammar, before any output. It is only ever copied.
     reading: Reading | None = None  # None if its replies are all content.
+    prompt_text: str | None = None
     grammar_debt: float = 0.0  # The seconds that its grammar has taken beyond its allowance.
 
     @property
@@ -53,10 +54,10 @@ class Request:
             if sample.error and not isinstance(sample.error, GrammarError):
                 raise sample.error
 
-    def result(self, prompt_text: str | None = None) -> RequestOutput:
+    def result(self) -> RequestOutput:
         scored = None if self.params.prompt_logprobs is None else self.prompt_logprobs
         outputs = [sample.completion for sample in self.samples if sample.completion]
-        return RequestOutput(prompt_text, self.prompt, scored, outputs, self.num_cached_tokens)
+        return RequestOutput(self.prompt_text, self.prompt, scored, outputs, self.num_cached_tokens)
 
     def read_logprobs(self, scores: TopLogprobs, first: int, count: int, top: int) -> list[Logprobs]:
         positions = []

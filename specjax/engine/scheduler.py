@@ -91,7 +91,8 @@ class Scheduler:
         decoding = self._reserve_for_decoding(may_preempt)
         if decoding is None:
             return None
-        turns, admitted = [Turn(seat, seat.drafts + 1, seat.drafts + 1) for seat in decoding], []
+        turns = [Turn(seat, seat.drafts + 1, seat.drafts + 1) for seat in decoding]
+        admitted: list[Seat] = []
         draft_rows = allot(decoding)
         budget = for_prompts = layout.max_tokens - len(decoding) - draft_rows
         # One row of logits is set aside for each other slot, in case its prompt ends in this round.

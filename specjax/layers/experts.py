@@ -130,10 +130,14 @@ class MixtureMLP(nnx.Module):
         biased: bool = False,
         shared_gate: bool = False,
         gate: Gate | None = None,
+        float32_router: bool = False,
     ) -> None:
         self.ops, self.split, self.config, self.shared = scope.ops, scope.split, config, shared
+        self.float32_router = float32_router
         outputs = {"gate": config.num_experts} | ({"shared_expert_gate": 1} if shared_gate else {})
-        self.router = Linear(scope, config.hidden_size, outputs, role="sensitive")
+        self.router = Linear(
+            scope, config.hidden_size, outputs, role="float32" if float32_router else "sensitive"
+        )
         self.bias = (
             scope.param("vector", {"gate.e_score_correction_bias": (config.num_experts,)}) if biased else None
         )
@@ -142,8 +146,9 @@ class MixtureMLP(nnx.Module):
     def __call__(self, x: Array, norm: Norm, live: Array) -> Array:
         """`x + mlp(norm(x))`."""
         normed, config = self.ops.rms_norm(x, norm, live=live), self.config
+        routed = normed.astype(jnp.float32) if self.float32_router else normed
         logits, opening = jnp.split(
-            self.router.share(normed, live, dtype=jnp.float32), [config.num_experts], axis=1
+            self.router.share(routed, live, dtype=jnp.float32), [config.num_experts], axis=1
         )
         if self.bias is None:
             total = self.experts(normed, *route_by_softmax(self.ops, logits, config), live)

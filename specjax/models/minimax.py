@@ -113,9 +113,8 @@ class Minimax(Target):
         if config.mlp_layer_types and config.mlp_layer_types[index] == "dense":
             return DecoderLayer(scope, config, attention, GatedMLP(scope / "mlp", config, gate=gate))
         shared = GatedMLP(scope / "mlp" / "shared_experts", config, config.shared_intermediate_size, gate)
-        return DecoderLayer(
-            scope, config, attention, MixtureMLP(scope / "mlp", config, shared, biased=True, gate=gate)
-        )
+        mixture = MixtureMLP(scope / "mlp", config, shared, biased=True, gate=gate, float32_router=True)
+        return DecoderLayer(scope, config, attention, mixture)
 
     def extra_layer(self, scope: Scope, claims: CacheClaims) -> None:
         return None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 from llguidance import LLMatcher
@@ -14,9 +16,10 @@ from specjax.errors import InputError
 from specjax.replies.compiler import Compiler
 from specjax.replies.formats import CALL_FORMATS, CallFormat
 from specjax.replies.formats.shapes import Inexact
-from specjax.replies.grammar import MAX_SIZE, Grammar, close_objects
+from specjax.replies.grammar import MAX_SIZE, Grammar
 from specjax.replies.reader import Reading
-from specjax.replies.thinking import THINKING, Start, Thinking
+from specjax.replies.schemas import close_objects
+from specjax.replies.thinking import SWITCHES, THINKING, Start, Thinking
 from specjax.replies.tools import Tools
 
 Format = TypeVar("Format", Thinking, CallFormat)
@@ -66,6 +69,24 @@ class Dialect:
                 if id is not None and not self._tokenizer.decode([id], True)
             },
         )
+
+    def options_for(self, effort: str) -> dict[str, object]:
+        """The chat template's variables for a `reasoning_effort`. Few templates know more than on and off."""
+        is_on = effort != "none"
+        template = self._tokenizer.chat_template
+        own = {
+            name: values[is_on]
+            for name, values in SWITCHES.items()
+            if re.search(rf"\b{name} is (not )?defined", template)
+        }
+        return {"reasoning_effort": effort, "enable_thinking": is_on, **own}
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to the text, which may be part of a character."""
+        if text := self._tokenizer.decode([token]):
+            with suppress(InputError):
+                return self.compiler.vocabulary().decode_bytes([token])
+        return text.encode()
 
     def _matcher(
         self,

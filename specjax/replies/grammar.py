@@ -13,6 +13,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from specjax.config import StructuredOutputsParams
 from specjax.errors import InputError
+from specjax.replies.schemas import close_objects, simplify
 
 MAX_SIZE = 256 << 10  # Characters of a schema, regex or grammar.
 MAX_GBNF_SIZE = 32 << 10  # Its converter is Python, and takes quadratic time.
@@ -21,8 +22,6 @@ Json = dict[str, Any]
 
 # One space after each colon and comma. Free whitespace lets a model pad for ever, and forces few tokens.
 _SPACED = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}
-_ONE_SCHEMA, _SOME_SCHEMAS = ("items", "additionalProperties"), ("anyOf", "oneOf", "prefixItems")
-_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 
 
 class Grammar:
@@ -105,7 +104,7 @@ def literal(text: str) -> str:
 
 
 def read_schema(given: str | Mapping[str, Any]) -> Json:
-    """A copy that is plain JSON."""
+    """A copy that is plain JSON, in its simplest spelling."""
     try:
         text = given if isinstance(given, str) else json.dumps(dict(given), ensure_ascii=False)
         schema = pydantic_core.from_json(_bounded(text).encode(), allow_inf_nan=False)
@@ -115,25 +114,7 @@ def read_schema(given: str | Mapping[str, Any]) -> Json:
         raise InputError(f"the schema is not valid JSON: {error}") from None
     if not isinstance(schema, dict):
         raise InputError("a schema must be a JSON object")
-    return schema
-
-
-def close_objects(schema: Any) -> None:
-    """Objects that list their properties get no others, unless they say so or are merged with another."""
-    if not isinstance(schema, dict):
-        return
-    merged = "properties" in schema and schema.keys() & {"allOf", "anyOf", "oneOf", "$ref"}
-    if "properties" in schema and not merged:
-        schema.setdefault("additionalProperties", False)
-    for key, value in schema.items():
-        if key in _NAMED_SCHEMAS and isinstance(value, dict):
-            value = list(value.values())
-        elif key in _ONE_SCHEMA:
-            value = [value]
-        elif key not in _SOME_SCHEMAS or merged:
-            continue
-        for inner in value if isinstance(value, list) else []:
-            close_objects(inner)
+    return simplify(schema)
 
 
 def _bounded(text: str) -> str:

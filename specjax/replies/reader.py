@@ -81,9 +81,13 @@ class Reader:
         )
 
     def _thought(self) -> bool:
-        """Some models go from thinking straight to calls. Those count only if the thinking never closes."""
+        """Some models go from thinking straight to calls. Those count only if no answer follows them."""
         close, opening = self._thinking.close, self._format.opening if self._format else ""
         if (end := self._text.find(close)) >= 0:
+            thought, answer = self._text[:end], self._text[end + len(close) :]
+            if self._ends_with_call(thought) and not answer.strip() and (self._complete or not self._final):
+                self._emit("reasoning", at := thought.find(opening))
+                return self._final and self._go(self._content, thought[at:])
             self._emit("reasoning", end)
             return self._go(self._gap, self._text.removeprefix(close))
         if opening and (at := self._text.find(opening)) >= 0 and (self._complete or not self._final):
@@ -91,6 +95,11 @@ class Reader:
             return self._final and self._go(self._content, self._text)
         self._emit("reasoning", self._settled(close, opening))
         return False
+
+    def _ends_with_call(self, thought: str) -> bool:
+        format = self._format
+        ends = format and tuple(filter(None, (format.close, format.section[1])))
+        return bool(format and ends and format.opening in thought and thought.rstrip().endswith(ends))
 
     def _gap(self) -> bool:
         gap = self._thinking.gap
@@ -125,17 +134,26 @@ class Reader:
         if end < 0 and not self._final:
             self._searched = max(self._searched, len(self._text) - len(close))
             return False
-        try:
-            if end >= 0:
-                self._add_call(self._format, self._text[self._call_at : end])
-                return self._go(self._after_call, self._text[end + len(close) :])
-            if self._complete and not self._format.section[0]:  # Only the closing marker may be missing.
-                self._add_call(self._format, self._text[self._call_at :])
-                return self._go(self._after_call, "")
-        except (ValueError, RecursionError) as error:
-            if isinstance(error, Unfinished) and end >= 0:
-                self._searched = end + len(close)
-                return True
+        # Where a call may end, and where the text then goes on. Its closing marker may be missing.
+        stop = len(self._text) if end < 0 else end
+        found = (
+            self._text.find(marker, self._call_at, stop)
+            for marker in (self._format.open, self._format.section[1])
+            if marker
+        )
+        endings = [(at, at) for at in sorted(found) if at >= 0][:1]
+        if end >= 0:
+            endings.insert(0, (end, end + len(close)))
+        elif self._complete and not self._format.section[0]:
+            endings.insert(0, (stop, stop))
+        for at, after in endings:
+            try:
+                self._add_call(self._format, self._text[self._call_at : at])
+                return self._go(self._after_call, self._text[after:])
+            except (ValueError, RecursionError) as error:
+                if isinstance(error, Unfinished) and at == end:
+                    self._searched = after
+                    return True
         self._emit("content", self._call_at)
         return self._go(self._content, self._text)
 

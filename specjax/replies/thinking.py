@@ -43,6 +43,9 @@ class Thinking:
 _QWEN = Thinking("<think>", "</think>", ("<think>",), gap="\n\n")
 _KIMI = Thinking("<think>", "</think>", ("<think>", "<|im_assistant|>"))
 
+# The variables with which templates turn thinking off and on, besides the usual `enable_thinking`.
+SWITCHES = {"thinking": (False, True), "thinking_mode": ("disabled", "enabled")}
+
 THINKING = {  # A model is given the first whose signs it has.
     "gemma4": Thinking("<|channel>", "<channel|>", ("<channel|>",), label="thought\n"),
     "minimax_m3": Thinking("<mm:think>", "</mm:think>", ("<mm:think>",)),

@@ -9,11 +9,20 @@ from typing import Any
 
 from specjax.errors import InputError, suggest
 from specjax.replies.grammar import Json, read_schema
+from specjax.replies.schemas import listed
 
 MAX_TOOLS = 1024
 
 _NAME = re.compile(r"[\w.:-]{1,128}")
 _EXAMPLE = '{"type": "function", "function": {"name": "f"}}'
+
+
+@dataclass(frozen=True)
+class Chat:
+    """A prompt from a file that brings its own tools."""
+
+    messages: list[Json]
+    tools: list[Json]
 
 
 @dataclass(frozen=True)
@@ -43,7 +52,8 @@ class Tools:
                 schema = read_schema(function.get("parameters") or {"properties": {}})
             except InputError as error:
                 raise InputError(f"Cannot use the parameters of tools[{index}]: {error}.", "tools") from None
-            if schema.setdefault("type", "object") != "object":
+            kinds, schema["type"] = listed(schema.get("type", "object")), "object"
+            if "object" not in kinds:
                 raise InputError(f'The parameters of tools[{index}] must have the type "object".', "tools")
             schemas[function["name"]] = schema
             declared.append({"type": "function", "function": function})

@@ -36,6 +36,7 @@ from specjax.training.trainer import Trainer
 log = logging.getLogger("specjax")
 
 Say = Callable[[str], None]
+_USEFUL_LENGTH = 1.05
 # A run may resume with other values of these.
 _FREE = {"out", "work", "slim", "report_every", "max_num_seqs", "coordinator", "num_processes", "process_id"}
 
@@ -92,6 +93,13 @@ def train(
     rows, tests = (Rows(answers, head_row, settings.seed) for answers in (corpus, held_out))
     loss, stats = _optimise(settings, trainer, rows, tests, batch_size, run_folder, say)
 
+    if (length := stats.mean_accepted_length or 1) < _USEFUL_LENGTH:
+        log.warning(
+            "The drafter %s has an accepted length of %.2f on held-out answers, so it will not save time. "
+            "Train it for more steps, on more prompts, or with another learning rate.",
+            out,
+            length,
+        )
     weights = trainer.weights()
     if settings.process_id == 0:
         card = model_card(settings, command, corpus, held_out, stats, sum(x.size for x in weights.values()))

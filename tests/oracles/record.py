@@ -331,7 +331,6 @@ def record(r):
         TAPS,
         eagle_config={"eagle_aux_hidden_state_layer_ids": [tap - 1 for tap in TAPS]},
         fc_norm=True,
-        norm_output=False,
     )
     r.specforge_dspark("specforge-dspark")
     r.deepspec_block("deepspec-dflash", markov_rank=0, enable_confidence_head=False)

@@ -15,7 +15,7 @@ from specjax_serving.grpc_api.inference import Inference
 from specjax_serving.grpc_api.vllm_engine import VllmEngine
 from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig, join_address
-from specjax_serving.sockets import listen
+from specjax_serving.sockets import HANDSHAKE_SECONDS, listen
 from specjax_serving.v1 import inference_pb2_grpc
 
 _SERVICES = "specjax.v1.Inference", "vllm.grpc.engine.VllmEngine"
@@ -46,6 +46,8 @@ class GrpcListener:
                 ("grpc.max_receive_message_length", config.max_request_bytes),
                 ("grpc.so_reuseport", 0),  # A second server on the port would get half the calls.
                 ("grpc.keepalive_time_ms", 60_000),  # Notice clients that vanish.
+                ("grpc.server_handshake_timeout_ms", int(1000 * HANDSHAKE_SECONDS)),
+                ("grpc.max_connection_idle_ms", 300_000),  # A channel connects again by itself.
                 ("grpc.keepalive_permit_without_calls", 1),
                 ("grpc.http2.max_ping_strikes", 0),  # Gateways ping often.
             ],

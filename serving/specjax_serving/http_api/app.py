@@ -88,7 +88,7 @@ def build_app(service: Service) -> FastAPI:
         body, model = await read(request, bodies.Tokenize), service.model
 
         def answer() -> Response:
-            tokens = list(model.encode(body.to_prompt(), body.offered()))
+            tokens = list(model.encode(body.to_prompt(), body.offered()).token_ids)
             texts = [model.tokenizer.decode([token]) for token in tokens] if body.return_token_strs else None
             return JSONResponse(
                 {"count": len(tokens), "max_model_len": model.max_len, "tokens": tokens, "token_strs": texts}

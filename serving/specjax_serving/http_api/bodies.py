@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -18,16 +18,22 @@ from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
 _LACKING = """
     allowed_token_ids audio bad_words cache_salt chat_template documents ec_transfer_params functions
     guided_choice guided_grammar guided_json guided_regex kv_transfer_params logits_processors
-    logprob_token_ids lora_request mm_payload priority prompt_embeds repetition_detection
-    return_tokens_as_token_ids structural_tag suffix use_beam_search
-    web_search_options
+    logprob_token_ids lora_request priority prompt_embeds repetition_detection return_token_offsets
+    return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start structural_tag suffix
+    use_beam_search vllm_xargs watermarking web_search_options
 """
+# vLLM's fields that change no reply there either: labels, and the settings of what is refused or absent.
+WITHOUT_EFFECT = frozenset(
+    {"user", "session_id", "length_penalty", "spaces_between_special_tokens"}
+    | {"media_io_kwargs", "mm_processor_kwargs", "return_mm_kwargs"}
+)
 # Each with the values that ask for nothing.
 _REFUSED: dict[str, list[Any]] = {
     **{name: [False, "", [], {}] for name in _LACKING.split()},
     "best_of": [1],
     "function_call": ["none", "auto"],
     "guided_json": [],
+    "mm_payload": ["tensors", False, "", [], {}],
     "modalities": [["text"]],
     "thinking_token_budget": [-1],
     "truncation_side": ["left"],
@@ -60,7 +66,7 @@ class Conversing(Body):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
     tools: Any = None
@@ -76,11 +82,12 @@ class Conversing(Body):
             for part in content if isinstance(content, list) else []:
                 if isinstance(part, dict) and (kind := part.get("type", "text")) != "text":
                     raise Invalid(f"specjax takes only text in messages, not {kind!r:.40}.", "messages")
-        named = {"add_generation_prompt", "continue_final_message", "reasoning_effort"}
+        named = {"add_generation_prompt", "continue_final_message"}
         return Prompt(
             "messages",
             messages=messages,
             template_options=self.model_dump(include=named, exclude_none=True) | self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
             add_special_tokens=self.add_special_tokens,
             keep_last=self.truncate_prompt_tokens,
         )
@@ -94,6 +101,7 @@ class StreamOptions(BaseModel):
 class Generating(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    stream_interval: Annotated[int, Field(ge=1)] = 1
     return_token_ids: bool = False
     request_id: str | None = None
     response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
@@ -106,13 +114,14 @@ class Generating(Body):
             raise Invalid(
                 f"max_tokens={most} exceeds the model's context of {model.max_len}. Lower it.", "max_tokens"
             )
+        order = Order(prompts, sampling, self.model, self.stream, stream_interval=self.stream_interval)
         if (constraint := self._format_constraint()) is None:
-            return Order(prompts, sampling, self.model, self.stream)
+            return order
         options = sampling.get("structured_outputs") or {}  # It may hold the whitespace options.
         if not isinstance(options, dict) or any(options.get(name) for name in constraint):
             raise Invalid("response_format and structured_outputs are both set. Keep one.", "response_format")
         sampling["structured_outputs"] = options | constraint
-        return Order(prompts, sampling, self.model, self.stream, constraint_field="response_format")
+        return dataclasses.replace(order, constraint_field="response_format")
 
     def _format_constraint(self) -> dict[str, Any] | None:
         kind, details = self.response_format.get("type"), self.response_format.get("json_schema")
@@ -137,6 +146,8 @@ class Chat(Generating, Conversing):
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: _Count = 0
+    include_reasoning: bool = True
+    return_prompt_text: bool = False
 
     def order(self, model: Model) -> Order:
         if self.top_logprobs and not self.logprobs:

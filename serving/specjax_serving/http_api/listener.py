@@ -3,19 +3,48 @@
 from __future__ import annotations
 
 import asyncio
+import asyncio.constants
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import uvicorn
 
 from specjax_serving.http_api.app import build_app
 from specjax_serving.service import Service
 from specjax_serving.settings import join_address
-from specjax_serving.sockets import listen
+from specjax_serving.sockets import HANDSHAKE_SECONDS, descriptor_limit, listen
+
+_CROWDED_SECONDS = 1.0  # What an idle connection gets while descriptors are short.
 
 
 class _Server(uvicorn.Server):
+    """uvicorn limits the pause after a reply, but waits for ever for a first request or for whole headers."""
+
+    def __init__(self, config: uvicorn.Config, patience: float) -> None:
+        super().__init__(config)
+        self._patience, self._crowd = patience, descriptor_limit() * 3 // 4
+        self._idle_since: dict[tuple[Any, ...], float] = {}
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 5 == 0:  # Twice a second.
+            self._close_idle_connections()
+        return await super().on_tick(counter)
+
+    def _close_idle_connections(self) -> None:
+        connections: list[Any] = list(self.server_state.connections)
+        now, earlier, self._idle_since = time.monotonic(), self._idle_since, {}
+        for connection in connections:
+            if connection.cycle is None or connection.cycle.response_complete:
+                kept_alive = connection.timeout_keep_alive_task is not None
+                state = connection, connection.cycle, kept_alive
+                waited = now - self._idle_since.setdefault(state, earlier.get(state, now))
+                crowded = len(connections) > self._crowd and not connection.transport.get_write_buffer_size()
+                if (crowded and waited > _CROWDED_SECONDS) or (not kept_alive and waited > self._patience):
+                    connection.transport.abort()
+
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # They are the whole server's, which keeps answering while it drains.
@@ -48,10 +77,13 @@ class HttpListener:
                 ssl_keyfile=config.ssl_keyfile,
                 ssl_ca_certs=config.ssl_ca_certs and str(config.ssl_ca_certs),
                 ssl_cert_reqs=config.ssl_cert_reqs,
-            )
+            ),
+            config.stall_timeout,
         )
 
     async def start(self) -> None:
+        # uvicorn has no setting for this.
+        asyncio.constants.SSL_HANDSHAKE_TIMEOUT = HANDSHAKE_SECONDS
         self._task = asyncio.create_task(self._server.serve([self._socket]))
 
     async def stop(self, grace: float) -> None:

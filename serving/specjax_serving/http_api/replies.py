@@ -100,12 +100,25 @@ class ChatReply(Reply):
             reply |= {
                 name: choice.pop(name) for name in ("prompt_token_ids", "prompt_logprobs") if name in choice
             }
-        return reply
+        return reply | self._prompt_text(generation)
+
+    def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
+        extra = {} if self._begun else self._prompt_text(generation)
+        first, *rest = super().chunks(generation, delta)
+        return [first | extra, *rest]
+
+    def _prompt_text(self, generation: Generation) -> Json:
+        return {"prompt_text": generation.requests[0].prompt_text} if self._body.return_prompt_text else {}
 
     def _opening(self, delta: Delta) -> list[Json]:
         return [{"index": delta.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
+        dialect = self._model.engine.intake.dialect
+        assert dialect is not None  # A chat has been through the tokenizer.
+        if not self._body.include_reasoning and dialect.reasoning_parser != "none":
+            # As in vLLM. The ids and the logprobs would give the thinking away.
+            delta = dataclasses.replace(delta, reasoning="", token_ids=[], logprobs=None)
         choice, top = super()._choice(generation, delta, first), generation.params.logprobs or 0
         message: Json = {"content": delta.content}
         if delta.reasoning:  # vLLM's name, and its older one, which many clients read.
@@ -123,8 +136,8 @@ class ChatReply(Reply):
             choice["finish_reason"] = "tool_calls"
 
         def entry(token: int, score: Logprob) -> Json:
-            text = _name(token, score)
-            return {"token": text, "logprob": _finite(score), "bytes": list(text.encode())}
+            own = list(dialect.token_bytes(token))
+            return {"token": _name(token, score), "logprob": _finite(score), "bytes": own}
 
         content = [
             {**entry(token, scores[token]), "top_logprobs": [entry(*pair) for pair in likeliest(scores, top)]}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from specjax.bench.datasets import Prompt
 from specjax.bench.measure import Job, Level, Speed, at_least, run_jobs, take_turns
+from specjax.bench.records import Prompt
 from specjax.bench.tune.lineup import Entrant, Lineup
 from specjax.bench.tune.results import Depth, Point, Reply, Stage
 from specjax.bench.tune.tracing import pieces_of, round_time, trace
 from specjax.engine import Engine
+from specjax.replies.tools import Chat
 
 _REPLIES = 3  # For each method.
 _REHEARSAL = {"max_tokens": 32, "min_tokens": 0}
@@ -77,4 +78,5 @@ def _point(method: str, depth: Depth, level: Level) -> Point:
 def _as_text(prompt: Prompt) -> str:
     if isinstance(prompt, str):
         return prompt
-    return "\n\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+    messages = prompt.messages if isinstance(prompt, Chat) else prompt
+    return "\n\n".join(f"{x['role']}: {x.get('content') or x.get('tool_calls') or ''}" for x in messages)

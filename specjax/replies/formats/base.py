@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ast
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from specjax.replies.grammar import Grammar, Json
+
+_MOST_SLIPS = 32  # Each costs another reading.
+_JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Call(NamedTuple):
@@ -49,8 +54,40 @@ class CallFormat:
         return f"{grammar.free(lead)} | {grammar.until(lead)} {grammar.text(first.removeprefix(lead))} {rest}"
 
 
-def read_json(text: str) -> Any:
+def read_json(text: str, braces: bool = False) -> Any:
+    """JSON, with the slips that leave no doubt: a code fence, a comma too many, or Python's spelling.
+
+    With `braces`, an object may have closing braces to spare, or lack its own after another one.
+    """
+    text = text.strip()
+    if fenced := re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL):
+        text = fenced[1].strip()
+    for _ in range(_MOST_SLIPS):
+        try:
+            return json.loads(text, strict=False)  # Models leave line feeds in strings.
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated string"):
+                raise Unfinished from None
+            before, rest = text[: error.pos].rstrip(), text[error.pos :]
+            if before.endswith(",") and rest.startswith(("]", "}")):
+                text = before[:-1] + rest
+            elif error.msg.startswith("Illegal trailing comma"):  # From Python 3.13 on.
+                text = before + rest[1:]
+            elif braces and error.msg == "Extra data" and not rest.strip("} \n"):
+                text = before
+            elif braces and not rest and before.endswith("}"):
+                text, braces = before + "}", False
+            elif word := re.match(r"(True|False|None)\b", rest):
+                text = before + _JSON_WORDS[word[1]] + rest[word.end() :]
+            elif rest.startswith("'") and before.endswith(("{", "[")):
+                return _read_python(text)
+            else:
+                raise
+    raise ValueError
+
+
+def _read_python(text: str) -> Any:
     try:
-        return json.loads(text, strict=False)  # Models leave line feeds in strings.
-    except json.JSONDecodeError as error:
-        raise Unfinished if error.msg.startswith("Unterminated string") else error from None
+        return json.loads(json.dumps(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, MemoryError) as error:
+        raise ValueError from error

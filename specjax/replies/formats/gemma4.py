@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.replies.formats.base import Call, CallFormat, Unfinished
+from specjax.replies.formats.base import Call, CallFormat, Unfinished, read_json
 from specjax.replies.formats.shapes import Inexact, Shape, shape_of
 from specjax.replies.grammar import Grammar, Json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_WORD = re.compile(rf"{re.escape(_QUOTE)}.*?{re.escape(_QUOTE)}|[][{{}}:,]|[^][{{}}:,<]+|<", re.DOTALL)
+_STRING = rf"""\s*(?:{re.escape(_QUOTE)}.*?{re.escape(_QUOTE)}|"(?:[^"\\]|\\.)*")"""  # Its own, or JSON's.
+_WORD = re.compile(rf"{_STRING}|[][{{}}:,]|[^][{{}}:,<]+|<", re.DOTALL)
+_BARE = re.compile(r"(?!(true|false|null|True|False|None)$)[^\W\d][\w ./-]*")  # A string without quotes.
 
 
 def _read(body: str, schemas: Mapping[str, Json]) -> Call:
@@ -24,7 +25,7 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
     words = deque(filter(None, map(str.strip, _WORD.findall(body, found.end()))))
     words.append("")  # The end, which is no value.
     arguments = _value(words)
-    if len(words) != 1:
+    if set(words) - {"}", ""}:
         raise ValueError
     return Call(found[1].strip(), arguments)
 
@@ -34,15 +35,17 @@ def _value(words: deque[str]) -> Any:
     if word.startswith(_QUOTE):
         return word[len(_QUOTE) : -len(_QUOTE)]
     if word not in ("{", "["):
-        return None if word == "None" else json.loads(word)
+        return word if _BARE.fullmatch(word) else read_json(word)
     end, items = "}" if word == "{" else "]", list[Any]()
     while words[0] != end:
         if items and words.popleft() != ",":
             raise ValueError
+        if items and words[0] == end:
+            break
         if end == "]":
             items.append(_value(words))
             continue
-        key = words.popleft().removeprefix(_QUOTE).removesuffix(_QUOTE)
+        key = words.popleft().removeprefix(_QUOTE).removesuffix(_QUOTE).strip('"')
         if len(words) < 2 or key in "<>[]{}:," or words.popleft() != ":":
             raise ValueError
         items.append((key, _value(words)))

@@ -9,11 +9,17 @@ from specjax.replies.grammar import Grammar, Json
 
 
 def _read(body: str, schemas: Mapping[str, Json]) -> Call:
-    call = read_json(body)
-    if not isinstance(call, dict) or call.keys() - {"name", "arguments"}:
+    call = read_json(body, braces=True)
+    if isinstance(call, dict) and isinstance(call.get("function"), dict):  # As the prompt declares tools.
+        call = call.pop("function") | call
+    if not isinstance(call, dict) or len(keys := call.keys() - {"name", "id", "type"}) > 1:
         raise ValueError
-    arguments = call.get("arguments", {})
-    return Call(call.get("name"), read_json(arguments) if isinstance(arguments, str) else arguments)
+    if keys - {"arguments", "parameters"}:  # The second is Llama's word.
+        raise ValueError
+    arguments = call[keys.pop()] if keys else None
+    if isinstance(arguments, str):
+        arguments = read_json(arguments or "{}")
+    return Call(call.get("name"), {} if arguments is None else arguments)
 
 
 def _rule(grammar: Grammar, name: str, schema: Json) -> str:

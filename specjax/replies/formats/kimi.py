@@ -14,9 +14,9 @@ _OPEN, _ARGUMENTS, _CLOSE = "<|tool_call_begin|>", "<|tool_call_argument_begin|>
 
 def _read(body: str, schemas: Mapping[str, Json]) -> Call:
     head, _, arguments = body.partition(_ARGUMENTS)
-    if not (found := re.fullmatch(r"(?:functions\.)?(.+):\d+", head.strip())):
+    if not (found := re.fullmatch(r"(?:functions\.)?(.+?)(:\d+)?", head.strip())):
         raise ValueError
-    return Call(found[1], read_json(arguments), found[0])
+    return Call(found[1], read_json(arguments.strip() or "{}", braces=True), found[0] if found[2] else None)
 
 
 def _rule(grammar: Grammar, name: str, schema: Json) -> str:

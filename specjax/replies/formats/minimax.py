@@ -20,16 +20,24 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
     if not (found := re.fullmatch(r"""\s+name=["']?([^"'>]+)["']?>\s*""", head)):
         raise ValueError
     stack: list[tuple[str, str, _Children]] = [("", "", [])]
+
+    def close() -> None:
+        name, text, children = stack.pop()
+        stack[-1][2].append((name, children or text))
+
     for tag in tags:
         if not (parts := re.fullmatch(r"<(/?)([^>]+)>(.*)", tag, re.DOTALL)):
             raise ValueError
+        if stack[-1][1].strip() and (parts[1], parts[2]) != ("/", stack[-1][0]):
+            close()  # An element with text holds no others, so only its closing tag is missing.
         if not parts[1]:
             stack.append((parts[2], parts[3], []))
             continue
-        name, text, children = stack.pop()
-        if name != parts[2] or parts[3].strip() or (children and text.strip()):
+        if stack[-1][0] != parts[2] or parts[3].strip():
             raise ValueError
-        stack[-1][2].append((name, children or text))
+        close()
+    if len(stack) == 2 and (stack[-1][1].strip() or stack[-1][2]):
+        close()
     if len(stack) > 1:
         raise ValueError
     return Call(found[1], _value(stack[0][2], shape_of(schemas.get(found[1], {}))))
@@ -42,7 +50,7 @@ def _value(content: str | _Children, shape: Shape) -> Any:
             return shape.value(content)
         content = []
     if "object" not in types and all(name == "item" for name, _ in content):
-        return [_value(item, shape.inner(shape.schema.get("items"))) for _, item in content]
+        return [_value(item, shape.item(index)) for index, (_, item) in enumerate(content)]
     if len(dict(content)) < len(content):
         raise ValueError
     return {name: _value(item, shape.member(name)) for name, item in content}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
+from specjax.replies.formats.base import read_json
 from specjax.replies.grammar import Grammar, Json
+from specjax.replies.schemas import DEFINITIONS, kind_of, listed, resolve
 
-_NOTES = {"$comment", "$defs", "$schema", "default", "definitions", "description", "examples", "title"}
+_NOTES = {"$id", *DEFINITIONS}
 _PYTHON = {"True": True, "False": False, "None": None}  # As templates print them.
-_TYPES = {str: "string", list: "array", dict: "object", type(None): "null"}
-_DEPTH = 8
+_DEPTH, _MOST_PARTS = 8, 64
 
 
 class Inexact(Exception):
@@ -33,40 +35,68 @@ class Shape:
         nullable = False
         for _ in range(_DEPTH):
             schema = {k: v for k, v in schema.items() if k not in _NOTES} if isinstance(schema, dict) else {}
-            kinds, options = _listed(schema.get("type")), _listed(schema.get("anyOf"))
+            kinds, options = listed(schema.get("type")), listed(schema.get("anyOf"))
             if len(kinds) == 2 and "null" in kinds and "enum" not in schema and "const" not in schema:
                 schema, nullable = schema | {"type": kinds[kinds[0] == "null"]}, True
             elif len(schema) == 1 and len(options) == 2 and {"type": "null"} in options:
                 schema, nullable = options[options[0] == {"type": "null"}], True
-            elif len(schema) == 1 and (target := self._target(schema)) is not None:
+            elif len(schema) == 1 and (target := resolve(self.root, schema.get("$ref"))) is not None:
                 schema = target
             else:
                 break
         return Shape(schema if isinstance(schema, dict) else {}, self.root, nullable, self.depth + 1)
 
+    @functools.cached_property
+    def parts(self) -> list[Json]:
+        """Its schema, and those that it is composed of. References could make them endless."""
+        parts = [self.schema]
+        for part in parts:
+            inner = [x for key in ("allOf", "anyOf", "oneOf") for x in listed(part.get(key))[:_MOST_PARTS]]
+            inner.append(resolve(self.root, part.get("$ref")))
+            parts += [x for x in inner if isinstance(x, dict)][: _MOST_PARTS - len(parts)]
+        return parts
+
+    @property
+    def keys(self) -> set[str]:
+        return {key for part in self.parts for key in _named(part, "properties")}
+
     def member(self, key: str) -> Shape:
-        return self.inner(_named(self.schema, "properties").get(key, self.schema.get("additionalProperties")))
+        found = [named[key] for part in self.parts if key in (named := _named(part, "properties"))]
+        return self._any_of(found or [part.get("additionalProperties") for part in self.parts])
+
+    def item(self, index: int) -> Shape:
+        def of(part: Json) -> Any:
+            placed = listed(part.get("prefixItems")) or (
+                x if isinstance(x := part.get("items"), list) else []
+            )
+            return placed[index] if index < len(placed) else part.get("items")
+
+        return self._any_of(list(map(of, self.parts)))
 
     @property
     def types(self) -> set[str]:
-        schema = self.schema
-        kinds = {kind for kind in _listed(schema.get("type")) if isinstance(kind, str)}
-        values = [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
-        kinds |= {_TYPES.get(type(value), "number") for value in values}
-        if self.depth < _DEPTH:  # One level of options: references could make more take for ever.
-            for option in [*_listed(schema.get("anyOf")), *_listed(schema.get("oneOf"))][:32]:
-                kinds |= Shape(self.inner(option).schema, self.root, depth=_DEPTH).types
-        return kinds | {"null"} if self.nullable else kinds
+        kinds = {"null"} if self.nullable else set()
+        for part in self.parts:
+            kinds |= {kind for kind in listed(part.get("type")) if isinstance(kind, str)}
+            kinds |= set(map(kind_of, [part["const"]] if "const" in part else listed(part.get("enum"))))
+        return kinds
 
     def value(self, text: str) -> Any:
-        """What `text` stands for. It stays text if it is nothing else."""
+        """What `text` stands for: a value of a type that the schema allows, or else that text."""
         types, word = self.types, text.strip()
-        if "string" in types:
-            return None if "null" in types and word in ("null", "None") else text
+        if "boolean" in types and word.lower() in ("true", "false"):
+            return word.lower() == "true"
         try:
-            return _PYTHON[word] if word in _PYTHON else json.loads(word, strict=False, parse_constant=int)
-        except ValueError:
+            value = read_json(word) if types != {"string"} else text
+            json.dumps(value, allow_nan=False)
+        except (ValueError, RecursionError):
             return text
+        fits = kind_of(value) in types or (type(value) is int and "integer" in types)
+        return value if "string" not in types or (fits and not isinstance(value, str)) else text
+
+    def _any_of(self, schemas: list[Any]) -> Shape:
+        options = [schema for schema in schemas if isinstance(schema, dict)]
+        return self.inner(options[0] if len(options) == 1 else {"anyOf": options} if options else {})
 
     def only(self, *keywords: str) -> None:
         if self.schema.keys() - _NOTES - {"type", *keywords} or self.depth > _DEPTH:
@@ -95,35 +125,42 @@ class Shape:
 
     def text_rule(self, grammar: Grammar, end: str, *banned: str, around: str = "") -> str:
         """A string without quotes or escapes, then `end`."""
-        self.only("enum")
-        if "enum" not in self.schema and self.schema.get("type") == "string":
+        self.only("enum", "const")
+        if not self.schema.keys() & {"enum", "const"} and self.schema.get("type") == "string":
             return f"{grammar.text(around)} {grammar.until(end, *banned)}"
-        words = _listed(self.schema.get("enum"))
+        words = [self.schema["const"]] if "const" in self.schema else listed(self.schema.get("enum"))
         if not words or not all(isinstance(word, str) and "<" not in word for word in words):
             raise Inexact
-        words = words + ["null"] * (self.nullable and bool(around))
+        words = words + ["null", "None"] * (self.nullable and bool(around))
         return f"({' | '.join(grammar.text(around + word + around + end) for word in words)})"
+
+    def python_words(self) -> list[str]:
+        """Those of True, False and None that it certainly allows."""
+        words = ["None"] * self.nullable
+        for part in listed(self.schema["anyOf"]) if self.schema.keys() == {"anyOf"} else [self.schema]:
+            if isinstance(part, dict) and part.keys() <= {"type", "enum", "const"}:
+                kinds = listed(part.get("type"))
+                values = [part["const"]] if "const" in part else listed(part.get("enum"))
+                words += [
+                    word
+                    for word, value in _PYTHON.items()
+                    if (not kinds or kind_of(value) in kinds)
+                    and (not values or any(x is value for x in values))
+                ]
+        return words
 
     def json_rule(self, grammar: Grammar) -> str:
         schema = {"anyOf": [self.schema, {"type": "null"}]} if self.nullable else self.schema
         if '"$ref"' not in (text := json.dumps(schema)):
             return grammar.json(schema)
-        shared = {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
+        shared = {key: self.root[key] for key in DEFINITIONS if key in self.root}
         if re.search(r'"\$ref": "(?!#/\$defs/|#/definitions/)', text + json.dumps(shared)):
             raise Inexact
         return grammar.json(schema | shared)
 
-    def _target(self, schema: Json) -> Any:
-        found = re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", str(schema.get("$ref")))
-        return found and _named(self.root, found[1]).get(found[2])
-
 
 def shape_of(schema: Json) -> Shape:
     return Shape(schema, schema)
-
-
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _named(schema: Json, keyword: str) -> Json:

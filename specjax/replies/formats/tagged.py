@@ -6,10 +6,12 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from specjax.replies.formats.base import Call, CallFormat, Unfinished
 from specjax.replies.formats.shapes import shape_of
 from specjax.replies.grammar import Grammar, Json
+from specjax.replies.schemas import listed
 
 _END = "</parameter>"
 
@@ -21,28 +23,56 @@ class _Tags:
     around: str  # On both sides of a value.
     foot: str
     close: str
+    pythonic: bool = False  # Whether the template prints True, False and None.
 
     def read(self, body: str, schemas: Mapping[str, Json]) -> Call:
         name, rest = _take(self.head, body)
-        shape, arguments = shape_of(schemas.get(name, {})), {}
-        while rest.strip() != self.foot.strip():
+        shape, arguments, foot = shape_of(schemas.get(name, {})), dict[str, Any](), self.foot.strip()
+        if foot and rest.rstrip().endswith(self.close):  # The reply ends here, so no value holds that tag.
+            rest = rest.rstrip().removesuffix(self.close).rstrip(" ")
+            rest += foot * (not rest.rstrip().endswith(foot))
+        while rest.strip() not in (foot, ""):
             key, rest = _take(self.parameter, rest)
-            member = shape.member(key)
-            end = rest.index(_END, 0 if "string" in member.types else _json_length(rest))
-            text, rest = rest[:end], rest[end + len(_END) :]
             if key in arguments:
                 raise ValueError
-            arguments[key] = member.value(text.removeprefix(self.around).removesuffix(self.around))
+            member = shape.member(key)
+            start = 0 if "string" in member.types else _json_length(rest)
+            text, rest = self._split(rest, start, shape.keys - {key, *arguments})
+            arguments[key] = member.value(text.removeprefix(self.around))
+        required = {*map(str, listed(shape.schema.get("required")))}
+        if rest.strip() != foot and not (arguments and required <= arguments.keys()):
+            raise ValueError  # It may have been cut off.
         return Call(name, arguments)
+
+    def _split(self, rest: str, start: int, missing: set[str]) -> tuple[str, str]:
+        """A value, and what follows. Without a closing tag, it ends at a `missing` key or with the call."""
+        end = rest.find(_END, start)
+        inside, after = (rest, "") if end < 0 else (rest[:end], rest[end + len(_END) :])
+        for tag in _pattern(self.parameter).finditer(inside, start):
+            if tag[1] in missing and tag[0] not in after:
+                return rest[: tag.start()].removesuffix("\n"), rest[tag.start() :]
+        if end >= 0:
+            text, foot = inside.removesuffix(self.around), after
+        elif (foot := self.foot.strip()) and rest.rstrip().endswith(foot):
+            text = rest.rstrip().removesuffix(foot).removesuffix("\n")
+        elif not foot and rest.endswith("\n"):
+            text = rest[:-1]
+        else:
+            raise Unfinished
+        if self.close in text and _pattern(self.head).search(text.partition(self.close)[2]):
+            raise ValueError  # It has run on into the next call.
+        return text, foot
 
     def rule(self, grammar: Grammar, name: str, schema: Json) -> str:
         parts, line = [grammar.text(self.head.format(name) + "\n")], grammar.text("\n")
         for key, shape, required in shape_of(schema).members():
             if "string" in shape.types:
-                value = shape.text_rule(grammar, _END, self.close, around=self.around)
+                banned = self.close, self.parameter.split("{}")[0]
+                value = shape.text_rule(grammar, _END, *banned, around=self.around)
             else:
-                value = f"{grammar.text(self.around)} {shape.json_rule(grammar)} "
-                value += grammar.text(self.around + _END)
+                words = shape.python_words() if self.pythonic else []
+                options = " | ".join([shape.json_rule(grammar), *map(grammar.text, words)])
+                value = f"{grammar.text(self.around)} ({options}) {grammar.text(self.around + _END)}"
             parts.append(
                 f"({grammar.text(self.parameter.format(key))} {value} {line})" + "?" * (not required)
             )
@@ -59,15 +89,20 @@ def _json_length(text: str) -> int:
         return 0
 
 
+def _pattern(tag: str) -> re.Pattern[str]:
+    """It allows spaces around the name, and any quotes or none."""
+    before, after = (re.escape(side.strip('"')) for side in tag.strip().split("{}"))
+    return re.compile(rf"""{before} ?["']?([^<>\n"']+?)["']? ?{after}""")
+
+
 def _take(tag: str, text: str) -> tuple[str, str]:
     """The name in the tag that `text` begins with, and what follows the tag."""
-    before, after = map(re.escape, tag.strip().split("{}"))
-    if not (found := re.match(rf"\s*{before}([^<>\n]+?){after}", text)):
+    if not (found := _pattern(tag).match(text, len(text) - len(text.lstrip()))):
         raise ValueError
     return found[1], text[found.end() :]
 
 
-_QWEN = _Tags("\n<function={}>", "<parameter={}>", "\n", "</function>\n", "</tool_call>")
+_QWEN = _Tags("\n<function={}>", "<parameter={}>", "\n", "</function>\n", "</tool_call>", pythonic=True)
 QWEN = CallFormat(
     "<tool_call>",
     _QWEN.close,
