@@ -9,7 +9,7 @@ from exactness import ON_CPU_KERNELS, check_every_way, essence, one_by_one, toge
 from specjax import InputError, SamplingParams, SpeculationStats
 from specjax.config import SpeculativeConfig
 from specjax.drafters import Lookup
-from specjax.engine.auto import AutoPilot
+from specjax.engine.auto import AutoPilot, navigator
 from specjax.engine.auto.costs import Costs
 from specjax.engine.corpus import Corpus
 
@@ -65,7 +65,8 @@ def test_the_text_is_the_plain_one(llms, drafter, depth, spec):
     assert sum(each.num_accepted_tokens for each in stats) > 0
 
 
-def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms):
+def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms, monkeypatch):
+    monkeypatch.setattr(navigator, "Costs", Costs)
     engine = llms("near", "auto", **SMALL)._engine
     first = engine.pilot = AutoPilot(engine.parts, engine.runner.programs.token_buckets)
     total(llms("near", "auto", **SMALL), [[5], [6]])

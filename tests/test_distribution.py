@@ -96,7 +96,7 @@ def test_frequencies_fit_the_target(models, expected, rule):
 
 
 @pytest.mark.rocm
-@pytest.mark.parametrize("rule", ["coupled", pytest.param("block", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rule", ["coupled", pytest.param("block-automatic", marks=pytest.mark.slow)])
 def test_frequencies_fit_on_the_gpus_kernels(models, expected, rule):
     """Interpreted kernels allow few samples, so the first three tokens are counted."""
     outputs = sample(models, rule, "mi300x", count=500, max_num_seqs=4, max_num_batched_tokens=16)

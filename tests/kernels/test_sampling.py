@@ -104,6 +104,30 @@ def test_the_pallas_kernel_gives_a_token_for_rows_of_padding_and_of_nan():
     assert ((tokens >= 0) & (tokens < 300)).all()
 
 
+def check_rows_without_a_distribution(ops, cutoffs):
+    """Each setting gets a sound row, one with a NaN, one with an infinity, and one that is all masked."""
+    kinds = [(0.0, 0, 1.0, 0.0), (1.0, 0, 1.0, 0.0), (0.7, 5, 0.9, 0.1), (0.7, 0, 0.9, 0.0)]
+    settings = [kind for kind in kinds for _ in range(4)]
+    logits = np.random.default_rng(0).normal(size=(16, 1003)).astype(np.float32)
+    logits[0::4, 5], logits[2::4, 300], logits[3::4] = -np.inf, np.inf, -np.inf
+    logits[[1, 5, 9, 13], [0, 1002, 517, 64]] = np.nan
+    tokens, lowest = run(ops, logits, settings, cutoffs=cutoffs)
+    assert np.isnan(lowest).tolist() == [False, True, True, True] * 4
+    assert ((tokens >= 0) & (tokens < 1003)).all()
+
+
+@pytest.mark.parametrize("cutoffs", [True, False])
+def test_the_reference_and_the_cpu_kernel_mark_rows_without_a_distribution(native, cutoffs):
+    check_rows_without_a_distribution(REFERENCE, cutoffs)
+    check_rows_without_a_distribution(native, cutoffs)
+
+
+@pytest.mark.rocm
+@pytest.mark.parametrize("cutoffs", [True, False])
+def test_the_pallas_kernel_marks_rows_without_a_distribution(cutoffs):
+    check_rows_without_a_distribution(pallas(), cutoffs)
+
+
 @pytest.mark.rocm
 def test_the_pallas_kernels_draws_fit_the_filtered_softmax():
     row, count, settings = (
