@@ -40,7 +40,7 @@ _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
-def load_prompts(source: str, column: str | None = None) -> list[Prompt]:
+def load_prompts(source: str, column: str | None = None, raw: bool = False) -> list[Prompt]:
     path = Path(source).expanduser()
     name = source.lower().replace("-", "").replace("_", "")
     if not path.is_file() and name in HUB_SETS:
@@ -50,19 +50,22 @@ def load_prompts(source: str, column: str | None = None) -> list[Prompt]:
             f"The data set {source} is not a file. Give a file, or one of {', '.join(HUB_SETS)}."
         )
     try:
-        found = [
-            (where, read_record(f"{path}, {where}", record, column))
-            for where, record in _records(path, column)
-        ]
+        records = list(_records(path, column))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}.") from error
-    prompts = [prompt for _, prompt in found if prompt]
+    prompts: list[Prompt] = []
+    odd: dict[str, list[str]] = {}  # The places of the records that each remark is about.
+    for where, record in records:
+        remarks: list[str] = []
+        if prompt := read_record(f"{path}, {where}", record, column, raw, remarks.append):
+            prompts.append(prompt)
+        for remark in dict.fromkeys(remarks) if prompt else ["have no prompt, and are skipped"]:
+            odd.setdefault(remark, []).append(where)
     if not prompts:
         raise InputError(f"{path} holds no prompts.")
-    if empty := [where for where, prompt in found if not prompt]:
+    for remark, places in odd.items():
         log.warning(
-            "Skipping %d of the %d records of %s, which have no prompt. The first is %s.",
-            *(len(empty), len(found), path, empty[0]),
+            "In %s, %d of %d records %s. The first is %s.", path, len(places), len(records), remark, places[0]
         )
     return prompts
 
@@ -78,7 +81,7 @@ def _from_hub(name: str) -> list[Prompt]:
             f"Cannot download {file} of the data set {repository} ({type(error).__name__}). Check your "
             "connection, or give a local file."
         ) from error
-    return [wording.format(prompt) for prompt in load_prompts(path, column)]
+    return [wording.format(prompt) for prompt in load_prompts(path, column, raw=True)]
 
 
 def _records(path: Path, column: str | None) -> Records:
@@ -106,8 +109,10 @@ def _decode(path: Path, raw: bytes) -> str:
     text = raw.decode(encoding or "utf-8", errors="replace")
     if "\0" in text:
         raise InputError(f"{path} is not text. Save it as JSONL, JSON, CSV or plain text, in UTF-8.")
-    if not raw.isascii() and not str(encoding).lower().startswith("utf"):
+    if encoding and not raw.isascii() and not encoding.lower().startswith("utf"):
         log.warning("%s is not valid UTF-8, so all of it is read as %s. Save it as UTF-8.", path, encoding)
+    elif (at := text.find("\ufffd")) >= 0:
+        log.warning("%s has a damaged character (U+FFFD) on line %d.", path, text.count("\n", 0, at) + 1)
     return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a")
 
 
@@ -135,7 +140,8 @@ def _json(path: Path, text: str) -> Records:
     if len(values) == 1:
         [whole] = values
         if isinstance(whole, dict):  # Perhaps a wrapper, as in {"data": [...]}.
-            own = "turns", "conversations", "messages", *COMPANIONS
+            has_prompt = any(key.lower() in COLUMNS for key in whole)
+            own = "turns", "conversations", *(COMPANIONS if has_prompt else ())
             lists = [v for key, v in whole.items() if isinstance(v, list) and key not in own]
             single = any(isinstance(v, str) and key.lower() in COLUMNS for key, v in whole.items())
             whole = lists[0] if len(lists) == 1 and not single else whole

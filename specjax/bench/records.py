@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from specjax.errors import InputError
-from specjax.replies.tools import Chat
+from specjax.replies.tools import Chat, Tools
 
 Message = dict[str, Any]
 Prompt = str | list[Message] | Chat
+Remark = Callable[[str], None]  # Takes what is odd about a record, in words that go on from "2 records".
 
 COLUMNS = "prompt prompts messages conversations turns question problem instruction text query input".split()  # noqa: SIM905
-COMPANIONS = "tools", "functions", "history"  # Lists that belong to a record's prompt.
+COMPANIONS = "tools", "functions", "history", "system"  # Lists that belong to a record's prompt.
 _SYSTEM = "system", "system_prompt", "instructions"
 _ROLES = {
     **dict.fromkeys(["human", "user"], "user"),
@@ -30,18 +32,18 @@ def is_dialogue(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(map(is_turn, value))
 
 
-def read_record(where: str, record: Any, column: str | None) -> Prompt | None:
-    """None if it is empty."""
+def read_record(where: str, record: Any, column: str | None, raw: bool, remark: Remark) -> Prompt | None:
+    """None if it is empty. With `raw`, text stays text, whatever stands beside it."""
     fields: dict[str, Any] = {}
     if isinstance(record, dict):
         is_batch = "custom_id" in record and isinstance(record.get("body"), dict)  # OpenAI's batch files.
         fields = {str(key).strip().lower(): x for key, x in (record["body"] if is_batch else record).items()}
         record = _prompt_field(where, fields, column)
     if is_dialogue(record):
-        turns = [_message(where, turn) for turn in record]
+        turns = [_message(turn, remark) for turn in record]
         while turns and turns[-1]["role"] == "assistant":  # The answer is the model's to give.
             turns.pop()
-        return _with_companions(where, turns, fields) if turns else None
+        return _with_companions(turns, fields, remark) if any(turn["content"] for turn in turns) else None
     if isinstance(record, list):  # MT-Bench's turns: the first stands alone.
         record = record[0] if record else None
     if not isinstance(record, str | None):
@@ -49,7 +51,7 @@ def read_record(where: str, record: Any, column: str | None) -> Prompt | None:
     if not record or not record.strip():
         return None
     alone = [{"role": "user", "content": record}]
-    whole = _with_companions(where, alone, fields)
+    whole = alone if raw else _with_companions(_history(fields, remark) + alone, fields, remark)
     return record if whole == alone else whole
 
 
@@ -61,51 +63,75 @@ def _prompt_field(where: str, fields: dict[str, Any], column: str | None) -> Any
             "Name the right one with --prompt-column."
         )
     if name == "instruction" and not column and fields.get("input"):  # Alpaca's two halves.
-        return f"{fields[name]}\n\n{fields['input']}"
+        return f"{fields[name]}\n\n{fields['input']}" if fields[name] else str(fields["input"])
     return fields[name]
 
 
-def _parsed(where: str, what: str, value: Any) -> list[dict[str, Any]]:
-    """Objects, which tables and ShareGPT files hold as JSON text."""
+def _functions(value: Any) -> list[dict[str, Any]] | None:
+    """Tools or calls in OpenAI's form, if that is what they are. Tables and ShareGPT hold them as text."""
     try:
         value = json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        value = None
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, dict) for item in values):
-        raise InputError(f"{where} has {what} that cannot be read. Write a JSON object, or a list of them.")
-    return values
+    except (ValueError, RecursionError):
+        return None
+    items = value if isinstance(value, list) else [] if value is None else [value]
+    functions = [item.get("function", item) if isinstance(item, dict) else None for item in items]
+    named = [x for x in functions if isinstance(x, dict) and isinstance(x.get("name"), str)]
+    if len(named) < len(items):
+        return None
+    renamed = {"input_schema": "parameters"}  # Anthropic's name.
+    return [
+        {"type": "function", "function": {renamed.get(k, k): v for k, v in x.items() if k != "type"}}
+        for x in named
+    ]
 
 
-def _in_openai_form(functions: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [x if "function" in x else {"type": "function", "function": x} for x in functions]
-
-
-def _message(where: str, turn: Message) -> Message:
+def _message(turn: Message, remark: Remark) -> Message:
     named = turn.get("role", turn.get("from"))
-    role = _ROLES.get(str(named).lower(), named)
-    message = turn if "role" in turn else {"content": turn["value"]}
+    role = _ROLES.get(str(named).strip().lower())
+    if role is None:
+        remark("have an unknown role, which goes to the chat template as it is")
+    content = turn.get("content" if "role" in turn else "value") or ""
     if role == "function_call":
-        calls = _in_openai_form(_parsed(where, "a function call", message.get("content")))
-        return {"role": "assistant", "content": "", "tool_calls": calls}
+        if calls := _functions(content):
+            return {"role": "assistant", "content": "", "tool_calls": calls}
+        remark("have a function call that is not JSON, which is taken as the assistant's text")
+        role = "assistant"
     # Parquet gives each message the keys of all.
-    return {key: value for key, value in message.items() if value is not None} | {"role": role}
+    others = {key: value for key, value in turn.items() if value is not None and "role" in turn}
+    return others | {"role": role or named, "content": content}
 
 
-def _with_companions(where: str, turns: list[Message], fields: dict[str, Any]) -> list[Message] | Chat:
-    """With the system prompt, Alpaca's earlier turns and the tools that stand beside them in the record."""
+def _history(fields: dict[str, Any], remark: Remark) -> list[Message]:
+    """Earlier turns, as messages or as Alpaca's pairs."""
     history = fields.get("history")
+    if is_dialogue(history):
+        return [_message(turn, remark) for turn in fields["history"]]
     pairs = [x for x in history if isinstance(x, list) and len(x) == 2] if isinstance(history, list) else []
-    earlier = [
+    return [
         {"role": role, "content": text}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
+        if all(isinstance(text, str) for text in pair)
     ]
-    system = next(
-        (text for name in _SYSTEM if isinstance(text := fields.get(name), str) and text.strip()), ""
-    )
-    is_new = system and all(system != turn.get("content") for turn in turns)
-    turns = [{"role": "system", "content": system}] * bool(is_new) + earlier + turns
-    given = fields.get("tools") or fields.get("functions")
-    tools = _in_openai_form(_parsed(where, "tools", given)) if given else []
+
+
+def _system(value: Any) -> str:
+    """Text, or Anthropic's blocks of it."""
+    blocks = value if isinstance(value, list) else [{"text": value}]
+    texts = [block.get("text") for block in blocks if isinstance(block, dict)]
+    return "\n".join(text for text in texts if isinstance(text, str) and text.strip())
+
+
+def _with_companions(turns: list[Message], fields: dict[str, Any], remark: Remark) -> list[Message] | Chat:
+    """With the system prompt and the tools that stand beside them in the record."""
+    system = next(filter(None, (_system(fields.get(name)) for name in _SYSTEM)), "")
+    if system and all(system != turn["content"] for turn in turns):
+        turns = [{"role": "system", "content": system}, *turns]
+    tools = _functions(fields.get("tools") or fields.get("functions") or None)
+    try:
+        Tools.parse(tools)
+    except InputError:
+        tools = None
+    if tools is None:
+        remark("have tools that are no valid function definitions, and are used without them")
     return Chat(turns, tools) if tools else turns

@@ -72,7 +72,7 @@ def bench(
     if request_rate is not None and not (endpoint and request_rate > 0):
         raise InputError("--request-rate takes a positive number, and needs --endpoint.")
     template = json_object("--chat-template-kwargs", template_options)
-    prompts = load_prompts(dataset, prompt_column)[: num_prompts or None]
+    prompts = load_prompts(dataset, prompt_column, raw)[: num_prompts or None]
     samplings = seeded(sampling, len(prompts))
 
     if endpoint:

@@ -78,7 +78,7 @@ def train(
             raise InputError(
                 f"--prompts {name} is not a file. Give a JSONL, JSON, CSV, Parquet or text file."
             )
-    sources = [(name, load_prompts(name, prompt_column)) for name in prompts]
+    sources = [(name, load_prompts(name, prompt_column, raw)) for name in prompts]
 
     from specjax import training
 

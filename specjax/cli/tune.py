@@ -67,7 +67,7 @@ def tune(
             EngineConfig(model=model, **settings, max_num_seqs=levels[-1], enable_prefix_caching=False)
         )
     template = json_object("--chat-template-kwargs", template_options)
-    prompts = load_prompts(dataset, prompt_column)
+    prompts = load_prompts(dataset, prompt_column, raw)
     counts = [max(num_prompts or len(prompts), level) for level in levels]
     prompts, out = prompts[: counts[-1]], out.expanduser()
     _check_writable(out, Path(dataset).expanduser())
