@@ -57,3 +57,14 @@ def save(case, folder, tensors=None, **changes):
         tensors_of(case) if tensors is None else tensors, folder / "model.safetensors"
     )
     return folder
+
+
+def assert_whole(config):
+    """vLLM builds a drafter's layers from these keys, and has no defaults for them."""
+    layers = config.get("transformer_layer_config", config)
+    sizes = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+    others = "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps", "model_type"
+    assert [key for key in (*sizes, *others) if not layers.get(key)] == []
+    assert layers.get("hidden_act") == "silu" and layers["rope_parameters"]["rope_theta"]
+    if config.get("speculators_model_type") in ("dflash", "dspark") and not layers["sliding_window"]:
+        assert config["sliding_window_non_causal"]  # Or vLLM would make the block causal.

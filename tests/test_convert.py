@@ -3,11 +3,13 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import families
+import huggingface_hub.constants
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -23,6 +25,7 @@ import specjax
 from specjax.bench.drafts import draft_logits
 from specjax.checkpoint import Checkpoint
 from specjax.config import EngineConfig
+from specjax.drafters.published import read_config
 from specjax.engine import load_parts
 from specjax_convert import steps, writers
 
@@ -174,6 +177,84 @@ def test_a_drafter_goes_to_z_labs_layout_if_it_can(run, tmp_path, deep):
                 "convert", published.save(case, tmp_path / case), tmp_path / "no", *flags, "zlab", status=2
             ).err
         )
+
+
+def config_in(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("case", "layout"),
+    [
+        ("specforge-eagle3", "speculators"),
+        ("zlab", "speculators"),
+        ("deepspec-dspark-vanilla", "speculators"),
+        ("speculators-eagle3", "speculators"),
+        ("speculators-dflash", "speculators"),
+        ("speculators-dflash-mixed-masks", "speculators"),
+        ("zlab", "zlab"),
+    ],
+)
+def test_a_written_config_is_whole_though_its_source_had_no_hidden_act(run, tmp_path, deep, case, layout):
+    """Drafters that the first release trained have none."""
+    config = config_in(source := published.save(case, tmp_path / "source"))
+    del config.get("transformer_layer_config", config)["hidden_act"]
+    (source / "config.json").write_text(json.dumps(config))
+    run("convert", source, tmp_path / "out", "--to", layout, "--target", deep)
+    published.assert_whole(config_in(tmp_path / "out"))
+    before, after = (read_config(Checkpoint.open(str(folder))) for folder in (source, tmp_path / "out"))
+    assert after.masks == before.masks
+
+
+def test_a_config_that_is_made_for_z_labs_layout_is_whole(run, tmp_path, deep):
+    run(
+        "convert",
+        published.save("zlab", tmp_path / "a"),
+        tmp_path / "b",
+        "--to=speculators",
+        "--target",
+        deep,
+    )
+    run("convert", tmp_path / "b", tmp_path / "c", "--to=zlab")
+    published.assert_whole(config_in(tmp_path / "c"))
+
+
+def test_an_expanded_drafter_no_longer_claims_to_be_quantised(run, tmp_path, deep):
+    tensors = {name: torch.tensor(x) for name, x in published.tensors_of("zlab").items()}
+    config, source = published.cases()["zlab"]["config"], tmp_path / "source"
+    families.save(source, config, test_quantised.as_modelopt(tensors))
+    (source / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    run("convert", source, tmp_path / "out", "--to", "speculators", "--target", deep)
+    assert {info.format for info in Checkpoint.open(str(tmp_path / "out")).tensors.values()} == {None}
+    assert not (tmp_path / "out" / "hf_quant_config.json").exists()
+
+
+def test_minimaxs_router_stays_float32(run, tmp_path):
+    source = families.save_release("minimax", families.build("minimax"), tmp_path / "source")
+    run("convert", source, tmp_path / "out", "--to", "hf", "--dtype", "bfloat16")
+    before, after = tensors_in(source), tensors_in(tmp_path / "out")
+    [kept] = [name for name, (dtype, shape, _) in after.items() if len(shape) > 1 and dtype != torch.bfloat16]
+    assert kept.endswith("moe.gate.weight") and after[kept] == before[kept]
+
+
+@pytest.mark.parametrize("kind", ["target", "drafter"])
+def test_offline_a_model_converts_without_the_files_that_serving_never_fetched(
+    run, tmp_path, monkeypatch, target, kind
+):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    source = target if kind == "target" else published.save("zlab", tmp_path / "source")
+    root, commit = tmp_path / "models--someone--tiny", "a" * 40
+    shutil.copytree(source, root / "snapshots" / commit)
+    # The Hub's client keeps a repository's listing, and so knows what the copy lacks.
+    names = [*(path.name for path in source.iterdir()), "README.md", "LICENSE"]
+    listing = {"format_version": 1, "files": {name: {"size": 1, "blob_id": commit} for name in names}}
+    for name, text in {"refs/main": commit, f"trees/{commit}.json": json.dumps(listing)}.items():
+        (root / name).parent.mkdir()
+        (root / name).write_text(text)
+    run("convert", "someone/tiny", out := tmp_path / "out")
+    assert {path.name for path in source.glob("*.j*")} <= {path.name for path in out.iterdir()}
+    assert Checkpoint.open(str(out)).tensors.keys() == Checkpoint.open(str(source)).tensors.keys()
 
 
 def test_verify_compares_a_result_with_its_source(run, tmp_path, target, deep, one_bucket):

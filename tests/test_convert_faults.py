@@ -9,9 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import time
 from collections import namedtuple
-from contextlib import suppress
 
 import families
 import numpy as np
@@ -136,18 +134,35 @@ def test_a_full_disk_is_found_early_or_resumed_from(run, source, tmp_path, monke
     assert contents(tmp_path / "out") == contents(tmp_path / "unbroken")
 
 
-# Each line that it reads forks a conversion, so that a kill does not cost the imports again.
+# Each line that it reads forks a conversion, so that a kill does not cost the imports again. The line's first
+# word says before which of its file operations the conversion kills itself: 0 is none, and -1 the first
+# after its result has moved into place. It prints how many it began.
 FORKER = """
-import os, sys, orbax.checkpoint
+import itertools, os, signal, sys, orbax.checkpoint
 from specjax.cli import main
 from specjax_convert import run, writers
 writers._PART_BYTES = writers._SHARD_BYTES = 120_000
+numbers, begun, results = itertools.count(1), 0, sys.stdout
+
+def count(event, args):
+    global begun
+    staged = event in ("open", "os.mkdir", "os.rename") and ".partial" in str(args[0])
+    if staged or (begun and event in ("os.remove", "os.rmdir")):
+        begun = number = next(numbers)
+        if number == int(moment) or (moment == "-1" and os.path.exists(arguments[2])):
+            print(number, file=results, flush=True)
+            os.kill(os.getpid(), signal.SIGKILL)
+
 for line in sys.stdin:
+    moment, *arguments = line.split()
     if not (child := os.fork()):
         sys.stdout = sys.stderr
-        main(line.split())
-    print(child, flush=True)
-    print(os.waitpid(child, 0)[1], flush=True)
+        sys.addaudithook(count)
+        try:
+            main(arguments)
+        finally:
+            print(begun, file=results, flush=True)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
 """
 
 
@@ -158,29 +173,22 @@ def test_kills_at_random_moments_end_in_the_same_checkpoint(source, tmp_path, fl
     rng, pipes = random.Random(0), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", FORKER], **pipes) as forker:
 
-        def attempt(out, seconds=None):
-            """Its exit status, and how long it ran. Times count from when it starts to write."""
-            print("convert", source, tmp_path / out, flags, file=forker.stdin, flush=True)
-            child, deadline = int(forker.stdout.readline()), time.monotonic() + 60
-            while not any((tmp_path / name).exists() for name in (out, f".{out}.partial")):
-                assert time.monotonic() < deadline
-                time.sleep(0.002)
-            began = time.monotonic()
-            if seconds is not None:
-                time.sleep(seconds)
-                with suppress(ProcessLookupError):
-                    os.kill(child, signal.SIGKILL)
-            return int(forker.stdout.readline()), time.monotonic() - began
+        def attempt(out, moment=0):
+            """The file operations that it began, and its exit status."""
+            print(moment, "convert", source, tmp_path / out, flags, file=forker.stdin, flush=True)
+            return int(forker.stdout.readline()), int(forker.stdout.readline())
 
-        status, whole = attempt("unbroken")
-        expected, interrupted = contents(tmp_path / "unbroken"), 0
-        for out in ("first", "second", "third"):
-            for share in (0.02, 0.3, 1, 1):
-                attempt(out, rng.uniform(0, share * whole))
-                interrupted += (tmp_path / f".{out}.partial").exists()
+        whole, status = attempt("unbroken")
+        expected = contents(tmp_path / "unbroken")
+        for out, first in {"early": 3, "midway": whole // 2, "late": -1}.items():
+            assert attempt(out, first)[1] == -signal.SIGKILL
+            assert (tmp_path / f".{out}.partial").exists() and (tmp_path / out).exists() == (out == "late")
+            for share in (0.3, 0.3, 1):
                 assert not (tmp_path / out).exists() or contents(tmp_path / out) == expected
-            assert attempt(out)[0] == status == 0 and contents(tmp_path / out) == expected
-    assert interrupted and not list(tmp_path.glob(".*"))
+                assert attempt(out, rng.randint(1, int(share * whole)))[1] in (0, -signal.SIGKILL)
+            assert not (tmp_path / out).exists() or contents(tmp_path / out) == expected
+            assert attempt(out)[1] == status == 0 and contents(tmp_path / out) == expected
+    assert not list(tmp_path.glob(".*"))
 
 
 def test_notes_without_their_files_are_not_resumed_from(source, tmp_path, monkeypatch):

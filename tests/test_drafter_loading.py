@@ -1,9 +1,12 @@
 """Finding out what a drafter's checkpoint is, and refusing one that does not fit."""
 
+import json
+import math
 import os
 import pickle
 import zipfile
 
+import families
 import jax
 import numpy as np
 import published
@@ -15,9 +18,17 @@ from published import ANCHORS, DRAFT_IDS, TEXT
 import specjax
 from specjax import CheckpointError, InputError, SamplingParams
 from specjax.bench.drafts import draft_logits
+from specjax.checkpoint import Checkpoint
 from specjax.checkpoint.pickled import list_pickled
+from specjax.drafters.published import read_config
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+USUAL_EAGLE = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+}
 
 
 def load(target, drafter, **spec):
@@ -34,6 +45,8 @@ def load(target, drafter, **spec):
         ("zlab", {"block_size": None, "dflash_config": {"block_size": 9}}, "DFlash", 8, False),
         ("deepspec-dflash", {}, "DFlash", 4, True),
         ("specforge-dspark", {}, "DSpark", 4, True),
+        ("deepspec-dspark-vanilla", {"dspark_bonus_anchor": True}, "DSpark", 3, False),
+        ("deepspec-dspark-vanilla", {"dspark_bonus_anchor": False}, "DSpark", 4, True),
         ("speculators-dspark", {"sample_from_anchor": None}, "DSpark", 4, True),
         ("speculators-dspark", {"sample_from_anchor": None, "block_size": 5}, "DSpark", 4, False),
     ],
@@ -46,6 +59,51 @@ def test_the_method_and_n_come_from_the_config(deep, tmp_path, case, changes, me
         depth,
         anchor_first,
     )
+
+
+def config_of(folder, raw):
+    (folder / "config.json").write_text(json.dumps(raw))
+    return read_config(Checkpoint.open(str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("case", "changes"),
+    [
+        ("specforge-eagle3", {"eagle_config": {"layer_ids": [1, 3, 6]}}),
+        ("specforge-eagle3", {"eagle_config": USUAL_EAGLE | {"eagle_aux_hidden_state_layer_ids": [0, 2, 5]}}),
+        ("zlab", {"dflash_config": {"target_layer_ids": None, "layer_ids": [1, 3, 6]}}),
+        ("zlab", {"dflash_config": {"target_layer_ids": [0, 2, 5]}, "is_neox_style": True}),
+        ("deepspec-dspark-vanilla", {"target_layer_ids": None, "dspark_target_layer_ids": [0, 2, 5]}),
+    ],
+)
+def test_each_spelling_of_the_taps_is_read(deep, tmp_path, case, changes):
+    assert load(deep, published.save(case, tmp_path, **changes))._parts.models.drafter.taps == (1, 3, 6)
+
+
+@pytest.mark.parametrize("ids", [[1, 29, 57], [2, 30, 58]], ids=["as trained", "as exported"])
+def test_kimis_eagle3_reads_the_same_layers_before_and_after_its_export(tmp_path, ids):
+    raw = families.SIZES | families.LATENT | {"model_type": "kimi_k2", "num_hidden_layers": 1}
+    raw |= {"architectures": ["Eagle3DeepseekV2ForCausalLM"]}
+    raw |= {"eagle_config": USUAL_EAGLE | {"eagle_aux_hidden_state_layer_ids": ids}}
+    assert config_of(tmp_path, raw).taps == (2, 30, 58)
+
+
+YARN = {"rope_type": "yarn", "factor": 64, "mscale": 1, "mscale_all_dim": 1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "scale"),
+    [
+        ({}, (1 + 0.1 * math.log(64)) ** 2),
+        ({"rope_scaling": YARN | {"attention_factor": 1.5}}, 2.25),
+        ({"hidden_size": 4096}, 1),
+    ],
+)
+def test_only_z_labs_kimi_drafter_gets_the_yarn_scale_that_its_keys_cancel(tmp_path, changes, scale):
+    raw = published.cases()["zlab"]["config"] | {"hidden_size": 7168, "vocab_size": 163840}
+    raw |= {"rope_parameters": None, "rope_theta": 5e4, "rope_scaling": YARN, "num_target_layers": 61}
+    raw["dflash_config"]["target_layer_ids"] = [1, 12, 24, 35, 47, 58]
+    assert config_of(tmp_path, raw | changes).body.rope.score_factor == pytest.approx(scale)
 
 
 def test_a_speculators_checkpoint_brings_its_target(deep, tmp_path):
@@ -94,6 +152,20 @@ def test_a_speculators_checkpoint_brings_its_target(deep, tmp_path):
         ("zlab", {"layer_types": ["linear_attention"] * 2}, CheckpointError, "linear_attention"),
         ("deepspec-dflash", {"model_type": "gemma4_text"}, CheckpointError, "gemma4_text"),
         ("deepspec-eagle3", {"num_hidden_layers": 2}, CheckpointError, "more than one layer"),
+        ("zlab", {"is_neox_style": False}, CheckpointError, "is_neox_style=False"),
+        ("zlab", {"dflash_config": {"is_neox_style": False}}, CheckpointError, "is_neox_style=False"),
+        (
+            "speculators-dflash",
+            {"transformer_layer_config": {"is_neox_style": False}},
+            CheckpointError,
+            "is_neox_style=False",
+        ),
+        ("zlab", {"add_swa_attention_sink_bias": True}, CheckpointError, "add_swa_attention_sink_bias"),
+        ("zlab", {"hidden_act": "gelu"}, CheckpointError, "hidden_act='gelu'"),
+        *[
+            ("specforge-eagle3", {"eagle_config": {key: not usual}}, CheckpointError, f"{key}={not usual}")
+            for key, usual in USUAL_EAGLE.items()
+        ],
     ],
 )
 def test_a_misfit_is_refused_from_its_config_alone(deep, tmp_path, case, changes, error, message):

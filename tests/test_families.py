@@ -79,6 +79,25 @@ def test_on_the_pallas_kernels(name, tmp_path, monkeypatch):
     assert not ops.dropped
 
 
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_minimaxs_router_tells_apart_what_bfloat16_would_not(tmp_path, quantization):
+    """Every expert's row rounds to the same one, so only the bits that bfloat16 lacks choose among them."""
+    model = families.build("minimax")
+    gate = model.model.layers[1].mlp.gate
+    gate.e_score_correction_bias.zero_()
+    row, fine = gate.weight[0].bfloat16().float(), gate.weight.sign() * 2.0**-11
+    results = []
+    for sign in (1, -1):
+        gate.weight.copy_(row * (1 + sign * fine))
+        assert (gate.weight.bfloat16() == row).all()
+        folder = families.save_release("minimax", model, tmp_path)
+        parts = load_parts(EngineConfig(model=folder, dtype="bfloat16", quantization=quantization))
+        ops, target = parts.layout.ops, parts.models.target
+        cache = jax.jit(functools.partial(Cache.for_one, ops, target.cache_spec, len(TEXT), DEPTH))()
+        results.append(one_pass(ops, target, cache, np.array(TEXT[:WIDTH]), *np.int32([WIDTH, 0, 0]))[1])
+    assert (np.abs(np.float32(results[0]) - np.float32(results[1])).max(axis=1) > 0.05).all()
+
+
 @pytest.mark.parametrize(
     ("name", "changes", "says"),
     [

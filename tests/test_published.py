@@ -147,6 +147,21 @@ def test_drafts_after_any_history_equal_drafts_from_scratch(
     tiny.assert_all_returned(llm)
 
 
+def test_norm_output_means_the_same_beside_midlayer_names(deep, tmp_path):
+    """The next step gets the normed state. The head sees the norm either way."""
+    case = "specforge-eagle3"
+    renamed = {name.replace("midlayer", "layers.0"): x for name, x in published.tensors_of(case).items()}
+
+    def logits(tensors, norm_output):
+        folder = published.save(case, tmp_path, tensors, norm_output=norm_output)
+        return draft_logits(load(deep, folder), TEXT, ANCHORS)[0]
+
+    normed, plain = logits(None, True), logits(None, False)
+    np.testing.assert_array_equal(normed, logits(renamed, True))
+    np.testing.assert_array_equal(normed[:, 0], plain[:, 0])
+    assert error_against(case, plain) < 1e-4 and error_against(case, normed) > 0.1
+
+
 def test_a_mask_embedding_file_replaces_the_mask_tokens_row(deep, tmp_path):
     folder = published.save("zlab", tmp_path, dflash_config={"mask_token_id": 200})
     assert error_against("zlab", draft_logits(load(deep, folder), TEXT, ANCHORS)[0]) > 0.1

@@ -1,6 +1,7 @@
 """Quantised releases, written and read back by their makers' own packages."""
 
 import json
+import shutil
 
 import families
 import jax
@@ -124,6 +125,58 @@ def test_fp8_experts_match_transformers(method, format, kernels, tmp_path, monke
     ours = run(folder)
     np.testing.assert_allclose(ours[:, : expected.shape[1]], expected[: len(ours)], atol=1e-4)
     assert formats_of(folder) == {format, "float32"}
+
+
+@pytest.mark.parametrize(
+    "name", ["kv_scale", "q_zero_point", "k_zero_point", "v_zero_point", "q_proj.input_zero_point"]
+)
+def test_scales_and_zero_points_of_the_cache_and_activations_are_passed_over(target, tmp_path, name):
+    tensors = safetensors.torch.load_file(target / "model.safetensors")
+    extra = {f"model.layers.0.self_attn.{name}": torch.ones(1)}
+    families.save(tmp_path, json.loads((target / "config.json").read_text()), tensors | extra)
+    assert formats_of(tmp_path) == {"float32"}
+    assert Checkpoint.open(str(tmp_path)).tensors.keys() == tensors.keys()
+
+
+def as_modelopt(tensors):
+    """A scale for each matrix. The first layer's output projection stays as it is."""
+    result = dict(tensors)
+    for name, x in tensors.items():
+        if x.ndim == 2 and "proj" in name and "0.self_attn.o_proj" not in name:
+            result |= {name: (x * 256).to(torch.float8_e4m3fn), f"{name}_scale": torch.tensor(1 / 256)}
+            result[name.replace("weight", "input_scale")] = torch.tensor(1.0)
+    return result
+
+
+MODELOPT = {"quant_algo": "FP8", "exclude_modules": ["lm_head", "model.layers.0.self_attn.o_proj"]}
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": MODELOPT}),
+        ("config.json", {"quantization_config": MODELOPT | {"quant_method": "modelopt"}}),
+        ("config.json", {"quantization_config": {"quant_method": "modelopt", "quantization": MODELOPT}}),
+    ],
+)
+def test_model_optimizers_fp8_is_sized_as_it_loads(target, tmp_path, file, content):
+    config = json.loads((target / "config.json").read_text())
+    families.save(tmp_path, config, as_modelopt(safetensors.torch.load_file(target / "model.safetensors")))
+    (tmp_path / file).write_text(json.dumps(content | (config if file == "config.json" else {})))
+    checkpoint = Checkpoint.open(str(tmp_path))
+    formats = {name: info.format for name, info in checkpoint.tensors.items() if len(info.shape) == 2}
+    assert {name: checkpoint.packing(name) for name in formats} == formats
+    assert formats_of(tmp_path) == {"fp8_scaled", "float32"}
+
+
+def test_hf_quant_config_refuses_nvfp4_before_the_weights_and_may_name_only_the_cache(target, tmp_path):
+    shutil.copy(target / "config.json", tmp_path)
+    (path := tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(CheckpointError, match="Model Optimizer's NVFP4"):
+        specjax.LLM(tmp_path)
+    path.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
+    shutil.copy(target / "model.safetensors", tmp_path)
+    assert formats_of(tmp_path) == {"float32"}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import published
 import pytest
 import safetensors.numpy
 import test_mtp
@@ -110,15 +111,27 @@ def decode_held_out(target, drafter, home):
 
 @pytest.mark.parametrize("method", SHAPES)
 def test_a_drafter_learns_and_the_engine_accepts_what_training_reported(
-    target, home, arguments, capsys, method
+    target, home, arguments, capsys, caplog, method
 ):
     result = train(capsys, arguments(method, method, draft_vocab_size=200))
+    assert "accepted length" not in caplog.text
+    published.assert_whole(json.loads((home / method / "config.json").read_text()))
     stats = decode_held_out(target, home / method, home)
     assert stats.mean_accepted_length > 1.3  # An untrained one has 1.0.
     assert stats.mean_accepted_length == pytest.approx(result["mean_accepted_length"], abs=0.12)
     assert weights(home / method)["lm_head.weight"].shape == (200, 64)
     header = yaml.safe_load((home / method / "README.md").read_text().split("---\n")[1])
     assert header["base_model"] == str(target)
+
+
+def test_a_drafter_that_learnt_nothing_is_named_in_a_warning_and_still_written(
+    home, arguments, capsys, caplog
+):
+    shape = '{"num_hidden_layers": 1, "sliding_window": null}'
+    result = train(capsys, arguments("idle", "dflash", drafter_config=shape, steps=1, learning_rate=1e-9))
+    [message] = [message for message in caplog.messages if "accepted length" in message]
+    assert str(home / "idle") in message and f"{result['mean_accepted_length']:.2f}" in message
+    published.assert_whole(json.loads((home / "idle/config.json").read_text()))
 
 
 def test_an_mtp_layer_learns_and_brings_its_target(target, arguments, capsys, tmp_path):
@@ -172,6 +185,7 @@ def test_zlabs_layout_and_starting_from_another_drafter(target, home, arguments,
     }
     first = train(capsys, arguments("zlab", "dflash", format="zlab", **options))
     config = json.loads((home / "zlab/config.json").read_text())
+    published.assert_whole(config)
     assert (config["block_size"], config["dflash_config"]["target_layer_ids"]) == (4, [-1, 0])
     assert decode_held_out(target, home / "zlab", tmp_path).mean_accepted_length > 1.1
     options |= {"steps": 1, "learning_rate": 1e-9, "init": home / "zlab"}

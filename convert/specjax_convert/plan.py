@@ -14,6 +14,7 @@ from specjax.checkpoint import Checkpoint, Precision, Tensors, check_tensors
 from specjax.checkpoint.converted import MANIFEST
 from specjax.checkpoint.layouts import in_plain_layout
 from specjax.checkpoint.placeholders import placeholders, tensor_shapes
+from specjax.checkpoint.source import QUANT_CONFIG
 from specjax.checkpoint.tensors import FLOATS
 from specjax.drafters import publishing
 from specjax.drafters.identity import Contents, contents_of
@@ -116,10 +117,11 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
         return _DTYPES.get(chosen, info.dtype) if is_weight else info.dtype
 
     steps = [Step(name, stored[name], dtype_of(name), formats.get(name)) for name in sorted(stored)]
+    stale = {MANIFEST, QUANT_CONFIG} if to in publishing.LAYOUTS else {MANIFEST}  # Those layouts expand it.
     files = [
         path
         for path in source.files(_COMPANIONS)
-        if path.name != MANIFEST and not path.name.endswith(".index.json")
+        if path.name not in stale and not path.name.endswith(".index.json")
     ]
     read = sorted({*files, *(info.file for info in source.stored_tensors().values() if info.file)})
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in read]

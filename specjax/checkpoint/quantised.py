@@ -70,8 +70,8 @@ def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
         known = {"fp4": "mxfp4", "fp8_e4m3": "fp8_scaled"}
         return known.get(kind), f"Quark's {kind}"
     known = {"fp8": "fp8_scaled", "mxfp8": "fp8"}
-    if method.startswith("modelopt"):
-        kind = str(settings["quant_algo"])
+    if method.startswith("modelopt") or "quant_algo" in settings:
+        kind = str(settings.get("quantization", settings)["quant_algo"])
         return known.get(kind.lower().partition("_")[0]), f"Model Optimizer's {kind}"
     return known.get(method), method
 
@@ -82,7 +82,8 @@ def declared_packing(name: str, settings: Any) -> Packing:
         return lambda tensor: None
     try:
         format, words = _declared_format(settings)
-        entries = [str(entry) for key in _IGNORE_KEYS for entry in settings.get(key) or ()]
+        levels = settings, settings.get("quantization") or {}
+        entries = [str(entry) for level in levels for key in _IGNORE_KEYS for entry in level.get(key) or ()]
         patterns = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
     except (TypeError, LookupError, AttributeError, re.error) as error:
         raise CheckpointError(

@@ -26,6 +26,7 @@ from specjax.errors import CheckpointError
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt"]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _PICKLED = "pytorch_model.bin"
+QUANT_CONFIG = "hf_quant_config.json"
 _NO_GGUF = "specjax does not read that format. Give the model's safetensors release."
 
 
@@ -130,12 +131,12 @@ class Checkpoint:
 
     def _quantization_config(self) -> Any:
         """NVIDIA's Model Optimizer keeps it in a file of its own, which config.json may repeat."""
-        settings, path = self.text_config.get("quantization_config"), self.folder / "hf_quant_config.json"
+        settings, path = self.text_config.get("quantization_config"), self.folder / QUANT_CONFIG
         if not settings and path.exists():
             content = read_json(path)
             inner = content.get("quantization", content)
             if isinstance(inner, dict) and inner.get("quant_algo"):
-                return inner | {"quant_method": "modelopt"}
+                return inner
         return settings
 
     @cached_property

@@ -81,7 +81,8 @@ def _describe(facts: dict[str, Any]) -> str:
         f"  {facts['parameters'] / 1e9:.4g}B parameters: {sizes}{' (by its config)' * facts['estimated']}",
     ]
     if origin := facts["origin"]:
-        lines.append(f"  converted from {origin.get('source')} by specjax {origin.get('specjax')}")
+        source = f"{origin.get('source')} ({facts['source_layout']} layout)"
+        lines.append(f"  converted from {source} by specjax {origin.get('specjax')}")
     if needs := facts["target"]:
         lines.append(f"  its target has {', '.join(f'{key} {value}' for key, value in needs.items())}")
     return "\n".join(lines)

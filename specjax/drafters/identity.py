@@ -158,6 +158,7 @@ def identify(name: str, revision: str | None = None) -> dict[str, Any]:
         "kind": contents.kind,
         "method": contents.method,
         "layout": "specjax" if checkpoint.manifest else contents.layout,
+        "source_layout": contents.layout,
         "origin": checkpoint.manifest and checkpoint.manifest.origin,
         "parameters": count_parameters(contents.modules)[0],
         "bytes": dict(sizes.most_common()),
