@@ -3,9 +3,11 @@
 import exactness
 import families
 import pytest
+import random_load
 import scripted
 import test_mtp
 import tiny
+from own_drafters import with_mtp
 
 import specjax
 
@@ -66,3 +68,13 @@ def test_with_mtp(name, tmp_path):
             for n in (1, 4)
         )
     )
+
+
+@pytest.mark.parametrize("depth", ["auto", pytest.param(3, marks=pytest.mark.slow)])
+def test_a_random_load_on_two_devices_gives_what_plain_decoding_gives(depth, tmp_path):
+    target = tiny.save_tokenizer(with_mtp("qwen3.5", tmp_path)[0])
+    llm, plain = (
+        specjax.LLM(target, speculative_config=config, tensor_parallel_size=2, **SIZES)
+        for config in ({"method": "mtp", "num_speculative_tokens": depth}, None)
+    )
+    random_load.check_seeds(llm, plain, range(3, 5))
