@@ -2,8 +2,8 @@
 
 import json
 import random
+import sys
 import threading
-import time
 
 import jsonschema
 import pydantic
@@ -90,7 +90,7 @@ def test_the_constraint_starts_after_the_thinking(name, marking):
 @pytest.mark.parametrize("marking", MARKINGS)
 def test_required_calls_are_in_the_models_own_format_and_fit_their_schemas(name, marking):
     speaker, written, rng = Speaker(name, marking), WRITTEN[name], random.Random(0)
-    reply = written.thinking + written.block().replace("True", "true")
+    reply = written.thinking + written.block()
     assert speaker.allows(reply, choice="required")
     assert not speaker.allows(reply, choice="required", parallel=False)
     assert not speaker.allows(reply.replace("3", "0", 1), choice="required")
@@ -117,7 +117,7 @@ def test_a_schema_that_the_format_cannot_hold_falls_back_to_json(name):
 @pytest.mark.parametrize("marking", ["special", "plain"])
 def test_strict_tools_hold_the_calls_that_a_model_chooses_to_make(name, marking):
     speaker, written, strict = Speaker(name, marking), WRITTEN[name], declare(SCHEMAS, strict=True)
-    reply = written.reply.replace("True", "true")
+    reply = written.reply
     assert speaker.allows(reply, tools=strict) and speaker.allows(written.thinking + SAID, tools=strict)
     assert not speaker.allows(reply.replace("3", "0", 1), tools=strict)
     assert speaker.request(tools=TOOLS).matcher is None
@@ -213,20 +213,28 @@ def test_a_slow_grammar_is_given_up_on(monkeypatch):
         Speaker().request(tools=None, structured_outputs={"regex": "a" * 5000})
 
 
-def test_compiling_leaves_other_threads_running():
+def test_compiling_leaves_other_threads_running(monkeypatch):
+    """No thread is made to give the GIL up here, so the other one runs only if llguidance drops it."""
     speaker, slow = Speaker(), {"json": {"type": "integer", "multipleOf": 999_999_937}}
     speaker.intake.dialect.compiler.vocabulary()
-    ticks, done = [], threading.Event()
+    build, interval, begun, ran = compiler.LLMatcher, sys.getswitchinterval(), threading.Event(), []
 
-    def tick():
-        while not done.wait(0.001):
-            ticks.append(1)
+    def watched(*args, **options):
+        begun.set()
+        for _ in range(200):  # However late the system wakes the other thread.
+            matcher = build(*args, **options)
+            if ran:
+                return matcher
+        raise AssertionError("compiling holds the GIL")
 
-    threading.Thread(target=tick).start()
-    start = time.monotonic()
+    monkeypatch.setattr(compiler, "LLMatcher", watched)
+    other = threading.Thread(target=lambda: ran.append(begun.wait()))
+    sys.setswitchinterval(1000)
     try:
+        other.start()
         with pytest.raises(InputError, match="fuel"):
             speaker.request(tools=None, structured_outputs=slow)
     finally:
-        done.set()
-    assert len(ticks) > max(10, (time.monotonic() - start) * 50)
+        sys.setswitchinterval(interval)
+        begun.set()
+        other.join()

@@ -4,10 +4,15 @@ import random
 from typing import get_args
 
 import pytest
+import tokenizers
+import transformers
 from dialects import CALLS, MARKINGS, SAID, THOUGHT, WRITTEN, Speaker, declare, parts, tokenizer
 
 from specjax import InputError
+from specjax.checkpoint import Tokenizer
+from specjax.config import EngineConfig
 from specjax.config.engine import ReasoningParser, ToolCallParser
+from specjax.replies.dialect import Dialect
 from specjax.replies.formats import CALL_FORMATS
 from specjax.replies.reader import Reader
 from specjax.replies.thinking import THINKING
@@ -159,3 +164,32 @@ def test_the_settings_name_every_format():
     assert set(get_args(ToolCallParser)) == {"auto", "none", *CALL_FORMATS}
     with pytest.raises(InputError, match="hermes"):
         Speaker(tool_call_parser="pythonic")
+
+
+def test_an_effort_that_the_template_would_ignore_is_refused():
+    tokenizer("hermes", "added")[0].use_chat_template("{{ enable_thinking is defined }}")
+    dialect = Speaker(marking="added").intake.dialect
+    assert dialect.options_for("low") == {"reasoning_effort": "low", "enable_thinking": True}
+    with pytest.raises(InputError, match="one of none, minimal, low"):
+        dialect.options_for("hihg")
+
+
+def test_a_tokens_bytes_keep_sentencepieces_spaces_and_bytes():
+    words = ["</s>", "▁", "▁one", *(f"<0x{byte:02X}>" for byte in range(256))]
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE(dict(zip(words, range(259), strict=True)), [], byte_fallback=True)
+    )
+    decoders = tokenizers.decoders
+    inner.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    )
+    inner.add_special_tokens(["</s>"])
+    wrapped = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=inner))
+    dialect = Dialect(EngineConfig(model="none"), wrapped, 300, [0])
+    assert [dialect.token_bytes(token) for token in (0, 1, 2, 3 + 0xF0, 299)] == [
+        b"</s>",
+        b" ",
+        b" one",
+        b"\xf0",
+        b"",
+    ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping
@@ -23,6 +24,8 @@ def render_all(turns: list[Turn], template: str, render: Callable[[list[Turn]], 
         turns = [_with_calls_as_text(turn) for turn in turns]
     if any(turn["role"] == "developer" for turn in turns) and not re.search("[\"']developer[\"']", template):
         turns = _with_one_system_message(turns)  # As vLLM does.
+    if any(turn.get("tool_calls") for turn in turns):
+        render = functools.partial(_render_calls, render)
     try:
         return _render_or_refuse(turns, render)
     except InputError:
@@ -31,23 +34,55 @@ def render_all(turns: list[Turn], template: str, render: Callable[[list[Turn]], 
     return _render_or_refuse(_with_one_system_message(turns), render)
 
 
+def _render_calls(render: Callable[[list[Turn]], str], turns: list[Turn]) -> str:
+    """Most templates want a call's arguments as an object. DeepSeek's want them as JSON text."""
+    try:
+        return render(turns)
+    except InputError as error:
+        with contextlib.suppress(InputError):
+            if isinstance(error.__cause__, TypeError):
+                return render([_with_arguments(turn, lambda _, given: _dump(given)) for turn in turns])
+        raise
+
+
 def _render_or_refuse(turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
-    text = render(turns)
-    # Llama's template, among others, means to leave out what an assistant said beside its calls.
-    spoken = [i for i, turn in enumerate(turns) if turn["content"].strip() and not turn.get("tool_calls")]
-    traced = [dict(turn) for turn in turns]
-    for index in spoken:
-        traced[index]["content"] = _TRACER.format(index)
+    text, traced = render(turns), list[Turn]()
+    parts: list[str] = []  # What each tracer stands for.
+
+    def tracer(part: str) -> str:
+        parts.append(part)
+        return _TRACER.format(len(parts) - 1)
+
+    for turn in turns:
+        # Llama's template, among others, means to leave out what an assistant said beside its calls.
+        if turn.get("tool_calls"):
+            turn = _with_arguments(turn, lambda name, _: {"a": tracer(f"a call of {name!r:.40}")})
+        elif turn["content"].strip():
+            part = f"the message with the role {turn['role']!r:.40} that begins {turn['content']!r:.40}"
+            turn = {**turn, "content": tracer(part)}
+        traced.append(turn)
     try:
         shown = set(re.findall(_TRACER.format(r"(\d+?)"), render(traced)))
     except InputError:  # The template insists on some content, so this test does not work with it.
         return text
-    for turn in (turns[index] for index in spoken if str(index) not in shown):
+    for part in (part for index, part in enumerate(parts) if str(index) not in shown):
         raise InputError(
-            f"The model's chat template has no place for the message with the role {turn['role']!r:.40} that "
-            f"begins {turn['content']!r:.40}. Give it another role or another place."
+            f"The model's chat template has no place for {part}. Give it another role or another place."
         )
     return text
+
+
+def _with_arguments(turn: Turn, change: Callable[[str, Any], Any]) -> Turn:
+    """`change` makes each call's new arguments from its name and its old ones."""
+    calls = []
+    for call in turn.get("tool_calls", ()):
+        name, arguments = call["function"]["name"], call["function"]["arguments"]
+        calls.append({**call, "function": {"name": name, "arguments": change(name, arguments)}})
+    return {**turn, "tool_calls": calls} if calls else turn
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _with_one_system_message(turns: list[Turn]) -> list[Turn]:
@@ -58,21 +93,19 @@ def _with_one_system_message(turns: list[Turn]) -> list[Turn]:
 
 def _with_calls_as_text(turn: Turn) -> Turn:
     """In the `hermes` format, in which a model without one of its own is made to write them."""
-    calls = [
-        f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False, default=str)}\n</tool_call>"
-        for call in turn.get("tool_calls", ())
-    ]
-    return {**turn, "content": "\n".join(filter(None, [turn["content"], *calls]))}
+    calls = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in turn.get("tool_calls", ())]
+    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
+    return {**rest, "content": "\n".join(filter(None, [turn["content"], *calls]))}
 
 
 def as_text(message: Message) -> dict[str, Any]:
     if (
         not isinstance(message, Mapping)
         or not isinstance(message.get("role"), str)
-        or not ("content" in message or message.get("tool_calls"))
+        or not ("content" in message or message.get("tool_calls") or message.get("function_call"))
     ):
         raise InputError(f'A message looks like {{"role": "user", "content": "..."}}, not {message!r:.80}.')
-    content = message.get("content") or ""
+    content = message.get("content") or message.get("refusal") or ""
     if isinstance(content, list) and all(
         isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
     ):
@@ -82,7 +115,8 @@ def as_text(message: Message) -> dict[str, Any]:
             f"specjax takes only text in messages, without images or audio, not {content!r:.80}."
         )
     turn = {**message, "content": content}
-    if calls := turn.pop("tool_calls", None):
+    older = [turn["function_call"]] if turn.get("function_call") else None  # OpenAI's first spelling.
+    if calls := turn.pop("tool_calls", None) or older:
         turn["tool_calls"] = [
             _as_call(call) for call in (calls if isinstance(calls, list | tuple) else [None])
         ]

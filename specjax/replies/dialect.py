@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
+import functools
 import re
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from typing import TypeVar
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 from specjax.checkpoint import Tokenizer
 from specjax.config import EngineConfig, SamplingParams, StructuredOutputsParams
@@ -19,7 +19,7 @@ from specjax.replies.formats.shapes import Inexact
 from specjax.replies.grammar import MAX_SIZE, Grammar
 from specjax.replies.reader import Reading
 from specjax.replies.schemas import close_objects
-from specjax.replies.thinking import SWITCHES, THINKING, Start, Thinking
+from specjax.replies.thinking import EFFORTS, SWITCHES, THINKING, Start, Thinking
 from specjax.replies.tools import Tools
 
 Format = TypeVar("Format", Thinking, CallFormat)
@@ -72,8 +72,13 @@ class Dialect:
 
     def options_for(self, effort: str) -> dict[str, object]:
         """The chat template's variables for a `reasoning_effort`. Few templates know more than on and off."""
-        is_on = effort != "none"
-        template = self._tokenizer.chat_template
+        is_on, template = effort != "none", self._tokenizer.chat_template
+        if effort not in EFFORTS:
+            if "reasoning_effort" in template:  # It may have levels of its own.
+                return {"reasoning_effort": effort}
+            raise InputError(
+                f"reasoning_effort is one of {', '.join(EFFORTS)}, not {effort!r:.40}.", "reasoning_effort"
+            )
         own = {
             name: values[is_on]
             for name, values in SWITCHES.items()
@@ -83,10 +88,17 @@ class Dialect:
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to the text, which may be part of a character."""
-        if text := self._tokenizer.decode([token]):
-            with suppress(InputError):
-                return self.compiler.vocabulary().decode_bytes([token])
-        return text.encode()
+        # An id that pads the vocabulary has no text. A decoder may strip a lone space, but not a second.
+        if self._vocabulary is not None and self._tokenizer.decode([token, token]):
+            return self._vocabulary.decode_bytes([token])
+        return self._tokenizer.decode([token]).encode()
+
+    @functools.cached_property
+    def _vocabulary(self) -> LLTokenizer | None:
+        try:
+            return self.compiler.vocabulary()
+        except InputError:
+            return None
 
     def _matcher(
         self,

@@ -141,7 +141,9 @@ class Reader:
             for marker in (self._format.open, self._format.section[1])
             if marker
         )
-        endings = [(at, at) for at in sorted(found) if at >= 0][:1]
+        endings = [
+            (len(self._text[:at].removesuffix(self._format.between)), at) for at in sorted(found) if at >= 0
+        ][:1]
         if end >= 0:
             endings.insert(0, (end, end + len(close)))
         elif self._complete and not self._format.section[0]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -36,13 +36,15 @@ _HARMLESS: dict[str, list[Any]] = {
 }
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_MACHINE_LIMIT = 2**53 - 1  # Generators give the range of the machine's type as bounds.
+# Generators give a machine type's range as bounds. llguidance compiles none that is much past the first.
+_FARTHEST, _FLOATING = 9 * 10**18, 2**64
 _KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
 _MOST_INLINED, _MOST_DEPTH, _MOST_OPTIONS = 1 << 18, 8, 64  # References may multiply a schema's size.
 
 
 def simplify(schema: Json) -> Json:
     """It changes `schema`. Keywords that forbid nothing go, and parts that are composed become one."""
+    _define_targets(schema)
     for part in list(_parts(schema))[::-1]:
         _respell(part)
     for _ in range(2):  # The second pass is for what the first has copied out of definitions.
@@ -88,6 +90,13 @@ def kind_of(value: Any) -> str:
     return _KINDS.get(type(value), "number")
 
 
+def values_of(schema: Any) -> list[Any]:
+    """Those that its `const` or `enum` lists."""
+    if not isinstance(schema, dict):
+        return []
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
+
+
 def _options(schema: Json) -> list[Json]:
     found = (inner for key in ("allOf", "anyOf", "oneOf") for inner in listed(schema.get(key)))
     return [inner for inner in found if isinstance(inner, dict)]
@@ -103,27 +112,54 @@ def _parts(schema: Json) -> Iterator[Json]:
         waiting += [value for value in inner if isinstance(value, dict)]
 
 
+def _define_targets(root: Json) -> None:
+    """zod refers to a schema by the place of its first use, which may be rewritten. It moves to `$defs`."""
+    parts = {id(part): part for part in _parts(root)}
+    if not isinstance(root.get("$defs", {}), dict) or any(
+        "$id" in x for x in parts.values() if x is not root
+    ):
+        return
+    defined = (
+        value for key in DEFINITIONS if isinstance(root.get(key), dict) for value in root[key].values()
+    )
+    settled = {id(root), *map(id, defined)}
+    names = (name for n in itertools.count() if (name := f"part{n}") not in root.get("$defs", ()))
+    moves: dict[int, str] = {}
+    for part in parts.values():
+        if (target := id(resolve(root, part.get("$ref")))) in parts and target not in settled:
+            part["$ref"] = "#/$defs/" + moves.setdefault(target, next(names))
+    for target, name in moves.items():
+        root.setdefault("$defs", {})[name] = dict(parts[target])
+        parts[target].clear()
+        parts[target]["$ref"] = f"#/$defs/{name}"
+
+
 def _respell(schema: Json) -> None:
     nullable = schema.get("nullable") is True  # OpenAPI's.
     for key, value in list(schema.items()):
-        is_far = key in _BOUNDS and type(value) in (int, float) and _BOUNDS[key] * value >= _MACHINE_LIMIT
+        reach = _BOUNDS[key] * value if key in _BOUNDS and type(value) in (int, float) else 0
         if (
             key in _NOTES
             or key.startswith("x-")
             or (value is None and key != "const")
             or any(type(value) is type(other) and value == other for other in _HARMLESS.get(key, ()))
             or (key == "format" and value not in _FORMATS)  # The standard makes it a mere annotation.
-            or is_far
+            or reach > _FLOATING
         ):
             del schema[key]
+        elif reach > _FARTHEST:
+            schema[key] = _BOUNDS[key] * _FARTHEST
     kinds = [kind.lower() if isinstance(kind, str) else kind for kind in listed(schema.get("type"))]
     if nullable and kinds and "null" not in kinds:
         kinds.append("null")
     if kinds:
         schema["type"] = kinds if len(kinds) > 1 else kinds[0]
-    if isinstance(
-        options := schema.get("anyOf"), list
-    ):  # zod spells "optional" with an option that is nothing.
+    if (kinds and "array" not in kinds) or schema.get("maxItems") in (0, 1):
+        schema.pop("uniqueItems", None)
+    if "if" not in schema or not schema.keys() & {"then", "else"}:
+        for key in ("if", "then", "else"):
+            schema.pop(key, None)
+    if isinstance(options := schema.get("anyOf"), list):  # zod's "optional" has an option that is nothing.
         schema["anyOf"] = [option for option in options if option not in ({"not": {}}, False)] or options
 
 
@@ -134,8 +170,9 @@ class _Merger:
     def rewrite(self, schema: Json, inlines: bool) -> None:
         """A lone `$ref` stays, unless it `inlines`."""
         options = schema.get("oneOf")
-        if isinstance(options, list) and "anyOf" not in schema and self._are_apart(options):
-            schema["anyOf"] = schema.pop("oneOf")
+        if isinstance(options, list) and "anyOf" not in schema and (apart := self._apart(options)):
+            del schema["oneOf"]
+            schema["anyOf"] = apart
         if isinstance(options := schema.get("anyOf"), list) and len(options) == 1 and "allOf" not in schema:
             schema["allOf"] = schema.pop("anyOf")
         own = {key: value for key, value in schema.items() if key not in DEFINITIONS}
@@ -169,37 +206,45 @@ class _Merger:
             whole = None if whole is None or part is None else _both(whole, part)
         return whole
 
-    def _are_apart(self, options: list[Any]) -> bool:
-        """Whether no value fits two options, or a tag that has a default tells them apart."""
-        flat = [self._flat(option) for option in options]
-        if None in flat or (len(flat) > _MOST_OPTIONS and not all(_values(x) for x in flat)):
-            return False
-        if all(values := [_values(option) for option in flat]):
+    def _apart(self, options: list[Any]) -> list[Any] | None:
+        """The options, if no value fits two. A tag that tells them apart is required, even with a default."""
+        flat = [found for option in options if (found := self._flat(option)) is not None]
+        if len(flat) < len(options):
+            return None
+        if all(values := list(map(values_of, flat))):
             texts = [json.dumps(value) for each in values for value in each]
-            return len(set(texts)) == len(texts)
-        return all(_differ(a, b, self._flat) for a, b in itertools.combinations(flat, 2))
+            return options if len(set(texts)) == len(texts) else None
+        if len(flat) > _MOST_OPTIONS:
+            return None
+        kinds, tags, apart = list(map(_kinds, flat)), list(map(self._tags, flat)), list(options)
+        for a, b in itertools.combinations(range(len(flat)), 2):
+            if kinds[a] and kinds[b] and not kinds[a] & kinds[b]:
+                continue
+            differing = (key for key, ours in tags[a].items() if not ours & tags[b].get(key, ours))
+            if (tag := next(differing, None)) is None or (kinds[a] & kinds[b]) - {"object"}:
+                return None
+            for index in a, b:
+                required = listed(flat[index].get("required"))
+                if tag not in required or not kinds[index]:
+                    flat[index].setdefault("type", "object")
+                    flat[index]["required"] = required + [tag] * (tag not in required)
+                    apart[index] = flat[index]
+        return apart
+
+    def _tags(self, schema: Json) -> dict[str, set[Any]]:
+        """The properties that list their values, if those are no lists or objects."""
+        properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
+        found = {key: values_of(self._flat(inner)) for key, inner in properties.items()}
+        return {
+            key: set(values)
+            for key, values in found.items()
+            if values and not any(isinstance(value, list | dict) for value in values)
+        }
 
 
-def _values(schema: Any) -> list[Any]:
-    return (
-        []
-        if not isinstance(schema, dict)
-        else [schema["const"]]
-        if "const" in schema
-        else listed(schema.get("enum"))
-    )
-
-
-def _differ(a: Any, b: Any, flat: Callable[[Any], Json | None]) -> bool:
-    def kinds(schema: Json) -> set[str]:
-        names = {*map(kind_of, _values(schema))} or {*map(str, listed(schema.get("type")))}
-        return {"number" if name == "integer" else name for name in names}
-
-    if kinds(a) and kinds(b) and not kinds(a) & kinds(b):
-        return True
-    first, second = (dict(x["properties"]) if isinstance(x.get("properties"), dict) else {} for x in (a, b))
-    tags = ((_values(flat(first[key])), _values(flat(second[key]))) for key in first.keys() & second.keys())
-    return any(ours and theirs and not any(value in theirs for value in ours) for ours, theirs in tags)
+def _kinds(schema: Json) -> set[str]:
+    names = {*map(kind_of, values_of(schema))} or {*map(str, listed(schema.get("type")))}
+    return {"number" if name == "integer" else name for name in names}
 
 
 def _both(first: Json, second: Json) -> Json | None:
@@ -208,11 +253,13 @@ def _both(first: Json, second: Json) -> Json | None:
         looks_at_others = one.get("additionalProperties", True) is not True
         if looks_at_others and other.keys() & {"properties", "patternProperties"}:
             return None
+        if "items" in one and "prefixItems" in other:
+            return None
     whole = first | second
     for key in (key for key in first.keys() & second.keys() if first[key] != second[key]):
         a, b = first[key], second[key]
         if key == "required" and isinstance(a, list) and isinstance(b, list):
-            whole[key] = a + [name for name in b if name not in a]
+            whole[key] = list({repr(name): name for name in a + b}.values())
         elif key == "properties" and isinstance(a, dict) and isinstance(b, dict):
             twice = (name for name in a.keys() & b.keys() if a[name] != b[name])
             whole[key] = a | b | {name: {"allOf": [a[name], b[name]]} for name in twice}

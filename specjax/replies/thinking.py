@@ -43,6 +43,7 @@ class Thinking:
 _QWEN = Thinking("<think>", "</think>", ("<think>",), gap="\n\n")
 _KIMI = Thinking("<think>", "</think>", ("<think>", "<|im_assistant|>"))
 
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # The variables with which templates turn thinking off and on, besides the usual `enable_thinking`.
 SWITCHES = {"thinking": (False, True), "thinking_mode": ("disabled", "enabled")}
 

@@ -70,7 +70,9 @@ def test_a_tool_loop_of_two_turns(sdk, asked):
     history = [*HI, message, {"role": "tool", "tool_call_id": call.id, "content": "Booked."}]
     second = sdk.chat.completions.create(**asked | {"messages": history, "max_tokens": 8}, tools=[TOOL])
     assert second.choices[0].message.content and not second.choices[0].message.tool_calls
-    assert second.usage.prompt_tokens - first.usage.prompt_tokens == 2 + len("assistant:tool:Booked.")
+    made = f'<tool_call>\n{{"name": "book", "arguments": {call.function.arguments}}}\n</tool_call>'
+    added = f"assistant:{made}tool:Booked."  # The template has no place for a call but the text.
+    assert second.usage.prompt_tokens - first.usage.prompt_tokens == 2 + len(added.encode())
 
 
 def test_a_named_call_stops_and_a_cut_one_is_text(sdk, asked):

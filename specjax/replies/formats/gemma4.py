@@ -12,7 +12,8 @@ from specjax.replies.formats.shapes import Inexact, Shape, shape_of
 from specjax.replies.grammar import Grammar, Json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-_STRING = rf"""\s*(?:{re.escape(_QUOTE)}.*?{re.escape(_QUOTE)}|"(?:[^"\\]|\\.)*")"""  # Its own, or JSON's.
+# In its own quotes, JSON's or Python's.
+_STRING = rf"""\s*(?:{re.escape(_QUOTE)}.*?{re.escape(_QUOTE)}|"(?:[^"\\]|\\.)*"|'[^'\\]*')"""
 _WORD = re.compile(rf"{_STRING}|[][{{}}:,]|[^][{{}}:,<]+|<", re.DOTALL)
 _BARE = re.compile(r"(?!(true|false|null|True|False|None)$)[^\W\d][\w ./-]*")  # A string without quotes.
 
@@ -34,6 +35,8 @@ def _value(words: deque[str]) -> Any:
     word = words.popleft()
     if word.startswith(_QUOTE):
         return word[len(_QUOTE) : -len(_QUOTE)]
+    if re.fullmatch(r"'[^'\\]*'", word):
+        return word[1:-1]
     if word not in ("{", "["):
         return word if _BARE.fullmatch(word) else read_json(word)
     end, items = "}" if word == "{" else "]", list[Any]()
@@ -45,7 +48,7 @@ def _value(words: deque[str]) -> Any:
         if end == "]":
             items.append(_value(words))
             continue
-        key = words.popleft().removeprefix(_QUOTE).removesuffix(_QUOTE).strip('"')
+        key = words.popleft().removeprefix(_QUOTE).removesuffix(_QUOTE).strip("\"'")
         if len(words) < 2 or key in "<>[]{}:," or words.popleft() != ":":
             raise ValueError
         items.append((key, _value(words)))

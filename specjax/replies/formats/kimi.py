@@ -13,6 +13,8 @@ _OPEN, _ARGUMENTS, _CLOSE = "<|tool_call_begin|>", "<|tool_call_argument_begin|>
 
 
 def _read(body: str, schemas: Mapping[str, Json]) -> Call:
+    if _ARGUMENTS not in body:
+        body = body.replace("{", _ARGUMENTS + "{", 1)
     head, _, arguments = body.partition(_ARGUMENTS)
     if not (found := re.fullmatch(r"(?:functions\.)?(.+?)(:\d+)?", head.strip())):
         raise ValueError

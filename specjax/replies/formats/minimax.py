@@ -26,7 +26,7 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
         stack[-1][2].append((name, children or text))
 
     for tag in tags:
-        if not (parts := re.fullmatch(r"<(/?)([^>]+)>(.*)", tag, re.DOTALL)):
+        if not (parts := re.fullmatch(r"<(/?)(?!invoke name=)([^>]+)>(.*)", tag, re.DOTALL)):
             raise ValueError
         if stack[-1][1].strip() and (parts[1], parts[2]) != ("/", stack[-1][0]):
             close()  # An element with text holds no others, so only its closing tag is missing.

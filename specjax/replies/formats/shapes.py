@@ -10,7 +10,7 @@ from typing import Any
 
 from specjax.replies.formats.base import read_json
 from specjax.replies.grammar import Grammar, Json
-from specjax.replies.schemas import DEFINITIONS, kind_of, listed, resolve
+from specjax.replies.schemas import DEFINITIONS, kind_of, listed, resolve, values_of
 
 _NOTES = {"$id", *DEFINITIONS}
 _PYTHON = {"True": True, "False": False, "None": None}  # As templates print them.
@@ -78,12 +78,14 @@ class Shape:
         kinds = {"null"} if self.nullable else set()
         for part in self.parts:
             kinds |= {kind for kind in listed(part.get("type")) if isinstance(kind, str)}
-            kinds |= set(map(kind_of, [part["const"]] if "const" in part else listed(part.get("enum"))))
+            kinds |= set(map(kind_of, values_of(part)))
         return kinds
 
     def value(self, text: str) -> Any:
         """What `text` stands for: a value of a type that the schema allows, or else that text."""
         types, word = self.types, text.strip()
+        if any(text in values_of(part) for part in self.parts):
+            return text
         if "boolean" in types and word.lower() in ("true", "false"):
             return word.lower() == "true"
         try:
@@ -128,7 +130,7 @@ class Shape:
         self.only("enum", "const")
         if not self.schema.keys() & {"enum", "const"} and self.schema.get("type") == "string":
             return f"{grammar.text(around)} {grammar.until(end, *banned)}"
-        words = [self.schema["const"]] if "const" in self.schema else listed(self.schema.get("enum"))
+        words = values_of(self.schema)
         if not words or not all(isinstance(word, str) and "<" not in word for word in words):
             raise Inexact
         words = words + ["null", "None"] * (self.nullable and bool(around))
@@ -139,8 +141,7 @@ class Shape:
         words = ["None"] * self.nullable
         for part in listed(self.schema["anyOf"]) if self.schema.keys() == {"anyOf"} else [self.schema]:
             if isinstance(part, dict) and part.keys() <= {"type", "enum", "const"}:
-                kinds = listed(part.get("type"))
-                values = [part["const"]] if "const" in part else listed(part.get("enum"))
+                kinds, values = listed(part.get("type")), values_of(part)
                 words += [
                     word
                     for word, value in _PYTHON.items()

@@ -18,6 +18,7 @@ _END = "</parameter>"
 
 @dataclass(frozen=True)
 class _Tags:
+    begin: str  # What shows that a call begins.
     head: str  # With {} for the tool's name.
     parameter: str  # With {} for its name.
     around: str  # On both sides of a value.
@@ -28,9 +29,10 @@ class _Tags:
     def read(self, body: str, schemas: Mapping[str, Json]) -> Call:
         name, rest = _take(self.head, body)
         shape, arguments, foot = shape_of(schemas.get(name, {})), dict[str, Any](), self.foot.strip()
-        if foot and rest.rstrip().endswith(self.close):  # The reply ends here, so no value holds that tag.
+        if rest.rstrip().endswith(self.close):  # The call ends here, so no value holds that tag.
             rest = rest.rstrip().removesuffix(self.close).rstrip(" ")
-            rest += foot * (not rest.rstrip().endswith(foot))
+            if not foot or not rest.rstrip().endswith(foot):
+                rest = rest.removesuffix("\n") + "\n" + foot
         while rest.strip() not in (foot, ""):
             key, rest = _take(self.parameter, rest)
             if key in arguments:
@@ -46,22 +48,22 @@ class _Tags:
 
     def _split(self, rest: str, start: int, missing: set[str]) -> tuple[str, str]:
         """A value, and what follows. Without a closing tag, it ends at a `missing` key or with the call."""
-        end = rest.find(_END, start)
+        end, foot, tags = rest.find(_END, start), self.foot.strip(), _pattern(self.parameter)
         inside, after = (rest, "") if end < 0 else (rest[:end], rest[end + len(_END) :])
-        for tag in _pattern(self.parameter).finditer(inside, start):
-            if tag[1] in missing and tag[0] not in after:
-                return rest[: tag.start()].removesuffix("\n"), rest[tag.start() :]
-        if end >= 0:
-            text, foot = inside.removesuffix(self.around), after
-        elif (foot := self.foot.strip()) and rest.rstrip().endswith(foot):
-            text = rest.rstrip().removesuffix(foot).removesuffix("\n")
+        later = (tag for tag in tags.finditer(inside, start) if tag[1] in missing and tag[0] not in after)
+        if tag := next(later, None):
+            text, after = rest[: tag.start()].removesuffix("\n"), rest[tag.start() :]
+        elif end >= 0:
+            text, after = inside.removesuffix(self.around), after.lstrip().removeprefix(_END)  # If doubled.
+        elif foot and rest.rstrip().endswith(foot):
+            text, after = rest.rstrip().removesuffix(foot).removesuffix("\n"), foot
         elif not foot and rest.endswith("\n"):
             text = rest[:-1]
         else:
             raise Unfinished
-        if self.close in text and _pattern(self.head).search(text.partition(self.close)[2]):
+        if (at := text.find(self.begin, start)) >= 0 and (tag or end < 0 or tags.search(text, at)):
             raise ValueError  # It has run on into the next call.
-        return text, foot
+        return text, after
 
     def rule(self, grammar: Grammar, name: str, schema: Json) -> str:
         parts, line = [grammar.text(self.head.format(name) + "\n")], grammar.text("\n")
@@ -102,7 +104,9 @@ def _take(tag: str, text: str) -> tuple[str, str]:
     return found[1], text[found.end() :]
 
 
-_QWEN = _Tags("\n<function={}>", "<parameter={}>", "\n", "</function>\n", "</tool_call>", pythonic=True)
+_QWEN = _Tags(
+    "<function=", "\n<function={}>", "<parameter={}>", "\n", "</function>\n", "</tool_call>", pythonic=True
+)
 QWEN = CallFormat(
     "<tool_call>",
     _QWEN.close,
@@ -115,7 +119,7 @@ QWEN = CallFormat(
 )
 
 _SECTION = "<minimax:tool_call>", "</minimax:tool_call>"
-_M2 = _Tags(' name="{}">', '<parameter name="{}">', "", "", "</invoke>")
+_M2 = _Tags("<invoke name=", ' name="{}">', '<parameter name="{}">', "", "", "</invoke>")
 MINIMAX_M2 = CallFormat(
     "<invoke",
     _M2.close,
