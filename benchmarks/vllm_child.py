@@ -10,6 +10,6 @@ if __name__ == "__main__":
     llm = LLM(**job["settings"], enforce_eager=True, disable_log_stats=False)
     prompts = [{"prompt_token_ids": ids} for ids in job["prompts"]]
     llm.generate(prompts, SamplingParams(temperature=0, max_tokens=job["max_tokens"]))
-    counts = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
+    counts = {metric.name: getattr(metric, "value", 0) for metric in llm.get_metrics()}
     accepted, drafts = (counts[f"vllm:spec_decode_num_{name}"] for name in ("accepted_tokens", "drafts"))
     print(f"\nAccepted length: {1 + accepted / drafts:.2f}")

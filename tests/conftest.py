@@ -4,18 +4,17 @@ import os
 
 import huggingface_hub.constants
 import jax
+import no_clock
 import pretend
 import published
 import pytest
 import scripted
 import tiny
 import torch
-from given_costs import GivenCosts
 
 from specjax import drafters
 from specjax.cli import main
 from specjax.engine import programs
-from specjax.engine.auto import navigator
 from specjax_kernels import environment
 
 # Tiny models spend their time in LLVM, and in threads that wait for each other. XLA_FLAGS=" " turns this off.
@@ -36,7 +35,7 @@ def isolated(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads stay where they are.
         patch.setitem(drafters.METHODS, "scripted", scripted.prepare)
-        patch.setattr(navigator, "Costs", GivenCosts)
+        no_clock.apply(patch.setattr)
         yield
 
 

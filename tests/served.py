@@ -10,6 +10,7 @@ import urllib.request
 from pathlib import Path
 
 import grpc
+import no_clock
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -33,9 +34,10 @@ def free_port():
 
 
 class Server:
-    """`prelude` is Python that runs first, to break something."""
+    """`prelude` is Python that runs first, to break something. If `timed`, the engine reads the clock."""
 
-    def __init__(self, *args, key=None, prelude="", env=None):
+    def __init__(self, *args, key=None, prelude="", env=None, timed=False):
+        prelude = prelude if timed else no_clock.PRELUDE + prelude
         self._folder, self.key = tempfile.TemporaryDirectory(), key
         self._log = Path(self._folder.name) / "log"
         command = [sys.executable, "-c", _MAIN.format(prelude), "serve", *map(str, args), "--port", "0"]

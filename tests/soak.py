@@ -8,6 +8,7 @@ Every reply must be what the offline engine gives without a drafter.
 import argparse
 import asyncio
 import collections
+import contextlib
 import json
 import random
 import statistics
@@ -15,6 +16,7 @@ import time
 
 import aiohttp
 import grpc
+from random_load import FAILING
 from served import Server, wait_for
 from smg_grpc_proto import vllm_engine_pb2, vllm_engine_pb2_grpc
 
@@ -26,10 +28,13 @@ CLIENTS = 200
 FLAGS = "--max-model-len 160 --num-gpu-blocks-override 40 --max-num-queued-reqs 180 --stall-timeout 5"
 BAD_BODIES = [b"{", b"[]", b"\xff\xfe\xfd", b'{"prompt": [-1]}', b'{"prompt": "a", "n": 999}', b"[" * 10_000]
 BAD_SAMPLING = [{"top_p": 7}, {"temperature": float("nan")}, {"stop": [""]}, {"logit_bias": {2**31: 1}}]
+AMBIGUOUS = {"grammar": "start: s\ns: s s | /./"}
+CHAT = [{"role": "developer", "content": "Answer in Welsh."}, {"role": "user", "content": "Hi 🦊"}]
+CHAT_SAMPLING = {"temperature": 0, "max_tokens": 12}
 
 
 def make_cases(model, settings):
-    """Prompts that share their beginnings, each with its sampling and its right answer."""
+    """Prompts that share their beginnings, each with its sampling and its right answer. And CHAT's."""
     llm, dice = specjax.LLM(model, max_model_len=160, **settings), random.Random(0)
     stems = [[dice.randrange(20, 250) for _ in range(48)] for _ in range(6)]
     cases = []
@@ -47,11 +52,13 @@ def make_cases(model, settings):
         cases.append((prompt, sampling))
     prompts = [{"prompt_token_ids": prompt} for prompt, _ in cases]
     results = llm.generate(prompts, [specjax.SamplingParams(**sampling) for _, sampling in cases])
-    return [(*case, result.outputs[0]) for case, result in zip(cases, results, strict=True)]
+    [chat] = llm.chat(CHAT, specjax.SamplingParams(**CHAT_SAMPLING))
+    return [(*case, result.outputs[0]) for case, result in zip(cases, results, strict=True)], chat
 
 
 class Clients:
-    def __init__(self, server, session, channel):
+    def __init__(self, server, session, channel, chat):
+        self.server, self.right_chat = server, chat
         self.url, self.session = f"{server.http}/v1/completions", session
         self.ours, self.vllms = InferenceStub(channel), vllm_engine_pb2_grpc.VllmEngineStub(channel)
 
@@ -86,12 +93,39 @@ class Clients:
 
     async def http_stream(self, dice, prompt, sampling, right):
         body, pause, lines = {"prompt": prompt, "stream": True, **sampling}, dice.choice([0, 0, 0.1]), []
+        if not sampling["temperature"]:  # This is greedy too.
+            body |= {"temperature": 1, "top_p": 1e-60}
         async with self.session.post(self.url, json=body, raise_for_status=True) as response:
             async for line in response.content:
                 lines += line.split(b"data: ", 1)[1:]
                 await asyncio.sleep(pause)
         assert lines.pop() == b"[DONE]\n"
         assert "".join(json.loads(line)["choices"][0]["text"] for line in lines) == right.text
+
+    async def chat(self, dice, *case):
+        body = {"messages": CHAT, "return_prompt_text": True, "logprobs": True, **CHAT_SAMPLING}
+        url = f"{self.server.http}/v1/chat/completions"
+        async with self.session.post(url, json=body, raise_for_status=True) as response:
+            reply = await response.json()
+        assert "Welsh" in reply["prompt_text"]
+        assert reply["choices"][0]["message"]["content"] == self.right_chat.outputs[0].text
+
+    async def failing_grammar(self, dice, prompt, *rest):
+        """The ambiguous one may end by itself, before its budget does."""
+        grammar = AMBIGUOUS if dice.random() < 0.02 else dice.choice(FAILING)
+        body = {"prompt": prompt, "structured_outputs": grammar, "max_tokens": 100}
+        async with self.session.post(self.url, json=body) as response:
+            if response.status == 503:
+                response.raise_for_status()
+            assert (response.status, "grammar" in await response.text()) == (400, True) or (
+                response.status == 200 and grammar is AMBIGUOUS
+            )
+
+    async def silent(self, dice, *case):
+        reader, writer = await asyncio.open_connection(*self.server.http.split("//")[1].split(":"))
+        writer.write(dice.choice([b"", b"POST /v1/completions HTTP/1.1\r\nHost"]))
+        with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+            assert await reader.read() == b""
 
     async def never_read(self, dice, prompt, sampling, right):
         call = self.ours.GenerateStream(build_request(prompt, **sampling))
@@ -111,12 +145,16 @@ class Clients:
             raise AssertionError("A bad request was answered.")
 
 
-async def storm(server, cases, seconds):
+async def storm(server, cases, chat, seconds):
     outcomes, memory, end = collections.Counter(), [], time.monotonic() + seconds
     kinds = [name for name in vars(Clients) if not name.startswith("_")]
 
+    def goes_on():
+        """A slow machine takes longer, so that it too sees several of each kind."""
+        return time.monotonic() < end or min(outcomes[kind] for kind in (*kinds, "cancelled")) <= 5
+
     async def client(dice, clients):
-        while time.monotonic() < end:
+        while goes_on():
             kind = dice.choice(kinds)
             # A fifth give up at a random moment. The rest must end, so their limit is a failure.
             impatient = dice.random() < 0.2
@@ -133,7 +171,7 @@ async def storm(server, cases, seconds):
                 await asyncio.sleep(0.5)
 
     async def watch():
-        while time.monotonic() < end:
+        while goes_on():
             await asyncio.sleep(seconds / 60)
             memory.append((await asyncio.to_thread(server.metrics))["process_resident_memory_bytes"] / 2**20)
 
@@ -142,17 +180,17 @@ async def storm(server, cases, seconds):
         aiohttp.ClientSession(connector=connector, timeout=timeout) as session,
         grpc.aio.insecure_channel(server.address) as channel,
     ):
-        clients = Clients(server, session, channel)
+        clients = Clients(server, session, channel, chat)
         await asyncio.gather(watch(), *(client(random.Random(seed), clients) for seed in range(CLIENTS)))
     return outcomes, memory
 
 
-def soak(seconds, model, flags, **settings):
-    cases = make_cases(model, settings)
+def soak(seconds, model, flags, timed=False, **settings):
+    cases, chat = make_cases(model, settings)
     shared = [word for name, value in settings.items() for word in (f"--{name}", value)]
-    with Server(model, *FLAGS.split(), *shared, *flags) as server:
+    with Server(model, *FLAGS.split(), *shared, *flags, timed=timed) as server:
         before = server.until().metrics()
-        outcomes, memory = asyncio.run(storm(server, cases, seconds))
+        outcomes, memory = asyncio.run(storm(server, cases, chat, seconds))
         wait_for(server.is_idle, 10)
         after = server.metrics()
         third = len(memory) // 3
@@ -161,6 +199,7 @@ def soak(seconds, model, flags, **settings):
             "preemptions": after["vllm:num_preemptions_total"],
             "aborts": after["vllm:request_success_total abort"],
             "tokens": after["vllm:generation_tokens_total"],
+            "accepted drafts": after["vllm:spec_decode_num_accepted_tokens_total"],
             "MiB, by thirds": [
                 round(statistics.median(memory[i * third : (i + 1) * third]), 1) for i in range(3)
             ],
@@ -168,7 +207,8 @@ def soak(seconds, model, flags, **settings):
         print(json.dumps(report))
         assert after["specjax:executables_total"] == before["specjax:executables_total"] > 0
         assert report["preemptions"] and report["aborts"] and after["vllm:prefix_cache_hits_total"]
-        assert report["MiB, by thirds"][2] < 1.03 * report["MiB, by thirds"][1]
+        # A run of seconds is still filling its caches, and catches only a gross leak.
+        assert report["MiB, by thirds"][2] < (1.03 if seconds >= 300 else 1.5) * report["MiB, by thirds"][1]
         assert "ERROR" not in server.log and "Traceback" not in server.log
         server.process.terminate()
         assert server.process.wait(5) == 0  # A request that had leaked would hold up the drain.
@@ -182,4 +222,4 @@ if __name__ == "__main__":
     for name in ("--dtype", "--quantization"):
         parser.add_argument(name, default=argparse.SUPPRESS)
     known, flags = parser.parse_known_args()
-    soak(flags=flags, **vars(known))
+    soak(flags=flags, timed=True, **vars(known))

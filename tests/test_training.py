@@ -114,14 +114,28 @@ def test_a_drafter_learns_and_the_engine_accepts_what_training_reported(
     target, home, arguments, capsys, caplog, method
 ):
     result = train(capsys, arguments(method, method, draft_vocab_size=200))
-    assert "accepted length" not in caplog.text
-    published.assert_whole(json.loads((home / method / "config.json").read_text()))
+    assert "accepted length" not in caplog.text and "vLLM" not in caplog.text
+    published.assert_whole(config := json.loads((home / method / "config.json").read_text()))
+    assert config.get("sample_from_anchor") == {"dflash": False, "dspark": True}.get(method)
     stats = decode_held_out(target, home / method, home)
     assert stats.mean_accepted_length > 1.3  # An untrained one has 1.0.
     assert stats.mean_accepted_length == pytest.approx(result["mean_accepted_length"], abs=0.12)
     assert weights(home / method)["lm_head.weight"].shape == (200, 64)
     header = yaml.safe_load((home / method / "README.md").read_text().split("---\n")[1])
     assert header["base_model"] == str(target)
+
+
+def test_a_dflash_fills_in_as_vllm_needs_unless_its_run_began_otherwise(home, arguments, capsys, caplog):
+    def trained(**shape):
+        train(capsys, arguments("anchored", "dflash", drafter_config=json.dumps(one | shape), steps=1))
+        return json.loads((home / "anchored" / "config.json").read_text())["sample_from_anchor"]
+
+    one = {"num_hidden_layers": 1}
+    assert trained(sample_from_anchor=True) and "which vLLM refuses" in caplog.text
+    [record] = (home / "work" / "runs").glob("anchored-*/settings.json")
+    # The first release made such a drafter by default, and noted no setting for it.
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"drafter_config": one}))
+    assert trained()
 
 
 def test_a_drafter_that_learnt_nothing_is_named_in_a_warning_and_still_written(

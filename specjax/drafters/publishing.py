@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,8 @@ from specjax.layers.basic import Scope
 from specjax.layers.latent import LatentConfig
 from specjax.models import Target, build_model
 from specjax_kernels import Backend
+
+log = logging.getLogger("specjax")
 
 Arrays = dict[str, np.ndarray]
 
@@ -182,6 +185,15 @@ def _completed(raw: dict[str, Any], config: DrafterConfig) -> dict[str, Any]:
     )
 
 
+def warn_if_vllm_cannot_run(name: str, config: DrafterConfig) -> None:
+    if config.method == "dflash" and config.sample_from_anchor:
+        log.warning(
+            "%s is a DFlash with sample_from_anchor, which vLLM refuses or runs with hardly a draft "
+            "accepted. For vLLM, train one without it; --init starts from this one's weights.",
+            name,
+        )
+
+
 def in_layout(checkpoint: Checkpoint, layout: str, target_name: str | None) -> tuple[dict[str, Any], Tensors]:
     """A drafter's config and tensors, with those that it left to its target where the layout wants them."""
     name, config = checkpoint.name, read_config(checkpoint)
@@ -202,6 +214,7 @@ def in_layout(checkpoint: Checkpoint, layout: str, target_name: str | None) -> t
             "layout."
         )
 
+    warn_if_vllm_cannot_run(name, config)
     tensors = drafter_tensors(checkpoint)
     ids = reduced_vocabulary(name, config, tensors)
     if layout == "speculators":

@@ -18,6 +18,10 @@ def is_claimed(folder: Path) -> bool:
     return (folder / _RECORD).exists()
 
 
+def noted(folder: Path) -> dict[str, Any]:
+    return read_json(folder / _RECORD) if is_claimed(folder) else {}
+
+
 def claim(folder: Path, settings: dict[str, Any]) -> None:
     """Note the settings in `folder`, or check them against those noted there."""
     ours = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
@@ -25,7 +29,7 @@ def claim(folder: Path, settings: dict[str, Any]) -> None:
         with writing(folder / _RECORD) as path:
             path.write_text(json.dumps(ours, indent=2) + "\n", encoding="utf-8")
         return
-    theirs = read_json(folder / _RECORD)
+    theirs = noted(folder)
     for key in (key for key, value in ours.items() if theirs.get(key) != value):
         raise InputError(
             f"{folder} was made with {key}={theirs.get(key)!r}, not {ours[key]!r}. Repeat the settings to "

@@ -50,6 +50,7 @@ def train(
     run_folder = settings.work_folder / "runs" / f"{out.resolve().name}-{zlib.crc32(os.fsencode(place)):08x}"
     if not folders.is_claimed(run_folder):
         publishing.check_unused(out)
+    settings = _filling_in(settings, run_folder)
     if settings.coordinator:
         jax.distributed.initialize(settings.coordinator, settings.num_processes, settings.process_id)
     ops, devices = start_backend(reference=True), jax.device_count()
@@ -71,6 +72,7 @@ def train(
     unused = next((token for token in reversed(range(vocab)) if token not in used), vocab - 1)
     student = new_student(settings, files, target, scope, max_len, unused)
     drafter, config, earlier = student.drafter, student.drafter.config, student.inherited
+    publishing.warn_if_vllm_cannot_run(str(out), config)
 
     corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, say)
     ids, head_row = None, np.arange(vocab, dtype=np.int32)
@@ -118,6 +120,15 @@ def train(
         "mean_accepted_length": stats.mean_accepted_length,
         "per_position_acceptance_rate": stats.per_position_acceptance_rate,
     }
+
+
+def _filling_in(settings: TrainingConfig, run_folder: Path) -> TrainingConfig:
+    """vLLM runs only a fill-in DFlash. A run that was begun without that setting resumes without it."""
+    default = {"sample_from_anchor": False}
+    begun = folders.noted(run_folder).get("drafter_config", default)
+    if settings.method != "dflash" or "sample_from_anchor" not in begun:
+        return settings
+    return settings.model_copy(update={"drafter_config": default | settings.drafter_config})
 
 
 def _encode(

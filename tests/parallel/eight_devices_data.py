@@ -72,6 +72,57 @@ def test_a_fault_reaches_the_caller_and_the_replica_recovers(llm, engines, monke
     assert tiny.complete(llm, [5], SHORT) == expected
 
 
+def test_a_fault_spares_the_other_replicas_callers(llm, engines, monkeypatch):
+    began, gate, launch = threading.Event(), threading.Event(), engines[0].runner.run
+    expected = tiny.complete(llm, [5], SHORT)
+    with monkeypatch.context() as patch, ThreadPoolExecutor() as pool:
+        patch.setattr(
+            engines[0].runner, "run", lambda *args: began.set() or (gate.wait(60) and launch(*args))
+        )
+        patch.setattr(engines[1].runner, "run", lambda *args: 1 / 0)
+        bystander = pool.submit(tiny.complete, llm, [5], SHORT)
+        assert began.wait(30)
+        with pytest.raises(ZeroDivisionError):
+            tiny.complete(llm, [6], SHORT)
+        gate.set()
+        assert bystander.result() == expected
+        # It fails its trial too, so it gets no more requests.
+        broken = llm._driver._replicas.workers[1]
+        wait_for(lambda: broken.broken)
+        assert [result.outputs[0] for result in llm.generate([tiny.ids([5])] * 3, SHORT)] == [expected] * 3
+        broken.broken = False
+
+
+def test_a_server_goes_on_with_the_replica_that_is_left(target, tmp_path):
+    second_fails = f"""
+import os
+from specjax.engine import runner
+def run(self, *args, works=runner.Runner.run):
+    if os.path.exists("{tmp_path}/fail") and self.state.cache.length.devices().pop().id == 1:
+        raise RuntimeError("the device is lost")
+    return works(self, *args)
+runner.Runner.run = run
+"""
+    flags = [f"--{name}={value}" for name, value in SIZES.items()]
+    with (
+        Server(target, "-dp", 2, *flags, prelude=second_fails) as server,
+        server.until().channel() as channel,
+    ):
+
+        def ask(**rank):
+            sampling = {"max_tokens": 2, "ignore_eos": True}
+            request = vllm.GenerateRequest(text="Hi", sampling_params=sampling, **rank)
+            return next(vllm_engine_pb2_grpc.VllmEngineStub(channel).Generate(request)).complete.output_ids
+
+        (tmp_path / "fail").touch()
+        with pytest.raises(grpc.RpcError, match="engine failed during this request"):
+            ask(data_parallel_rank=1)
+        server.until("Replica 1 is out of service")
+        assert len(ask()) == len(ask(data_parallel_rank=0)) == 2
+        with pytest.raises(grpc.RpcError, match="Replica 1 has failed"):
+            ask(data_parallel_rank=1)
+
+
 def test_the_threads_end_with_the_llm(target):
     before = threading.active_count()
     llm = specjax.LLM(target, data_parallel_size=3, **SIZES)

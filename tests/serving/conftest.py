@@ -17,19 +17,9 @@ def model(target, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def flags(model, near):
-    """Servers that share these also share their compiled programs."""
+    """N is automatic, as by default. Servers that share these also share their compiled programs."""
     sizes = "--dtype float32 --max-num-seqs 4 --max-num-batched-tokens 32 --num-gpu-blocks-override 8000"
-    return [
-        model,
-        *sizes.split(),
-        "--spec-model",
-        near,
-        "--spec-tokens",
-        "3",
-        "--served-model-name",
-        "tiny",
-        "small",
-    ]
+    return [model, *sizes.split(), "--spec-model", near, "--served-model-name", "tiny", "small"]
 
 
 @pytest.fixture(scope="session")

@@ -114,7 +114,7 @@ def test_a_request_can_cap_its_drafts(client):
     after = client.statistics()
     assert (after.model, after.num_speculative_tokens, after.output_tokens) == (
         "tiny",
-        3,
+        15,  # The most that automatic N may choose.
         before.output_tokens + 180,
     )
     assert after.speculation.num_drafts == before.speculation.num_drafts + one.num_drafts + full.num_drafts

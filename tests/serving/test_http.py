@@ -10,6 +10,7 @@ from pathlib import Path
 import openai
 import pytest
 import tiny
+from random_load import FAILING
 from served import wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -42,6 +43,15 @@ def start_raw(server, body):
     head = "POST /v1/completions HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer secret\r\n"
     connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
     return connection
+
+
+@pytest.mark.parametrize("grammar", FAILING, ids=["4 tokens", "12 tokens", "endless schema"])
+def test_a_lone_grammar_that_fails_gets_400_and_the_server_goes_on(server, grammar):
+    status, reply = call(
+        server, "/v1/completions", {"prompt": "Hi", "max_tokens": 99, "structured_outputs": grammar}
+    )
+    assert status == 400 and "dead end" in reply["error"]["message"]
+    assert call(server, "/v1/completions", {"prompt": "Hi", "max_tokens": 2})[0] == 200
 
 
 def test_a_chat_gives_the_offline_text_and_its_figures(sdk, offline):
@@ -349,7 +359,7 @@ def test_metrics_and_the_log_count_what_replies_say(sdk, server):
     assert gained["request_success_total length"] == gained["time_to_first_token_seconds_count"] == 2
     parts = sum(gained[f"request_{name}_time_seconds_sum"] for name in ("queue", "prefill", "decode"))
     assert parts == pytest.approx(gained["e2e_request_latency_seconds_sum"])
-    wait_for(lambda: re.search(r"Mean accepted length \d\.\d\d; by position( \d\.\d\d){3}\.", server.log))
+    wait_for(lambda: re.search(r"Mean accepted length \d\.\d\d; by position( \d\.\d\d){3,}\.", server.log))
     assert "confidential" not in server.log and "secret" not in server.log
 
 

@@ -9,6 +9,7 @@ import sys
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import grpc
 import openai
@@ -104,6 +105,39 @@ def test_a_fault_or_a_hang_fails_every_request_and_the_process(flags, tmp_path, 
         assert [error.code().name for error in errors[:2]] == ["INTERNAL"] * 2
         assert [error.body["code"] for error in errors[2:]] == [500] * 2
         assert broken.process.wait(10) == 1 and says in broken.log
+
+
+def test_a_fault_that_passes_fails_only_the_requests_that_it_met(flags, offline, tmp_path):
+    once = f"""
+import os
+from specjax.engine import runner
+def run(*args, works=runner.Runner.run):
+    if os.path.exists("{tmp_path}/fail"):
+        os.remove("{tmp_path}/fail")
+        raise RuntimeError("a passing fault")
+    return works(*args)
+runner.Runner.run = run
+"""
+    with Server(*flags, prelude=once) as server:
+        client, options = server.until().client(), {"seed": 1, "max_tokens": 20}
+        (tmp_path / "fail").touch()
+        assert code_of(lambda: client.generate("Hi", **options)) == "INTERNAL"
+        assert client.generate("Hi", **options).outputs[0].text == offline("Hi", **options).text
+        assert health(server) == (200, "SERVING") and "a passing fault" in server.log
+
+
+def test_more_silent_clients_than_descriptors(flags):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
+    with Server(*flags, "--stall-timeout", "3", prelude=limit) as server, ExitStack() as stack:
+        address = "127.0.0.1", int(server.until().http.rsplit(":", 1)[1])
+        silent = [stack.enter_context(socket.create_connection(address, timeout=60)) for _ in range(300)]
+        for connection in silent[::2]:
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: ")
+        assert urllib.request.urlopen(f"{server.http}/health", timeout=60).status == 200
+        for connection in silent:
+            with suppress(ConnectionResetError):
+                assert connection.recv(1) == b""
+        assert "Traceback" not in server.log and server.log.count("file descriptors are in use") <= 2
 
 
 def test_tls_a_key_from_the_environment_and_the_operators_defaults(flags, offline, tmp_path):
@@ -213,4 +247,4 @@ def test_the_gateway_spreads_load_and_outlives_a_server(flags, offline, tmp_path
 
 def test_a_short_soak(model, near):
     report = soak.soak(12, model, ["--spec-model", near], dtype="float32")
-    assert min(report[kind] for kind in ("cancelled", "grpc_stream", "http_stream", "bad_http")) > 5
+    assert report["accepted drafts"] > 0

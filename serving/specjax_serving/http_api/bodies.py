@@ -23,6 +23,7 @@ _LACKING = """
     use_beam_search vllm_xargs watermarking web_search_options
 """
 # vLLM's fields that change no reply there either: labels, and the settings of what is refused or absent.
+# spaces_between_special_tokens removes spaces that the tokenizers of these families do not add.
 WITHOUT_EFFECT = frozenset(
     {"user", "session_id", "length_penalty", "spaces_between_special_tokens"}
     | {"media_io_kwargs", "mm_processor_kwargs", "return_mm_kwargs"}

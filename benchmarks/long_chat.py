@@ -1,0 +1,67 @@
+"""What a chat's later turns lose when the drafter has slept through the first reply.
+
+python benchmarks/long_chat.py DATASET
+"""
+
+import argparse
+from typing import Any
+
+from common import EXAMPLES, SMALL
+
+import specjax
+from specjax.bench.datasets import load_prompts
+from specjax.engine.auto import AutoPilot
+from specjax.engine.auto.costs import Costs
+
+CHATS, DEPTH = 4, 3
+FOLLOW_UPS = [
+    "Explain the second step again.",
+    "Check your answer.",
+    "Now double every number in the question, and solve it again.",
+    "Say it more briefly.",
+    "Write the solution as a Python function.",
+    "What was my first question?",
+    "Sum up our conversation.",
+]
+
+
+def set_pilot(llm: specjax.LLM, drafter_share: float) -> None:
+    """With costs that no timing changes."""
+    engine = llm._engine
+    pilot: Any = AutoPilot(engine.parts, engine.runner.programs.token_buckets)
+    pilot.navigator.costs = Costs(1000, drafter_share, engine.layout.stepwise)
+    pilot.timed, engine.pilot = lambda timing: None, pilot
+
+
+def later_turns(llm: specjax.LLM, question: str, sleeps: bool) -> tuple[int, int]:
+    """Their tokens and their rounds."""
+    llm.reset_prefix_cache()
+    params = specjax.SamplingParams(temperature=0, max_tokens=96, max_speculative_tokens=DEPTH)
+    messages, tokens, rounds = [], 0, 0
+    for turn, text in enumerate([question, *FOLLOW_UPS]):
+        set_pilot(llm, 100 if sleeps and not turn else 1e-4)
+        messages.append({"role": "user", "content": text})
+        done = llm.chat(messages, params)[0].outputs[0]
+        messages.append({"role": "assistant", "content": done.text})
+        if turn:
+            tokens += len(done.token_ids) - 1
+            rounds += len(done.token_ids) - 1 - done.stats.num_accepted_tokens
+    return tokens, rounds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("dataset")
+    questions = [str(prompt) for prompt in load_prompts(parser.parse_args().dataset)[:CHATS]]
+    for method in ("eagle3", "dflash", "dspark"):
+        config = {"model": f"{EXAMPLES}-{method}", "enable_lookup": False}
+        llm = specjax.LLM(SMALL, speculative_config=config, quantization="int8", max_model_len=2048)
+        for sleeps in (False, True):
+            counts = [later_turns(llm, question, sleeps) for question in questions]
+            tokens, rounds = (sum(column) for column in zip(*counts, strict=True))
+            name = "after sleep" if sleeps else "always awake"
+            print(f"{method}, {name}: {tokens / rounds:.2f} tokens a round, over {tokens}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
