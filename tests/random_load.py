@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import tiny
 
 from specjax import SamplingParams, SpeculationStats
@@ -56,10 +57,21 @@ def draw_job(rng, index):
 
 
 def outcome(done):
-    return done.token_ids, done.text, done.logprobs, done.finish_reason, done.stop_reason, done.error
+    return done.token_ids, done.text, done.finish_reason, done.stop_reason, done.error
 
 
-def check(llm, plain, seed, count=24):
+def assert_same_logprobs(ours, theirs, tolerance):
+    ours, theirs = (
+        [(token, entry) for position in scores or [] for token, entry in (position or {}).items()]
+        for scores in (ours, theirs)
+    )
+    assert [(token, entry.rank) for token, entry in ours] == [(token, entry.rank) for token, entry in theirs]
+    assert [entry.logprob for _, entry in ours] == pytest.approx(
+        [entry.logprob for _, entry in theirs], rel=0, abs=tolerance
+    )
+
+
+def check(llm, plain, seed, tolerance, count=24):
     """`llm` has a cache that holds one long request, and `plain` has no drafter."""
     rng, engine, requests, aborted = random.Random(seed), llm._engine, [], []
     preemptions = engine.scheduler.num_preemptions
@@ -83,7 +95,9 @@ def check(llm, plain, seed, count=24):
                 assert ours.token_ids == theirs.token_ids[: len(ours.token_ids)]
             else:
                 assert outcome(ours) == outcome(theirs), request.params
-                assert request in aborted or actual.prompt_logprobs == expected.prompt_logprobs
+                assert_same_logprobs(ours.logprobs, theirs.logprobs, tolerance)
+                if request not in aborted:
+                    assert_same_logprobs(actual.prompt_logprobs, expected.prompt_logprobs, tolerance)
 
     results = [request.result() for request in requests]
     outputs = [done for result in results for done in result.outputs]
@@ -99,8 +113,8 @@ def check(llm, plain, seed, count=24):
     }
 
 
-def check_seeds(llm, plain, seeds):
-    """Between them, the seeds must have exercised everything."""
-    counts = [check(llm, plain, seed) for seed in seeds]
+def check_seeds(llm, plain, seeds, tolerance=0):
+    """Between them, the seeds must have exercised everything. `tolerance` is for logprobs."""
+    counts = [check(llm, plain, seed, tolerance) for seed in seeds]
     assert [name for name in counts[0] if not any(each[name] for each in counts)] == []
     assert not llm._parts.layout.adaptive or type(llm._engine.pilot).__name__ == "AutoPilot"

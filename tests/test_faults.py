@@ -56,10 +56,10 @@ def test_an_error_in_the_hosts_work_ends_one_request(llms, monkeypatch, owner, n
     prompts, params = [tiny.ids([5 + i]) for i in range(3)], [PARAMS, doomed, PARAMS]
     expected = llms().generate(prompts, params)
 
-    def fail_for_one(subject, *args):
+    def fail_for_one(subject, *args, **options):
         sample = getattr(subject, "sample", None) or getattr(subject, "_sample", subject)
         own = sample.request.params if isinstance(sample, Sample) else subject._params
-        return 1 / 0 if own.seed == 13 else works(subject, *args)
+        return 1 / 0 if own.seed == 13 else works(subject, *args, **options)
 
     monkeypatch.setattr(owner, name, fail_for_one)
     with pytest.raises(specjax.SpecjaxError, match="failed on this request with ZeroDivisionError") as raised:

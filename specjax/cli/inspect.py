@@ -44,7 +44,10 @@ def inspect(
     words = re.sub(r"[^a-z0-9]", "", (device or "").lower())
     card = next((name for name in CARDS if name.removeprefix("rx") in words), None)
     if device is not None and card is None:
-        raise InputError(f"Unknown --device {device!r}. Choose from: {', '.join(CARDS)}.")
+        # A name that is merely similar is another card, so only one that was cut short gets a suggestion.
+        longer = [name for name in CARDS if name.startswith(words)]
+        hint = f"Did you mean {longer[0]!r}? " if len(longer) == 1 else ""
+        raise InputError(f"Unknown --device {device!r}. {hint}Choose from: {', '.join(CARDS)}.")
     found, drafter = [identify(model, config.revision)], config.speculative_config
     if (
         drafter

@@ -1,6 +1,7 @@
 """Replicas: who gets a request, and that none waits for another."""
 
 import gc
+import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -66,10 +67,13 @@ def test_no_replica_waits_for_anothers_prefill(llm, engines, monkeypatch):
 
 def test_a_fault_reaches_the_caller_and_the_replica_recovers(llm, engines, monkeypatch):
     expected = tiny.complete(llm, [5], SHORT)
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(engines[0].runner, "run", lambda *args: 1 / 0)
+    calls, launch = itertools.count(), engines[0].runner.run
+    monkeypatch.setattr(engines[0].runner, "run", lambda *args: launch(*args) if next(calls) else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
         tiny.complete(llm, [5], SHORT)
     assert tiny.complete(llm, [5], SHORT) == expected
+    llm.reset_prefix_cache()  # It waits for both replicas.
+    assert next(calls) > 1 and not llm._driver._replicas.workers[0].broken
 
 
 def test_a_fault_spares_the_other_replicas_callers(llm, engines, monkeypatch):

@@ -77,4 +77,4 @@ def test_a_random_load_on_two_devices_gives_what_plain_decoding_gives(depth, tmp
         specjax.LLM(target, speculative_config=config, tensor_parallel_size=2, **SIZES)
         for config in ({"method": "mtp", "num_speculative_tokens": depth}, None)
     )
-    random_load.check_seeds(llm, plain, range(3, 5))
+    random_load.check_seeds(llm, plain, range(3, 5), tolerance=1e-5)  # XLA sums the split logits.

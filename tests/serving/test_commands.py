@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from served import free_port
+from served import Server, free_port
 
 from specjax_serving import server as serving
 from specjax_serving.load import Result, Timing
@@ -110,8 +110,15 @@ def dataset(tmp_path):
     return ["--dataset", tmp_path / "prompts.txt", "--max-tokens", "20", "--ignore-eos", "--repeats", "2"]
 
 
-def test_bench_loads_either_protocol(run, server, dataset):
-    lengths = set()
+@pytest.fixture
+def fixed_n(flags):
+    """Automatic N learns from each request, so it would draft differently for each protocol."""
+    with Server(*flags, "--spec-tokens", "3", "--api-key", "secret") as running:
+        yield running.until()
+
+
+def test_bench_loads_either_protocol(run, fixed_n, dataset):
+    server, lengths = fixed_n, set()
     for url in (server.grpc, server.http, f"{server.http}/v1/"):
         args = "bench", "--endpoint", url, *dataset, "--api-key", "secret"
         levels = json.loads(run(*args, "--concurrency", "1,4", "--json").out)["levels"]
