@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 
@@ -27,12 +28,31 @@ if environment.has_plugin("rocm") or environment.has_plugin("cuda"):
 else:
     os.environ.setdefault("XLA_FLAGS", QUICK)
 torch.set_num_threads(1)
+os.environ.setdefault("SPECJAX_NUM_THREADS", "1")  # An idle kernel thread spins on another worker's core.
+gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that collections took 5% of the time.
+
+# These take minutes each. They start first, so that no worker is left alone with one at the end.
+LONGEST = ["test_parallel", "test_rocm_compiler", "test_gpu_round", "test_training", "test_lowering"]
+LONGEST += [
+    "test_distribution",
+    "test_lifecycle",
+    "test_rocm",
+    "test_convert",
+    "test_trial",
+    "test_published",
+]
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*LONGEST, item.path.stem].index(item.path.stem))
 
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        # With SPECJAX_TEST_CACHE, all workers and runs share their compiled programs.
+        cache = os.environ.get("SPECJAX_TEST_CACHE") or tmp_path_factory.mktemp("cache")
+        patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads stay where they are.
         patch.setitem(drafters.METHODS, "scripted", scripted.prepare)
         no_clock.apply(patch.setattr)

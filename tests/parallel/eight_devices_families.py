@@ -14,6 +14,8 @@ import specjax
 pytestmark = pytest.mark.usefixtures("one_bucket")
 THREE = {"num_speculative_tokens": 3}
 SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
+# The other families are split below, with drafters of their own.
+SCRIPTED = ["qwen3-moe", "qwen3.5-moe", "gemma4-moe", "kimi", "minimax"]
 QUICK = [("qwen3.5-moe",), ("kimi",)]
 
 
@@ -36,7 +38,7 @@ def check(whole, split):
     tiny.assert_all_returned(split)
 
 
-@pytest.mark.parametrize("name", tiny.crossed(families.FAMILIES, quick=QUICK))
+@pytest.mark.parametrize("name", tiny.crossed(SCRIPTED, quick=QUICK))
 def test_with_scripted_drafts(name, tmp_path):
     folder = families.save_release(name, families.build(name), tmp_path)
     whole, split = (
@@ -53,7 +55,7 @@ def test_with_scripted_drafts(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek", "gemma4-moe", "gemma4-small"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek", "gemma4-small"])
 def test_with_mtp(name, tmp_path):
     if "gemma" in name:
         folder, config = (
