@@ -3,7 +3,7 @@
 from specjax import LLM, SamplingParams
 
 countries = ["Italy", "Japan", "Kenya", "Peru"]
-chats = [[{"role": "user", "content": f"What is the capital of {country}?"}] for country in countries]
+chats = [[{"role": "user", "content": f"Name the capital of {country}."}] for country in countries]
 
 llm = LLM("HuggingFaceTB/SmolLM2-360M-Instruct", quantization="int8")
 results = llm.chat(chats, SamplingParams(temperature=0.3, seed=1, max_tokens=32))
