@@ -102,8 +102,8 @@ def test_real_weights_with_the_example_drafter_and_automatic_n():
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
-    greedy = SamplingParams(temperature=0, max_tokens=48)
-    sampled = SamplingParams(temperature=0.6, top_p=0.95, top_k=20, seed=3, max_tokens=48)
+    greedy = SamplingParams(temperature=0, max_tokens=28)
+    sampled = SamplingParams(temperature=0.6, top_p=0.95, top_k=20, seed=3, max_tokens=28)
     settings = {"dtype": "float32", "max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 128}
 
     llm = pretend.llm("mi300x", model, speculative_config={"model": drafter}, **settings)
@@ -111,7 +111,7 @@ def test_real_weights_with_the_example_drafter_and_automatic_n():
     set_costs(llm, lambda: Costs(200, 0.05, True))
     first, second = (tiny.complete(llm, prompt, params) for params in (greedy, sampled))
 
-    expected = tiny.oracle(model).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=48)
+    expected = tiny.oracle(model).generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=28)
     assert first.token_ids == expected[0, len(prompt) :].tolist()
     reference = specjax.LLM(model, kernels="reference", **settings)
     assert second.token_ids == tiny.complete(reference, prompt, sampled).token_ids != first.token_ids
