@@ -32,8 +32,12 @@ os.environ.setdefault("SPECJAX_NUM_THREADS", "1")  # An idle kernel thread spins
 gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that collections took 5% of the time.
 
 # These take minutes each. They start first, so that no worker is left alone with one at the end.
-LONGEST = ["test_parallel", "test_rocm_compiler", "test_gpu_round", "test_training", "test_lowering"]
-LONGEST += [
+LONGEST = [
+    "test_parallel",
+    "test_rocm_compiler",
+    "test_gpu_round",
+    "test_training",
+    "test_lowering",
     "test_distribution",
     "test_lifecycle",
     "test_rocm",

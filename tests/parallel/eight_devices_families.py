@@ -14,7 +14,7 @@ import specjax
 pytestmark = pytest.mark.usefixtures("one_bucket")
 THREE = {"num_speculative_tokens": 3}
 SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
-# The other families are split below, with drafters of their own.
+# The other families are split below, with drafters of their own: the dense Qwen3.5 on two devices.
 SCRIPTED = ["qwen3-moe", "qwen3.5-moe", "gemma4-moe", "kimi", "minimax"]
 QUICK = [("qwen3.5-moe",), ("kimi",)]
 
@@ -55,7 +55,7 @@ def test_with_scripted_drafts(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek", "gemma4-small"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek", "gemma4-moe", "gemma4-small"])
 def test_with_mtp(name, tmp_path):
     if "gemma" in name:
         folder, config = (
