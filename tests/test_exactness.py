@@ -6,6 +6,7 @@ import tiny
 from exactness import ON_CPU_KERNELS, PROMPTS, check_every_way, essence, one_by_one, together
 
 from specjax import SamplingParams
+from specjax_kernels import select_backend
 
 pytestmark = ON_CPU_KERNELS
 FORMATS = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantization": "int8"}]
@@ -52,6 +53,17 @@ def test_rejection_sampling_is_repeatable_and_exact_when_greedy(llms, rule):
     assert essence(one_by_one(llm)) == batched
     assert [ours == theirs for ours, theirs in zip(batched, plain, strict=True)][:2] == [True, False]
     assert batched[4] == plain[4]
+
+
+def test_the_kernels_threads_leave_the_text_alone(llms, monkeypatch):
+    expected, llm = essence(one_by_one(llms())), llms("near", num_gpu_blocks_override=9)
+    try:
+        with monkeypatch.context() as patch:
+            patch.setenv("SPECJAX_NUM_THREADS", "2")
+            assert "2 threads" in select_backend().description
+            assert essence(together(llm)) == expected
+    finally:
+        select_backend()
 
 
 def test_samples_and_unseeded_requests_differ(llms):
