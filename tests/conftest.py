@@ -28,7 +28,6 @@ if environment.has_plugin("rocm") or environment.has_plugin("cuda"):
 else:
     os.environ.setdefault("XLA_FLAGS", QUICK)
 torch.set_num_threads(1)
-os.environ.setdefault("SPECJAX_NUM_THREADS", "1")  # An idle kernel thread spins on another worker's core.
 gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that collections took 5% of the time.
 
 # These take minutes each. They start first, so that no worker is left alone with one at the end.

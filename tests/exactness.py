@@ -6,7 +6,7 @@ import jax
 import pytest
 import tiny
 
-from specjax import SamplingParams
+from specjax import LLM, SamplingParams
 from specjax_kernels import select_backend
 
 ON_CPU_KERNELS = pytest.mark.skipif(
@@ -84,6 +84,14 @@ def one_by_one(llm):
 
 def together(llm):
     return llm.generate([tiny.ids(prompt) for prompt in PROMPTS], PARAMS)
+
+
+def backend_and_essence(target, drafter):
+    """For a child process: the description of its backend, and the essence of a drafted batch."""
+    config = {"model": str(drafter), "num_speculative_tokens": 3}
+    sizes = {"max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
+    llm = LLM(target, speculative_config=config, dtype="float32", **sizes)
+    return select_backend().description, essence(together(llm))
 
 
 def check_every_way(llm, expected):

@@ -1,12 +1,23 @@
 """One seed, one text: whatever the drafter, N, the batch, the prefix cache and preemption."""
 
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
 import pytest
 import scripted
 import tiny
-from exactness import ON_CPU_KERNELS, PROMPTS, check_every_way, essence, one_by_one, together
+from exactness import (
+    ON_CPU_KERNELS,
+    PROMPTS,
+    backend_and_essence,
+    check_every_way,
+    essence,
+    one_by_one,
+    together,
+)
 
 from specjax import SamplingParams
-from specjax_kernels import select_backend
+from specjax_kernels import cpu
 
 pytestmark = ON_CPU_KERNELS
 FORMATS = [{"dtype": "float32"}, {"dtype": "bfloat16", "quantization": "int8"}]
@@ -55,15 +66,14 @@ def test_rejection_sampling_is_repeatable_and_exact_when_greedy(llms, rule):
     assert batched[4] == plain[4]
 
 
-def test_the_kernels_threads_leave_the_text_alone(llms, monkeypatch):
-    expected, llm = essence(one_by_one(llms())), llms("near", num_gpu_blocks_override=9)
-    try:
-        with monkeypatch.context() as patch:
-            patch.setenv("SPECJAX_NUM_THREADS", "2")
-            assert "2 threads" in select_backend().description
-            assert essence(together(llm)) == expected
-    finally:
-        select_backend()
+def test_the_kernels_threads_leave_the_text_alone(llms, target, near, monkeypatch):
+    """A process keeps the threads that its first kernel started, so another count needs a new process."""
+    expected, threads = essence(one_by_one(llms())), cpu.library.thread_count() + 1
+    monkeypatch.setenv("SPECJAX_NUM_THREADS", str(threads))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        description, got = child.submit(backend_and_essence, target, near).result()
+    assert f" {threads} threads" in description
+    assert got == expected
 
 
 def test_samples_and_unseeded_requests_differ(llms):

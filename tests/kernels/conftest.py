@@ -21,6 +21,5 @@ def native(request, monkeypatch):
         pytest.skip("the device is not a CPU")
     with monkeypatch.context() as patch:
         patch.setenv("SPECJAX_CPU_ISA", request.param)
-        patch.setenv("SPECJAX_NUM_THREADS", "2")  # Other tests have one.
         yield select_backend()
     select_backend()
