@@ -20,9 +20,9 @@ from jax import Array
 
 from specjax import SamplingParams, SpeculationStats
 from specjax.bench.measure import Job, run_jobs
-from specjax.engine import Engine, Parts
+from specjax.engine import Engine, LoadedModel
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Seat
+from specjax.engine.scheduler import Slot
 from specjax.models import Hidden
 from specjax.training.recorder import Answer, record
 
@@ -30,12 +30,12 @@ from specjax.training.recorder import Answer, record
 class Replay(nnx.Module):
     """Stands in for the target. Rows after a wrong draft get the wrong states, but those are never kept."""
 
-    def __init__(self, parts: Parts, taps: list[int], answers: list[Answer]) -> None:
-        self.taps, self.vocab = tuple(taps), parts.layout.vocab_size
-        self.tables = nnx.data(parts.models.target.tables)
+    def __init__(self, loaded: LoadedModel, taps: list[int], answers: list[Answer]) -> None:
+        self.taps, self.vocab = tuple(taps), loaded.layout.vocab_size
+        self.tables = nnx.data(loaded.models.target.tables)
         self.tokens = jnp.asarray(np.concatenate([answer.tokens for answer in answers]))
         self.features = jnp.asarray(np.concatenate([answer.features for answer in answers]))
-        self.first_row = np.zeros(parts.layout.num_slots, np.int32)  # NumPy, so each call sends it anew.
+        self.first_row = np.zeros(loaded.layout.num_slots, np.int32)  # NumPy, so each call sends it anew.
 
     def __call__(self, tokens: Array, step: Any, taps: tuple[int, ...] = ()) -> Hidden:
         rows = self.first_row[step.rows.slots] + step.positions
@@ -46,19 +46,21 @@ class Replay(nnx.Module):
         return jnp.where(jnp.arange(self.vocab) == final[:, None], 0.0, -jnp.inf)
 
 
-def replay(parts: Parts, taps: list[int], jobs: list[Job], answers: list[Answer]) -> list[SpeculationStats]:
+def replay(
+    loaded: LoadedModel, taps: list[int], jobs: list[Job], answers: list[Answer]
+) -> list[SpeculationStats]:
     """Each job's seed is its index."""
-    target: Any = Replay(parts, taps, answers)
+    target: Any = Replay(loaded, taps, answers)
     starts = np.cumsum([0, *(len(answer.tokens) for answer in answers)])
 
-    class Seating(Runner):
-        def admit(self, seat: Seat, request: Any) -> None:
-            target.first_row[seat.slot] = starts[seat.sample.request.params.seed]
-            super().admit(seat, request)
+    class RecordingRunner(Runner):
+        def admit(self, slot: Slot, request: Any) -> None:
+            target.first_row[slot.index] = starts[slot.sample.request.params.seed]
+            super().admit(slot, request)
 
-    engine = Engine(replace(parts, models=parts.models._replace(target=target)))
-    engine.runner = Seating(parts.layout, engine.parts.models)
-    traces = run_jobs(engine, jobs, parts.layout.num_slots).traces
+    engine = Engine(replace(loaded, models=loaded.models._replace(target=target)))
+    engine.runner = RecordingRunner(loaded.layout, engine.loaded.models)
+    traces = run_jobs(engine, jobs, loaded.layout.num_slots).traces
     for (prompt, _), trace, answer in zip(jobs, traces, answers, strict=True):
         assert trace.token_ids == answer.tokens[len(prompt) :].tolist()
     return [trace.stats for trace in traces]
@@ -84,26 +86,26 @@ def main() -> None:
     parser.add_argument("--checked", type=int, default=4, help="prompts that also run on the real target")
     args = parser.parse_args()
 
-    field: dict[str, Parts] = {}
+    field: dict[str, LoadedModel] = {}
     for name, _, depths in (entry.rpartition(":") for entry in args.drafters):
-        parts = load(
+        loaded = load(
             args.model,
             quantization="int8",
             max_model_len=1024,
             max_num_seqs=8,
             speculative_config={"model": name, "num_speculative_tokens": max(map(int, depths.split(",")))},
         )
-        for depth in map(int, depths.split(",")):
-            field[f"{name.rpartition('-')[2]} | {depth}"] = replace(
-                parts, layout=replace(parts.layout, depth=depth)
+        for num_drafts in map(int, depths.split(",")):
+            field[f"{name.rpartition('-')[2]} | {num_drafts}"] = replace(
+                loaded, layout=replace(loaded.layout, max_drafts=num_drafts)
             )
     taps = sorted({0, *(tap for p in field.values() if p.models.drafter for tap in p.models.drafter.taps)})
-    sets = encode_sets(parts, args.datasets, None)
+    sets = encode_sets(loaded, args.datasets, None)
     names = [name for name, prompts in sets.items() for _ in prompts]
-    plain = parts.config.model_copy(
+    plain = loaded.config.model_copy(
         update={"speculative_config": None, "max_num_seqs": 48, "enable_prefix_caching": True}
     )
-    print(f"{args.model}; {machine(parts)}")
+    print(f"{args.model}; {machine(loaded)}")
 
     prompts = list(itertools.chain(*sets.values()))
     jobs: list[Job] = [
@@ -122,8 +124,8 @@ def main() -> None:
     print(f"\n| Drafter | N | Temperature | {' | '.join(sets)} | All | By position | Tokens a round |")
     print("|---" * (len(sets) + 6) + "|", flush=True)
     checks = []
-    for label, parts in field.items():
-        stats = replay(parts, taps, jobs, answers)
+    for label, loaded in field.items():
+        stats = replay(loaded, taps, jobs, answers)
         for temperature, groups in counted.items():
             everything = list(itertools.chain(*groups.values()))
             totals = [
@@ -136,7 +138,7 @@ def main() -> None:
             gain = tokens / (tokens - totals[-1].num_accepted_tokens)
             print(f"| {label} | {temperature} | {lengths} | {rates} | {gain:.2f} |", flush=True)
         if label.endswith(" 2") and args.checked:
-            real = [trace.stats for trace in run_jobs(Engine(parts), jobs[-args.checked :]).traces]
+            real = [trace.stats for trace in run_jobs(Engine(loaded), jobs[-args.checked :]).traces]
             ours, theirs = (
                 SpeculationStats.total(s).mean_accepted_length for s in (stats[-args.checked :], real)
             )

@@ -27,7 +27,7 @@ from race import Entrant, Phase, race, warm
 from specjax import SamplingParams
 from specjax.bench.measure import Job
 from specjax.checkpoint import Checkpoint
-from specjax.engine import Parts
+from specjax.engine import LoadedModel
 
 
 def untrained(drafter: str, folder: Path) -> str:
@@ -51,22 +51,24 @@ class Bench:
     def _count(self, event: str, duration_secs: float, **details: Any) -> None:
         self.compilations += event.endswith("backend_compile_duration")
 
-    def load(self, drafter: str, **config: Any) -> Parts:
+    def load(self, drafter: str, **config: Any) -> LoadedModel:
         sizes = {"max_num_seqs": max(self.args.streams), "max_model_len": 1024}
         return load(
             self.args.model, quantization="int8", speculative_config={"model": drafter, **config}, **sizes
         )
 
     def entrants(self, drafter: str, fixed: list[int], without_lookup: bool = False) -> dict[str, Entrant]:
-        parts = self.load(drafter)
-        field = {"plain": Entrant(warm(parts.without_drafter())), "automatic": Entrant(warm(parts))}
+        loaded = self.load(drafter)
+        field = {"plain": Entrant(warm(loaded.without_drafter())), "automatic": Entrant(warm(loaded))}
         if without_lookup:
             field["automatic, no lookup"] = Entrant(warm(self.load(drafter, enable_lookup=False)))
         if fixed:
             first = warm(self.load(drafter, num_speculative_tokens=max(fixed)))
-            field |= {f"N = {depth}": Entrant(warm(first.parts, first), depth) for depth in fixed}
+            field |= {
+                f"N = {num_drafts}": Entrant(warm(first.loaded, first), num_drafts) for num_drafts in fixed
+            }
         programs = field["automatic"].engine.runner.programs
-        print(f"\n{self.args.model} with {Path(drafter).name}; {machine(parts)}")
+        print(f"\n{self.args.model} with {Path(drafter).name}; {machine(loaded)}")
         print(
             f"{self.compilations} executables so far; automatic N has {programs.num_compiled} for rounds.\n"
         )
@@ -100,7 +102,7 @@ class Bench:
         print(f"| {title} | {plain:.0f} | {' | '.join(cells)} |", flush=True)
 
     def prompts(self, field: dict[str, Entrant]) -> dict[str, Iterator[list[int]]]:
-        sets = encode_sets(field["plain"].engine.parts, self.args.datasets, None)
+        sets = encode_sets(field["plain"].engine.loaded, self.args.datasets, None)
         every = [prompt for group in zip(*sets.values(), strict=False) for prompt in group]
         return {name: itertools.cycle(prompts) for name, prompts in (sets | {"all": every}).items()}
 

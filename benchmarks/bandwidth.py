@@ -53,10 +53,10 @@ def main() -> None:
             list(pool.map(lambda share: read_all(share.ctypes.data, len(share), streams), shares))
         return data.nbytes / (time.perf_counter() - start) / 1e9
 
-    parts = load(args.model, quantization="int8")
+    loaded = load(args.model, quantization="int8")
     engine, size = (
-        Engine(parts),
-        sum(leaf.nbytes for leaf in jax.tree.leaves(parts.models.target.read_each_pass)),
+        Engine(loaded),
+        sum(leaf.nbytes for leaf in jax.tree.leaves(loaded.models.target.read_each_pass)),
     )
 
     def decode() -> float:
@@ -66,7 +66,7 @@ def main() -> None:
     decode()
     turns = [(decode(), max(map(read, (1, 2, 4, 8)))) for _ in range(args.repeats)]
     ours, best = zip(*turns, strict=True)
-    print(f"{args.model}; {machine(parts)}")
+    print(f"{args.model}; {machine(loaded)}")
     print(f"Weights: {spread(ours)} GB/s. Memory: {spread(best)} GB/s.")
     print(f"Ratio: {spread([a / b for a, b in turns])}")
 

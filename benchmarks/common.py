@@ -7,26 +7,28 @@ from typing import Any
 
 from specjax.bench.datasets import load_prompts
 from specjax.config import EngineConfig
-from specjax.engine import Parts, encode_prompt, load_parts
+from specjax.engine import LoadedModel, encode_prompt, load_model
 from specjax_kernels.platforms import describe_devices
 
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 EXAMPLES = Path(__file__).parent.parent / "examples" / "drafters" / "smollm2-135m"  # Then -METHOD.
 
 
-def load(model: str, **settings: Any) -> Parts:
-    return load_parts(EngineConfig(model=model, enable_prefix_caching=False, **settings))
+def load(model: str, **settings: Any) -> LoadedModel:
+    return load_model(EngineConfig(model=model, enable_prefix_caching=False, **settings))
 
 
-def machine(parts: Parts) -> str:
-    return f"{describe_devices()[0]}; {parts.layout.ops.description}"
+def machine(loaded: LoadedModel) -> str:
+    return f"{describe_devices()[0]}; {loaded.layout.ops.description}"
 
 
-def encode_sets(parts: Parts, datasets: Sequence[str], count: int | None) -> dict[str, list[list[int]]]:
+def encode_sets(
+    loaded: LoadedModel, datasets: Sequence[str], count: int | None
+) -> dict[str, list[list[int]]]:
     """The first `count` prompts of each data set, through the chat template."""
     return {
         Path(dataset).stem: [
-            list(encode_prompt(parts.tokenizer, prompt, as_chat=True).token_ids)
+            list(encode_prompt(loaded.tokenizer, prompt, as_chat=True).token_ids)
             for prompt in load_prompts(dataset)[:count]
         ]
         for dataset in datasets

@@ -20,9 +20,9 @@ from typing import Any
 import rocm_compiler
 
 from specjax import SamplingParams, SpecjaxError
-from specjax.bench import census
+from specjax.bench import hlo_counts
 from specjax.config import EngineConfig
-from specjax.engine import outline
+from specjax.engine import model_spec
 from specjax.engine.programs import Call, Programs
 
 
@@ -30,7 +30,7 @@ def programs_for(card: str, **settings: Any) -> Programs:
     """Those of an engine with these settings."""
     config = EngineConfig.of(load_format="dummy", **settings)
     devices = rocm_compiler.devices(card, config.tensor_parallel_size)
-    return outline(config, card=card, devices=devices).imagined_programs()
+    return model_spec(config, card=card, devices=devices).abstract_programs()
 
 
 def _dump(programs: Programs, calls: list[Call], folder: Path) -> None:
@@ -80,8 +80,8 @@ def main() -> None:
     calls = programs.all_calls if args.all_programs else programs.lone_request(args.prefill)
     start = time.process_time()
     programs.compile(calls, fall_back=False)
-    seconds, whole = time.process_time() - start, census.of_calls(programs, calls)
-    counts = {call: census.of_calls(programs, [call]) for call in set(calls)}
+    seconds, whole = time.process_time() - start, hlo_counts.of_calls(programs, calls)
+    counts = {call: hlo_counts.of_calls(programs, [call]) for call in set(calls)}
     if args.dump:
         _dump(programs, calls, args.dump.expanduser())
     if args.json:

@@ -34,8 +34,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             config = SIZES | {"num_experts": experts, "num_experts_per_tok": active}
             (Path(folder) / "config.json").write_text(json.dumps(config))
-            parts = load(folder, load_format="dummy", max_model_len=64, max_num_batched_tokens=1)
-        engines[experts, active] = Engine(parts)
+            loaded = load(folder, load_format="dummy", max_model_len=64, max_num_batched_tokens=1)
+        engines[experts, active] = Engine(loaded)
         engines[experts, active].warm_up()
 
     job = [1], SamplingParams(seed=0, max_tokens=32)
@@ -43,7 +43,7 @@ def main() -> None:
     for _ in range(args.repeats):
         for key, engine in engines.items():
             times[key].append(run_jobs(engine, [job]).seconds_per_round or 0)
-    print(f"{machine(parts)}\n\n| Experts | Active | A step, ms | Against the first |\n|---|---|---|---|")
+    print(f"{machine(loaded)}\n\n| Experts | Active | A step, ms | Against the first |\n|---|---|---|---|")
     for (experts, active), seconds in times.items():
         ratios = [ours / first for ours, first in zip(seconds, times[16, 4], strict=True)]
         print(f"| {experts} | {active} | {1e3 * statistics.median(seconds):.1f} | {spread(ratios)} |")

@@ -19,11 +19,11 @@ from transformers import AutoModelForCausalLM
 from specjax import SamplingParams, SpeculationStats
 from specjax.bench.forward import forward
 from specjax.bench.measure import run_jobs
-from specjax.engine import Engine, Parts
+from specjax.engine import Engine, LoadedModel
 from specjax_convert.run import convert
 from specjax_convert.settings import ConvertConfig
 
-DEPTH, TIMED = 4, 32
+NUM_DRAFTS, TIMED = 4, 32
 
 
 def our_speed(engine: Engine, prompt: list[int]) -> float:
@@ -41,9 +41,9 @@ def accepted_length(chosen: list[np.ndarray], drafted: list[np.ndarray]) -> floa
     rounds = []
     for ours, theirs in zip(chosen, drafted, strict=True):
         agrees = (ours == theirs).tolist()
-        while len(agrees) > DEPTH:
-            count = [*agrees[:DEPTH], False].index(False)
-            rounds.append(SpeculationStats(1, DEPTH, tuple(int(k < count) for k in range(DEPTH))))
+        while len(agrees) > NUM_DRAFTS:
+            count = [*agrees[:NUM_DRAFTS], False].index(False)
+            rounds.append(SpeculationStats(1, NUM_DRAFTS, tuple(int(k < count) for k in range(NUM_DRAFTS))))
             agrees = agrees[count + 1 :]
     return SpeculationStats.total(rounds).mean_accepted_length
 
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     args = parser.parse_args()
 
-    ours: dict[str, Parts] = {}
+    ours: dict[str, LoadedModel] = {}
     sizes = {}
     for format in (None, "int8", "fp8", "int4", "mxfp4"):
         with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +86,7 @@ def main() -> None:
         text, count = prompt + answer.token_ids[:-1], len(answer.token_ids)
         truth = oracle(torch.tensor([text])).logits[0, -count:].double().log_softmax(1)
         logits = {
-            name: forward(parts, text)[0][-count:] for name, parts in (ours | {"drafter": drafter}).items()
+            name: forward(loaded, text)[0][-count:] for name, loaded in (ours | {"drafter": drafter}).items()
         }
         for name, peer in peers.items():
             peer.truncate(0)
@@ -98,7 +98,7 @@ def main() -> None:
                 (truth.exp() * (truth - torch.tensor(logits[name]).double().log_softmax(1))).sum(1).numpy()
             )
 
-    engines, prompt = {name: Engine(parts) for name, parts in ours.items()}, min(prompts, key=len)
+    engines, prompt = {name: Engine(loaded) for name, loaded in ours.items()}, min(prompts, key=len)
     speeds: dict[str, list[float]] = {name: [] for name in sizes}
     for _ in range(1 + args.repeats):  # The first turn compiles.
         for name in sizes:

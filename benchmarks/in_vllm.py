@@ -16,10 +16,10 @@ from common import SMALL, encode_sets, load
 from specjax import SamplingParams, SpeculationStats
 from specjax.bench.measure import run_jobs
 from specjax.checkpoint import Checkpoint
-from specjax.drafters.published import detect_method
+from specjax.drafters.formats.reading import detect_method
 from specjax.engine import Engine
 
-PROMPTS, MAX_TOKENS, DEPTH = 8, 96, 3
+PROMPTS, MAX_TOKENS, NUM_DRAFTS = 8, 96, 3
 
 
 def main() -> None:
@@ -34,15 +34,15 @@ def main() -> None:
     for drafter in args.drafters:
         method = detect_method(Checkpoint.open(drafter))
         settings: dict[str, Any] = {
-            "speculative_config": {"model": drafter, "method": method, "num_speculative_tokens": DEPTH},
+            "speculative_config": {"model": drafter, "method": method, "num_speculative_tokens": NUM_DRAFTS},
             "dtype": "bfloat16",
             "max_model_len": 512,
             "max_num_seqs": PROMPTS,
         }
-        parts = load(args.model, **settings)
-        [prompts] = encode_sets(parts, [args.dataset], PROMPTS).values()
+        loaded = load(args.model, **settings)
+        [prompts] = encode_sets(loaded, [args.dataset], PROMPTS).values()
         params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
-        traces = run_jobs(Engine(parts), [(prompt, params) for prompt in prompts], PROMPTS).traces
+        traces = run_jobs(Engine(loaded), [(prompt, params) for prompt in prompts], PROMPTS).traces
         ours = SpeculationStats.total(trace.stats for trace in traces).mean_accepted_length
 
         job = {"settings": settings | {"model": args.model}, "prompts": prompts, "max_tokens": MAX_TOKENS}

@@ -23,7 +23,7 @@ import jax.numpy as jnp
 import rocm_compiler
 from jax import ShapeDtypeStruct as Shape
 
-from specjax_kernels import CARDS, Format, KVPages, Sequences, imagine, outline, stored_bytes
+from specjax_kernels import CARDS, Format, KVPages, Sequences, abstract_weight, simulate_card, stored_bytes
 from specjax_kernels.gpu.matmul import tiles_for
 
 FORMATS: list[Format] = ["int8", "fp8", "fp8_scaled", "int4", "mxfp4"]
@@ -70,10 +70,10 @@ def budget(card: str, format: Format) -> float:
 
 def build(card: str, function: Callable[..., Any], *args: Any) -> Kernel:
     """The one kernel of `function(ops, *args)` that uses the matrix units."""
-    ops, placement = imagine(card, 1, rocm_compiler.devices(card))
+    ops, placement = simulate_card(card, 1, rocm_compiler.devices(card))
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(TF_ROCM_KEEP_XLA_TEMPFILES="1", TMPDIR=folder)
-        jax.jit(lambda *args: function(ops, *args)).lower(*placement.imagine(args, differs=False)).compile()
+        jax.jit(lambda *args: function(ops, *args)).lower(*placement.abstract(args, differs=False)).compile()
         del os.environ["TMPDIR"]
         for file in (file for file in Path(folder).rglob("*.hsaco") if file.stat().st_size):
             assembly = subprocess.check_output(
@@ -106,7 +106,11 @@ def main() -> None:
         for format in FORMATS:
             x, live = Shape((args.rows, MATRIX[1]), jnp.bfloat16), Shape((), jnp.int32)
             kernel = build(
-                card, lambda ops, x, w, live: ops.linear(x, w, live=live), x, outline(MATRIX, format), live
+                card,
+                lambda ops, x, w, live: ops.linear(x, w, live=live),
+                x,
+                abstract_weight(MATRIX, format),
+                live,
             )
             each = operations_a_weight(card, args.rows, kernel.assembly)
             show(

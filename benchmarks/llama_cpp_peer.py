@@ -45,7 +45,7 @@ class LlamaCpp:
         return np.ctypeslib.as_array(api.llama_get_logits(self._context), (outputs, self._vocab))
 
     def blocks(
-        self, prompt: Sequence[int], drafter: "LlamaCpp | None" = None, depth: int = 0, p_min: float = 0
+        self, prompt: Sequence[int], drafter: "LlamaCpp | None" = None, num_drafts: int = 0, p_min: float = 0
     ) -> Iterator[list[int]]:
         """Greedy output, a round at a time. Like its server, it stops drafting at a token below `p_min`."""
         text = list(prompt)
@@ -61,7 +61,7 @@ class LlamaCpp:
             draft: list[int] = []
             if drafter:
                 drafter.truncate(len(text) - 1)
-            while drafter and len(draft) < depth:
+            while drafter and len(draft) < num_drafts:
                 [logits] = drafter.feed((text + draft)[drafter.length :])
                 if p_min and 1 / np.exp(logits - logits.max()).sum() < p_min:
                     break

@@ -10,10 +10,10 @@ from common import EXAMPLES, SMALL
 
 import specjax
 from specjax.bench.datasets import load_prompts
-from specjax.engine.auto import AutoPilot
-from specjax.engine.auto.costs import Costs
+from specjax.engine.draft_length import AutoPilot
+from specjax.engine.draft_length.costs import Costs
 
-CHATS, DEPTH = 4, 3
+CHATS, NUM_DRAFTS = 4, 3
 FOLLOW_UPS = [
     "Explain the second step again.",
     "Check your answer.",
@@ -28,15 +28,15 @@ FOLLOW_UPS = [
 def set_pilot(llm: specjax.LLM, drafter_share: float) -> None:
     """With costs that no timing changes."""
     engine = llm._engine
-    pilot: Any = AutoPilot(engine.parts, engine.runner.programs.token_buckets)
-    pilot.navigator.costs = Costs(1000, drafter_share, engine.layout.stepwise)
+    pilot: Any = AutoPilot(engine.loaded, engine.runner.programs.token_buckets)
+    pilot.navigator.costs = Costs(1000, drafter_share, engine.layout.policy.stepwise)
     pilot.timed, engine.pilot = lambda timing: None, pilot
 
 
 def later_turns(llm: specjax.LLM, question: str, sleeps: bool) -> tuple[int, int]:
     """Their tokens and their rounds."""
     llm.reset_prefix_cache()
-    params = specjax.SamplingParams(temperature=0, max_tokens=96, max_speculative_tokens=DEPTH)
+    params = specjax.SamplingParams(temperature=0, max_tokens=96, max_speculative_tokens=NUM_DRAFTS)
     messages, tokens, rounds = [], 0, 0
     for turn, text in enumerate([question, *FOLLOW_UPS]):
         set_pilot(llm, 100 if sleeps and not turn else 1e-4)

@@ -19,7 +19,7 @@ from llama_cpp_peer import LlamaCpp
 
 from specjax import SamplingParams
 from specjax.bench.measure import run_jobs
-from specjax.engine import Engine, Parts
+from specjax.engine import Engine, LoadedModel
 from specjax_kernels.cpu.library import thread_count
 
 
@@ -41,8 +41,8 @@ METRICS: dict[str, Callable[[list[Timing]], float]] = {
 }
 
 
-def specjax(parts: Parts) -> Contender:
-    engine = Engine(parts)
+def specjax(loaded: LoadedModel) -> Contender:
+    engine = Engine(loaded)
     engine.warm_up()
 
     def run(prompt: list[int], limit: int) -> Timing:
@@ -104,36 +104,38 @@ def transformers(model: str, drafter: str | None, dtype: str) -> Contender:
     return run
 
 
-def plain_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
+def plain_field(args: argparse.Namespace) -> tuple[LoadedModel, dict[str, Contender]]:
     model = args.model or MEDIUM
-    parts = load(model, quantization="int8")
-    field = {"specjax int8": specjax(parts), "specjax bfloat16": specjax(load(model))}
+    loaded = load(model, quantization="int8")
+    field = {"specjax int8": specjax(loaded), "specjax bfloat16": specjax(load(model))}
     for kind in ("Q8_0", "F16"):
         peer = LlamaCpp(model, kind, args.flash_attention)
-        field[f"llama.cpp {kind}"] = llama_cpp(peer.blocks, parts.eos_token_ids)
-    return parts, field
+        field[f"llama.cpp {kind}"] = llama_cpp(peer.blocks, loaded.eos_token_ids)
+    return loaded, field
 
 
-def speculative_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
+def speculative_field(args: argparse.Namespace) -> tuple[LoadedModel, dict[str, Contender]]:
     model = args.model or LARGE
-    parts = load(model, quantization="int8", speculative_config={"model": args.drafter})
-    field = {"specjax drafted": specjax(parts), "specjax plain": specjax(parts.without_drafter())}
+    loaded = load(model, quantization="int8", speculative_config={"model": args.drafter})
+    field = {"specjax drafted": specjax(loaded), "specjax plain": specjax(loaded.without_drafter())}
     target, drafter = (LlamaCpp(name, "Q8_0", args.flash_attention) for name in (model, args.drafter))
-    field["llama.cpp plain"] = llama_cpp(target.blocks, parts.eos_token_ids)
+    field["llama.cpp plain"] = llama_cpp(target.blocks, loaded.eos_token_ids)
     for setting in args.llama_drafts:
-        depth, _, p_min = setting.partition(":")
-        blocks = functools.partial(target.blocks, drafter=drafter, depth=int(depth), p_min=float(p_min or 0))
-        field[f"llama.cpp drafted {setting}"] = llama_cpp(blocks, parts.eos_token_ids)
-    return parts, field
+        num_drafts, _, p_min = setting.partition(":")
+        blocks = functools.partial(
+            target.blocks, drafter=drafter, num_drafts=int(num_drafts), p_min=float(p_min or 0)
+        )
+        field[f"llama.cpp drafted {setting}"] = llama_cpp(blocks, loaded.eos_token_ids)
+    return loaded, field
 
 
-def drafters_field(args: argparse.Namespace) -> tuple[Parts, dict[str, Contender]]:
+def drafters_field(args: argparse.Namespace) -> tuple[LoadedModel, dict[str, Contender]]:
     model = args.model or SMALL
     plain = load(model, quantization="int8")
     field = {"specjax plain": specjax(plain)}
     for name in args.drafters:
-        parts = load(model, quantization="int8", speculative_config={"model": name})
-        field[f"specjax {name.rpartition('-')[2]}"] = specjax(parts)
+        loaded = load(model, quantization="int8", speculative_config={"model": name})
+        field[f"specjax {name.rpartition('-')[2]}"] = specjax(loaded)
     peer = LlamaCpp(model, "Q8_0", args.flash_attention)
     return plain, field | {"llama.cpp plain": llama_cpp(peer.blocks, plain.eos_token_ids)}
 
@@ -180,15 +182,15 @@ def main() -> None:
     args = parser.parse_args()
 
     speculative = args.suite == "speculative"
-    parts, field = FIELDS[args.suite](args)
+    loaded, field = FIELDS[args.suite](args)
     if args.transformers_prompts and args.suite != "drafters":
         drafter = args.drafter if speculative else None
         field["transformers" + " assisted" * speculative] = transformers(
-            parts.config.model, drafter, args.transformers_dtype
+            loaded.config.model, drafter, args.transformers_dtype
         )
-    sets = encode_sets(parts, args.datasets, args.prompts)
+    sets = encode_sets(loaded, args.datasets, args.prompts)
     if args.suite == "drafters":  # The first prompts whose replies do not loop.
-        for key, prompts in encode_sets(parts, args.datasets, None).items():
+        for key, prompts in encode_sets(loaded, args.datasets, None).items():
             fair = (p for p in prompts if not loops(field["specjax plain"](p, args.max_tokens).output))
             sets[key] = list(itertools.islice(fair, args.prompts))
     for contender in field.values():
@@ -202,7 +204,7 @@ def main() -> None:
                     time.sleep(0.3)  # Until the last contender's threads have stopped spinning.
                     timings[name][key].append(field[name](prompt, args.max_tokens))
 
-    print(f"{parts.config.model}; {machine(parts)}")
+    print(f"{loaded.config.model}; {machine(loaded)}")
     for metric in ["decode", "prefill"] if args.suite == "plain" else ["overall", "decode"]:
         for leader in list(field)[: 2 if args.suite == "plain" else 1]:
             report(timings, metric, leader, as_speedup=args.suite == "drafters")

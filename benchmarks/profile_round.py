@@ -20,7 +20,7 @@ import numpy as np
 
 from specjax.bench.check import models
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, outline
+from specjax.engine import Engine, model_spec
 from specjax_kernels.platforms import describe_devices
 
 _ROUNDS, _REPEATS = 16, 5
@@ -101,16 +101,16 @@ def main() -> None:
                 quantization=args.quantization,
                 max_model_len=length,
                 max_num_seqs=max(args.batches),
-                max_num_batched_tokens=max(args.batches) * (models.DEPTH + 1),
+                max_num_batched_tokens=max(args.batches) * (models.NUM_DRAFTS + 1),
                 num_gpu_blocks_override=max(args.batches) * (length // 16 + 2),
                 enable_prefix_caching=False,
             )
-            [parts] = outline(config).load(target=target)
-            target, engine = parts.models.target, Engine(parts)
+            [loaded] = model_spec(config).load(target=target)
+            target, engine = loaded.models.target, Engine(loaded)
             engine.warm_up()
             for batch in args.batches:
                 measure(engine, name, batch, args)
-            del parts, engine
+            del loaded, engine
             gc.collect()
     print(describe_devices()[0])
 

@@ -21,7 +21,7 @@ from transformers import AutoModelForCausalLM
 from specjax import SamplingParams
 from specjax.bench.drafts import draft_logits
 from specjax.checkpoint import Checkpoint
-from specjax.engine import Engine, Parts
+from specjax.engine import Engine, LoadedModel
 
 MAX_TOKENS = 96
 
@@ -35,16 +35,16 @@ def blocks_of(engine: Engine, prompt: list[int]) -> list[list[int]]:
     return blocks
 
 
-def with_dflash(folder: str, parts: Parts, target: Any, prompts: list[list[int]]) -> bool:
+def with_dflash(folder: str, loaded: LoadedModel, target: Any, prompts: list[list[int]]) -> bool:
     from dflash import model as package
 
     package._cuda_time = time.perf_counter  # Its statistics wait for a GPU.
     drafter = package.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32)
-    engine, same, lengths = Engine(parts), 0, []
+    engine, same, lengths = Engine(loaded), 0, []
     for prompt in prompts:
         ours = blocks_of(engine, prompt)
         theirs = package.dflash_generate(
-            drafter, target, torch.tensor([prompt]), MAX_TOKENS, list(parts.eos_token_ids), return_stats=True
+            drafter, target, torch.tensor([prompt]), MAX_TOKENS, list(loaded.eos_token_ids), return_stats=True
         )
         lengths += theirs.acceptance_lengths
         same += [len(block) for block in ours[1:]] == theirs.acceptance_lengths
@@ -56,13 +56,13 @@ def with_dflash(folder: str, parts: Parts, target: Any, prompts: list[list[int]]
 
 
 def speculators_logits(
-    drafter: Any, states: Sequence[torch.Tensor], text: list[int], anchors: list[int], depth: int
+    drafter: Any, states: Sequence[torch.Tensor], text: list[int], anchors: list[int], num_drafts: int
 ) -> np.ndarray:
     ids, features = torch.tensor([text]), torch.cat([states[tap] for tap in drafter.target_layer_ids], dim=-1)
     documents, results = torch.zeros_like(ids), []
     if not hasattr(drafter, "block_size"):
         hook = drafter.lm_head.register_forward_hook(lambda module, inputs, logits: results.append(logits[0]))
-        drafter(features, ids.roll(-1), documents, ttt_steps=depth)
+        drafter(features, ids.roll(-1), documents, ttt_steps=num_drafts)
         hook.remove()
         return torch.stack(results, dim=1)[[anchor - 1 for anchor in anchors]].numpy()
     for anchor in anchors:
@@ -70,30 +70,30 @@ def speculators_logits(
         final, logits, *_ = drafter._backbone_forward(
             features, ids, chosen, states[0], documents, max_anchors=1
         )
-        final, logits = final[:, -depth:], logits[:, -depth:]
+        final, logits = final[:, -num_drafts:], logits[:, -num_drafts:]
         if head := getattr(drafter, "markov_head", None):
             logits = logits + head.block_bias(
-                prev_token_ids=ids[:, anchor : anchor + depth], hidden_states=final
+                prev_token_ids=ids[:, anchor : anchor + num_drafts], hidden_states=final
             )
         results.append(logits[0])
     return torch.stack(results).numpy()
 
 
-def with_speculators(folder: str, parts: Parts, target: Any, prompts: list[list[int]]) -> bool:
+def with_speculators(folder: str, loaded: LoadedModel, target: Any, prompts: list[list[int]]) -> bool:
     sys.modules["speculators.train.data"] = mock.MagicMock()  # It imports packages that only training needs.
     from speculators import SpeculatorModel, SpeculatorModelConfig
 
     config = SpeculatorModelConfig.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
     drafter = SpeculatorModel.from_pretrained(folder, config=config, dtype=torch.float32)
-    engine, depth, errors, same = Engine(parts), parts.layout.depth, [], []
+    engine, num_drafts, errors, same = Engine(loaded), loaded.layout.max_drafts, [], []
     for prompt in prompts[:2]:
         text = prompt + [token for block in blocks_of(engine, prompt) for token in block]
-        anchors = list(range(len(prompt), len(text) - depth - 2, 5))
+        anchors = list(range(len(prompt), len(text) - num_drafts - 2, 5))
         states = target(torch.tensor([text]), output_hidden_states=True).hidden_states
         ours, theirs = (
-            draft_logits(parts, text, anchors)[0],
-            speculators_logits(drafter, states, text, anchors, depth),
+            draft_logits(loaded, text, anchors)[0],
+            speculators_logits(drafter, states, text, anchors, num_drafts),
         )
         ours = ours if drafter.t2d is None else ours[..., drafter.t2d.numpy()]
         errors.append(np.abs(ours - theirs).max())
@@ -115,10 +115,10 @@ def main() -> None:
     args = parser.parse_args()
     target, agreed = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32), []
     for folder in args.drafters:
-        parts = load(args.model, dtype="float32", speculative_config={"model": folder})
-        [prompts] = encode_sets(parts, [args.dataset], args.prompts).values()
+        loaded = load(args.model, dtype="float32", speculative_config={"model": folder})
+        [prompts] = encode_sets(loaded, [args.dataset], args.prompts).values()
         compare = with_dflash if "dflash_config" in Checkpoint.open(folder).config else with_speculators
-        agreed.append(compare(folder, parts, target, prompts))
+        agreed.append(compare(folder, loaded, target, prompts))
     sys.exit(not all(agreed))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from specjax import Completion, Delta
 from specjax.bench.measure import Job
-from specjax.engine import Engine, Parts
+from specjax.engine import Engine, LoadedModel
 
 Phase = tuple[Sequence[Job], int]  # Jobs, and how many of them are in flight at once.
 
@@ -40,9 +40,9 @@ class Entrant:
     phases: Sequence[Phase] | None = None  # In place of the race's.
 
 
-def warm(parts: Parts, like: Engine | None = None) -> Engine:
+def warm(loaded: LoadedModel, like: Engine | None = None) -> Engine:
     """`like` has the same parts, and lends its compiled programs."""
-    engine = Engine(parts)
+    engine = Engine(loaded)
     if like:
         engine.runner.programs = like.runner.programs
     engine.warm_up()

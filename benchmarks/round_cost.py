@@ -18,7 +18,7 @@ from specjax.bench.measure import run_jobs
 from specjax.decoding.plan import Plan
 from specjax.drafters import Context, Draft, Memory, Pick
 from specjax.drafters.lookup import NoModel
-from specjax.engine import Engine, Parts
+from specjax.engine import Engine, LoadedModel
 
 CONTEXT, ROUNDS, REPEATS = 512, 32, 9
 PROMPT = np.random.default_rng(0).integers(1000, 40000, CONTEXT).tolist()
@@ -33,8 +33,8 @@ class FreeDrafts(NoModel):
         return draft, memory
 
 
-def warm_engine(parts: Parts) -> Engine:
-    engine = Engine(replace(parts, config=parts.config.model_copy(update={"enable_prefix_caching": True})))
+def warm_engine(loaded: LoadedModel) -> Engine:
+    engine = Engine(replace(loaded, config=loaded.config.model_copy(update={"enable_prefix_caching": True})))
     engine.warm_up()
     return engine
 
@@ -51,19 +51,19 @@ def through_engine(engine: Engine, **sampling: float) -> float:
 
 def bare_loop(engine: Engine) -> float:
     """Seconds a round of the compiled calls alone: nothing is scheduled or read."""
-    block = engine.layout.depth + 1
+    block = engine.layout.max_drafts + 1
     request = engine.prepare(PROMPT, SamplingParams(temperature=0, max_tokens=None, ignore_eos=True))
     engine.submit(request)
     engine.step()
-    seat = engine.scheduler.running[request.samples[0]]
-    for pool, table in zip(engine.scheduler.pools, filter(None, seat.tables), strict=True):
+    slot = engine.scheduler.running[request.samples[0]]
+    for pool, table in zip(engine.scheduler.pools, filter(None, slot.tables), strict=True):
         pool.grow(table, CONTEXT + (ROUNDS + 3) * block)
-    engine.runner.admit(seat, engine.runner.describe(seat))  # Again, now with every page that it will need.
+    engine.runner.admit(slot, engine.runner.describe(slot))  # Again, now with every page that it will need.
     plan = Plan.blank(engine.layout)
-    plan.grant[seat.slot], plan.depth[seat.slot] = CONTEXT - seat.held[0], block - 1
-    engine.runner.run(plan, int(plan.grant.sum()), 1)
+    plan.max_rows[slot.index], plan.max_drafts[slot.index] = CONTEXT - slot.num_cached[0], block - 1
+    engine.runner.run(plan, int(plan.max_rows.sum()), 1)
     engine.runner.wait()
-    plan.grant[seat.slot] = block
+    plan.max_rows[slot.index] = block
     rounds = ROUNDS if block == 1 else ROUNDS // 3
     start = time.perf_counter()
     for _ in range(rounds):
@@ -77,9 +77,11 @@ def bare_loop(engine: Engine) -> float:
 
 def main() -> None:
     model = sys.argv[1] if len(sys.argv) > 1 else MEDIUM
-    parts = load(model, quantization="int8", speculative_config={"model": SMALL, "num_speculative_tokens": 4})
-    alone = parts.without_drafter()
-    plain, drafted = warm_engine(alone), warm_engine(parts)
+    loaded = load(
+        model, quantization="int8", speculative_config={"model": SMALL, "num_speculative_tokens": 4}
+    )
+    alone = loaded.without_drafter()
+    plain, drafted = warm_engine(alone), warm_engine(loaded)
     short = warm_engine(
         replace(alone, layout=replace(alone.layout, caches=(alone.layout.caches[0]._replace(max_len=640),)))
     )
@@ -93,7 +95,7 @@ def main() -> None:
     for tokens in (4, 8):
         free = replace(
             alone,
-            layout=replace(alone.layout, depth=tokens - 1),
+            layout=replace(alone.layout, max_drafts=tokens - 1),
             models=alone.models._replace(drafter=FreeDrafts()),
         )
         cases[f"Verify {tokens} tokens"] = functools.partial(through_engine, warm_engine(free))
@@ -107,7 +109,7 @@ def main() -> None:
     for repeat in range(REPEATS + 1):
         for name in list(cases)[:: -1 if repeat % 2 else 1]:
             times[name].append(cases[name]())
-    print(f"{model}; {machine(parts)}\n\n| | ms | Plain steps (range) |\n|---|---|---|")
+    print(f"{model}; {machine(loaded)}\n\n| | ms | Plain steps (range) |\n|---|---|---|")
     for name, seconds in times.items():  # The first repeat filled the prefix cache.
         ratios = [ours / base for ours, base in zip(seconds[1:], times["Plain step"][1:], strict=True)]
         print(f"| {name} | {statistics.median(seconds[1:]) * 1e3:.1f} | {spread(ratios)} |")

@@ -23,11 +23,13 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
 
-    parts = load(args.model, quantization="int8", max_num_seqs=64, speculative_config={"model": args.drafter})
+    loaded = load(
+        args.model, quantization="int8", max_num_seqs=64, speculative_config={"model": args.drafter}
+    )
     text = [
-        token for prompts in encode_sets(parts, args.datasets, None).values() for p in prompts for token in p
+        token for prompts in encode_sets(loaded, args.datasets, None).values() for p in prompts for token in p
     ]
-    engine, process, peak = warm(parts), psutil.Process(), [0]
+    engine, process, peak = warm(loaded), psutil.Process(), [0]
 
     def watch() -> None:
         while True:
@@ -35,9 +37,9 @@ def main() -> None:
             time.sleep(0.05)
 
     threading.Thread(target=watch, daemon=True).start()
-    config, idle = parts.models.target.config, process.memory_info().rss
+    config, idle = loaded.models.target.config, process.memory_info().rss
     weights = sum(
-        info.shape[0] * info.shape[1] for name, info in parts.files.tensors.items() if "proj" in name
+        info.shape[0] * info.shape[1] for name, info in loaded.files.tensors.items() if "proj" in name
     )
     per_pair = 2 * config.num_hidden_layers * config.num_attention_heads * config.head_size
     params = SamplingParams(temperature=0.7, seed=0, max_tokens=OUTPUT, ignore_eos=True)
@@ -50,7 +52,7 @@ def main() -> None:
             seconds[repeat, index] = run_jobs(engine, jobs, batch).seconds
             memory.append(peak[0] - idle)
 
-    print(f"{args.model}; {machine(parts)}; {idle / 1e6:.0f} MB when idle\n")
+    print(f"{args.model}; {machine(loaded)}; {idle / 1e6:.0f} MB when idle\n")
     print(
         "| Context | Batch | Seconds | Multiply-adds, 10^9 | Peak over idle, MB | KV cache, MB |\n"
         + "|---" * 6
@@ -59,7 +61,7 @@ def main() -> None:
     for index, (context, batch) in enumerate(cases):
         length, times = context + OUTPUT, seconds[:, index]
         work = batch * (length * weights + per_pair * length**2 / 2)
-        cache = batch * sum(spec.sequence_bytes(length) for spec in parts.layout.caches)
+        cache = batch * sum(spec.sequence_bytes(length) for spec in loaded.layout.caches)
         cells = (
             f"{np.median(times):.1f} ({times.min():.1f}-{times.max():.1f})",
             work / 1e9,

@@ -49,7 +49,7 @@ def running(*command: object) -> Iterator[str]:
 
 
 def offline(engine: Engine, jobs: Sequence[Job], streams: int) -> tuple[list[Timing], float]:
-    tokenizer = engine.parts.tokenizer
+    tokenizer = engine.loaded.tokenizer
     encoded = [
         (encode_prompt(tokenizer, job.prompt, as_chat=True).token_ids, SamplingParams(**job.sampling))
         for job in jobs
@@ -108,7 +108,7 @@ def main() -> None:
         *(["--spec-model", args.drafter] if args.drafter else []),
     ]
     theirs = f"-np {SLOTS} -c {SLOTS * CONTEXT} -t {thread_count()} -fa on --no-cache-prompt --cache-ram 0"
-    print(machine(engine.parts))
+    print(machine(engine.loaded))
     with ExitStack() as stack:
         urls = {
             "offline": "",

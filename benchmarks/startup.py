@@ -42,13 +42,13 @@ def run_specjax(settings: dict[str, Any]) -> dict[str, float]:
     llm.warm_up()
     # A full batch of long prompts, for the largest temporaries.
     llm.generate([{"prompt_token_ids": [100 + i] * 64} for i in range(16)], SamplingParams(max_tokens=8))
-    layout, pool = llm._parts.layout, llm._engine.scheduler.pools[0]
+    layout, pool = llm._loaded.layout, llm._engine.scheduler.pools[0]
     return {
         "first": first,
         "again": again,
         "executables": used,
         "all executables": sum(event.endswith("backend_compile_duration") for event in compiled),
-        "weights": sum(leaf.nbytes for leaf in jax.tree.leaves(llm._parts.models)),
+        "weights": sum(leaf.nbytes for leaf in jax.tree.leaves(llm._loaded.models)),
         # The cache takes memory only as it is written, so the pages never used are left out.
         "cache": (layout.num_pages - len(pool._blank)) * sum(pool.page_bytes for pool in layout.pools),
     }

@@ -18,7 +18,7 @@ from race import Entrant, race, warm
 
 from specjax import SamplingParams, SpeculationStats
 from specjax.bench.measure import Job, run_jobs
-from specjax.engine import Engine, Parts, encode_prompt
+from specjax.engine import Engine, LoadedModel, encode_prompt
 
 Schema = dict[str, Any]
 
@@ -67,50 +67,52 @@ ORDER = record(
 )
 
 
-def random_schema(rng: random.Random, depth: int = 2) -> Schema:
+def random_schema(rng: random.Random, num_drafts: int = 2) -> Schema:
     """Each bounds its replies, so that none is cut off by max_tokens."""
     kind = (
-        rng.choice(["leaf", "leaf", "array", "choice", "object"] if depth < 2 else ["object"])
-        if depth
+        rng.choice(["leaf", "leaf", "array", "choice", "object"] if num_drafts < 2 else ["object"])
+        if num_drafts
         else "leaf"
     )
     if kind == "array":
-        return {"type": "array", "items": random_schema(rng, depth - 1), "minItems": 1, "maxItems": 3}
+        return {"type": "array", "items": random_schema(rng, num_drafts - 1), "minItems": 1, "maxItems": 3}
     if kind == "choice":
-        return {"anyOf": [random_schema(rng, depth - 1) for _ in range(2)]}
+        return {"anyOf": [random_schema(rng, num_drafts - 1) for _ in range(2)]}
     if kind == "object":
         schema = record(
-            **{name: random_schema(rng, depth - 1) for name in rng.sample(FIELDS, rng.randint(1, 3))}
+            **{name: random_schema(rng, num_drafts - 1) for name in rng.sample(FIELDS, rng.randint(1, 3))}
         )
         return schema | {"required": schema["required"][: rng.randint(1, 3)]}
     return rng.choice(LEAVES)
 
 
-def job(parts: Parts, text: str, **sampling: Any) -> Job:
-    return encode_prompt(parts.tokenizer, text, as_chat=True).token_ids, SamplingParams(**sampling)
+def job(loaded: LoadedModel, text: str, **sampling: Any) -> Job:
+    return encode_prompt(loaded.tokenizer, text, as_chat=True).token_ids, SamplingParams(**sampling)
 
 
-def drafted(args: argparse.Namespace, drafter: str) -> Parts:
+def drafted(args: argparse.Namespace, drafter: str) -> LoadedModel:
     return load(args.model, quantization="int8", speculative_config={"model": drafter}, max_model_len=1024)
 
 
 def exact(args: argparse.Namespace) -> None:
-    rng, parts = random.Random(0), load(args.model, quantization="int8", max_model_len=1024)
+    rng, loaded = random.Random(0), load(args.model, quantization="int8", max_model_len=1024)
     schemas = [random_schema(rng) for _ in range(args.count)]
     prompts = [f"Describe a {rng.choice(GOODS)} in JSON." for _ in schemas]
     jobs = [
-        job(parts, prompt, structured_outputs={"json": schema}, seed=i, temperature=i % 3 / 2, max_tokens=400)
+        job(
+            loaded, prompt, structured_outputs={"json": schema}, seed=i, temperature=i % 3 / 2, max_tokens=400
+        )
         for i, (prompt, schema) in enumerate(zip(prompts, schemas, strict=True))
     ]
 
-    def answer(parts: Parts) -> list[Any]:
-        parts = replace(parts, config=parts.config.model_copy(update={"enable_prefix_caching": True}))
-        return run_jobs(Engine(parts), jobs, args.streams).traces
+    def answer(loaded: LoadedModel) -> list[Any]:
+        loaded = replace(loaded, config=loaded.config.model_copy(update={"enable_prefix_caching": True}))
+        return run_jobs(Engine(loaded), jobs, args.streams).traces
 
-    plain = answer(parts)
-    assert parts.tokenizer
+    plain = answer(loaded)
+    assert loaded.tokenizer
     for trace, schema in zip(plain, schemas, strict=True):
-        reply = json.loads(parts.tokenizer.decode(trace.token_ids, skip_special_tokens=True))
+        reply = json.loads(loaded.tokenizer.decode(trace.token_ids, skip_special_tokens=True))
         jsonschema.validate(reply, schema, format_checker=FORMATS)
     tokens = sum(len(trace.token_ids) for trace in plain)
     print(
@@ -129,9 +131,9 @@ def exact(args: argparse.Namespace) -> None:
 
 def speed(args: argparse.Namespace) -> None:
     """The free replies are cut to the length of the constrained ones, so that prefill weighs the same."""
-    rng, parts = random.Random(0), drafted(args, args.drafters[0])
-    plain, fast = warm(parts.without_drafter()), warm(parts)
-    strict = warm(plain.parts, plain)
+    rng, loaded = random.Random(0), drafted(args, args.drafters[0])
+    plain, fast = warm(loaded.without_drafter()), warm(loaded)
+    strict = warm(plain.loaded, plain)
     ratios = []
     for _ in range(args.repeats):
         texts = [
@@ -142,12 +144,12 @@ def speed(args: argparse.Namespace) -> None:
             for _ in range(3)
         ]
         bound = [
-            job(parts, text, structured_outputs={"json": ORDER}, temperature=0, max_tokens=200)
+            job(loaded, text, structured_outputs={"json": ORDER}, temperature=0, max_tokens=200)
             for text in texts
         ]
         lengths = [len(trace.token_ids) for trace in run_jobs(strict, bound, 3).traces]
         free = [
-            job(parts, text, temperature=0, max_tokens=n, ignore_eos=True)
+            job(loaded, text, temperature=0, max_tokens=n, ignore_eos=True)
             for text, n in zip(texts, lengths, strict=True)
         ]
         field = {"free": Entrant(plain, phases=[(free, 1)]), "strict": Entrant(strict), "fast": Entrant(fast)}
@@ -157,7 +159,7 @@ def speed(args: argparse.Namespace) -> None:
             [lanes[name].tokens_per_second / lanes["free"].tokens_per_second for name in ("strict", "fast")]
         )
     without, with_drafts = zip(*ratios, strict=True)
-    print(f"{args.model} with {args.drafters[0]}; {machine(parts)}")
+    print(f"{args.model} with {args.drafters[0]}; {machine(loaded)}")
     print(f"Against free plain decoding: the schema {spread(without)}, with drafts {spread(with_drafts)}")
 
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from specjax.checkpoint.messages import Message
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, Request, outline
-from specjax.engine.devices import refuse_forked_process
-from specjax.engine.drivers import Inline, Threaded
-from specjax.engine.prompts import Encoded, encode_prompt, is_batch, is_conversation
+from specjax.engine import Engine, Request, model_spec
+from specjax.engine.requests.prompts import Encoded, encode_prompt, is_batch, is_conversation
+from specjax.engine.startup.devices import refuse_forked_process
+from specjax.engine.threads.drivers import Inline, Threaded
 from specjax.errors import GenerationError, InputError, suggest
 from specjax.outputs import Delta, RequestOutput
 from specjax.progress import progress_bar
@@ -46,8 +46,8 @@ class LLM:
         **settings: Any,
     ) -> None:
         config = EngineConfig.of(model=model, speculative_config=speculative_config, **settings)
-        engines = [Engine(parts) for parts in outline(config).load()]
-        self._engine, self._parts = engines[0], engines[0].parts  # It prepares the requests of all.
+        engines = [Engine(loaded) for loaded in model_spec(config).load()]
+        self._engine, self._loaded = engines[0], engines[0].loaded  # It prepares the requests of all.
         self._own_driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
 
     @property
@@ -69,7 +69,7 @@ class LLM:
         offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
         batch: Any = prompts if is_batch(prompts) else [prompts]
         return self._run(
-            [encode_prompt(self._parts.tokenizer, prompt, tools=offered) for prompt in batch],
+            [encode_prompt(self._loaded.tokenizer, prompt, tools=offered) for prompt in batch],
             sampling_params,
             use_tqdm,
             offered,
@@ -92,7 +92,7 @@ class LLM:
             raise InputError('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
         offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
         encoded = [
-            encode_prompt(self._parts.tokenizer, item, chat_template_kwargs, tools=offered) for item in batch
+            encode_prompt(self._loaded.tokenizer, item, chat_template_kwargs, tools=offered) for item in batch
         ]
         return self._run(encoded, sampling_params, use_tqdm, offered)
 
@@ -109,13 +109,13 @@ class LLM:
         """Yield the output of raw text, ids or a conversation as it comes. Closing it aborts the request."""
         deltas: deque[Delta] = deque()
         offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
-        tokens = encode_prompt(self._parts.tokenizer, prompt, chat_template_kwargs, tools=offered).token_ids
+        tokens = encode_prompt(self._loaded.tokenizer, prompt, chat_template_kwargs, tools=offered).token_ids
         [params] = self._params_for(1, sampling_params)
         return self._stream(self._engine.prepare(tokens, params, deltas.append, offered), deltas)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The model's own defaults, which apply when a call gives no parameters."""
-        return SamplingParams(**self._parts.sampling_defaults)
+        return SamplingParams(**self._loaded.sampling_defaults)
 
     def warm_up(self) -> None:
         """Compile for every batch size now. Otherwise each is compiled when it first occurs."""
@@ -238,10 +238,10 @@ def generate(
     SamplingParams.of(**{"max_tokens": None, **sampling})  # A mistake should not wait for the model to load.
     offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
     llm = _keep_loaded(model, options)
-    params = llm._parts.sampling_params(sampling)
+    params = llm._loaded.sampling_params(sampling)
     batch = prompt if is_batch(prompt) else [prompt]
     encoded = [
-        encode_prompt(llm._parts.tokenizer, item, chat_template_kwargs, as_chat=not raw, tools=offered)
+        encode_prompt(llm._loaded.tokenizer, item, chat_template_kwargs, as_chat=not raw, tools=offered)
         for item in batch
     ]
     results = [

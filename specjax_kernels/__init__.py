@@ -4,7 +4,7 @@ from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS
 from specjax_kernels.mesh import AXIS, WHOLE, Placement, Split, spec_of
 from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences
-from specjax_kernels.platforms import PlatformError, imagine, select_backend
+from specjax_kernels.platforms import PlatformError, select_backend, simulate_card
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.reference.routing import Sorting
 from specjax_kernels.reference.rows import Heads, Norm
@@ -15,9 +15,9 @@ from specjax_kernels.weights import (
     Matrix,
     Packed,
     Weight,
+    abstract_weight,
     convert_in_chunks,
     encode,
-    outline,
     stored_bytes,
 )
 
@@ -47,12 +47,12 @@ __all__ = [
     "Steps",
     "TopLogprobs",
     "Weight",
+    "abstract_weight",
     "convert_in_chunks",
     "derive_keys",
     "encode",
-    "imagine",
-    "outline",
     "select_backend",
+    "simulate_card",
     "spec_of",
     "stored_bytes",
     "top_k",

@@ -79,7 +79,7 @@ class Placement:
         return cls(Mesh(np.array(devices), (AXIS,), axis_types=(AxisType.Auto,)))
 
     @classmethod
-    def imagined(cls, count: int, arch: str, platform: str) -> Placement:
+    def on_abstract_mesh(cls, count: int, arch: str, platform: str) -> Placement:
         """Devices that are not there. Programs can be lowered for them."""
         device = AbstractDevice(arch, None, platform)
         return cls(AbstractMesh((count,), (AXIS,), (AxisType.Auto,), abstract_device=device))
@@ -121,7 +121,7 @@ class Placement:
 
         return jax.tree.map(join, *trees)
 
-    def imagine(self, tree: Any, differs: bool) -> Any:
+    def abstract(self, tree: Any, differs: bool) -> Any:
         """The shapes that `put` would give for one device's `tree`."""
 
         def describe(array: Any) -> jax.ShapeDtypeStruct:

@@ -78,13 +78,15 @@ def select_backend(reference: bool = False, memory_share: float | None = None) -
     return cpu.CpuBackend(description, skips_padding=True, notice=_unused_gpu_notice())
 
 
-def imagine(name: str, count: int, devices: Sequence[jax.Device] = ()) -> tuple[Backend, Placement]:
+def simulate_card(name: str, count: int, devices: Sequence[jax.Device] = ()) -> tuple[Backend, Placement]:
     """The backend and `count` devices of a kind in `CARDS`, for planning and lowering without them."""
-    from specjax_kernels.gpu import ImaginedBackend
+    from specjax_kernels.gpu import SimulatedBackend
 
     card = CARDS[name]
-    placement = Placement.on(devices) if devices else Placement.imagined(count, card.arch, card.platform)
-    return ImaginedBackend(
+    placement = (
+        Placement.on(devices) if devices else Placement.on_abstract_mesh(count, card.arch, card.platform)
+    )
+    return SimulatedBackend(
         f"Pallas ({card.arch})", card=card, graphs=bool(environment.graphs_setting())
     ), placement
 

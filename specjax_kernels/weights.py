@@ -139,7 +139,7 @@ _QUANTISERS = {
 }
 
 
-def outline(shape: tuple[int, int], format: Format) -> Weight:
+def abstract_weight(shape: tuple[int, int], format: Format) -> Weight:
     """A weight in `encode`'s layout, with shapes in place of its arrays."""
     row = encode(np.zeros((1, shape[1]), np.float32), format)
     data, scales = (jax.ShapeDtypeStruct((shape[0], part.shape[1]), part.dtype) for part in row)

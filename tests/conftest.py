@@ -106,8 +106,8 @@ def llms(target, near, tmp_path_factory):
     def build(card, settings):
         return pretend.llm(card, target, **json.loads(settings))
 
-    def get(drafter=None, depth=3, spec=None, card=None, **settings):
-        config = drafter and methods[drafter] | {"num_speculative_tokens": depth} | (spec or {})
+    def get(drafter=None, num_drafts=3, spec=None, card=None, **settings):
+        config = drafter and methods[drafter] | {"num_speculative_tokens": num_drafts} | (spec or {})
         defaults = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32}
         llm = build(card, json.dumps(defaults | settings | {"speculative_config": config}, sort_keys=True))
         llm.reset_prefix_cache()

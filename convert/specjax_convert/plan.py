@@ -16,8 +16,8 @@ from specjax.checkpoint.layouts import in_plain_layout
 from specjax.checkpoint.placeholders import placeholders, tensor_shapes
 from specjax.checkpoint.source import QUANT_CONFIG
 from specjax.checkpoint.tensors import FLOATS
-from specjax.drafters import publishing
-from specjax.drafters.identity import Contents, contents_of
+from specjax.drafters.formats import writing
+from specjax.drafters.formats.identifying import Contents, contents_of
 from specjax.errors import InputError
 from specjax_convert.settings import ConvertConfig
 from specjax_convert.steps import Step, expand
@@ -85,7 +85,7 @@ def check_request(settings: ConvertConfig, source: Checkpoint) -> Contents:
         raise InputError(
             f"{source.name} is a drafter for {contents.method}. Write it --to speculators or --to zlab."
         )
-    if to in publishing.LAYOUTS and contents.method in (None, "mtp"):
+    if to in writing.LAYOUTS and contents.method in (None, "mtp"):
         raise InputError(
             f"{source.name} is {contents.kind}, which that layout cannot express. Write it --to hf."
         )
@@ -97,8 +97,8 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
     check_tensors(contents.modules, source.name, contents.tensors, contents.spare)
 
     stored, config = source.stored_tensors(), None
-    if to in publishing.LAYOUTS:
-        config, stored = publishing.in_layout(source, to, settings.target)
+    if to in writing.LAYOUTS:
+        config, stored = writing.in_layout(source, to, settings.target)
     elif to == "hf":
         stored = _expanded(source, stored)
     if settings.dtype != "auto":
@@ -117,7 +117,7 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
         return _DTYPES.get(chosen, info.dtype) if is_weight else info.dtype
 
     steps = [Step(name, stored[name], dtype_of(name), formats.get(name)) for name in sorted(stored)]
-    stale = {MANIFEST, QUANT_CONFIG} if to in publishing.LAYOUTS else {MANIFEST}  # Those layouts expand it.
+    stale = {MANIFEST, QUANT_CONFIG} if to in writing.LAYOUTS else {MANIFEST}  # Those layouts expand it.
     files = [
         path
         for path in source.files(_COMPANIONS)

@@ -11,7 +11,7 @@ import specjax
 from specjax.checkpoint import Checkpoint, Precision
 from specjax.checkpoint.converted import FORMAT_VERSION, MANIFEST
 from specjax.checkpoint.tensors import DTYPES
-from specjax.drafters.identity import sizes_by_format
+from specjax.drafters.formats.identifying import sizes_by_format
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
 from specjax_convert import staging, writers

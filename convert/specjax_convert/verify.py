@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from specjax.bench.drafts import with_usual_depth
+from specjax.bench.drafts import with_default_drafts
 from specjax.bench.forward import forward
 from specjax.bench.measure import Job, run_jobs
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, Parts, encode_prompt, load_parts
+from specjax.engine import Engine, LoadedModel, encode_prompt, load_model
 from specjax.outputs import SpeculationStats
 from specjax_convert.settings import ConvertConfig
 
@@ -25,9 +25,9 @@ PROMPTS = [
 _TOKENS = 48
 
 
-def _load(model: Any, **settings: Any) -> Parts:
+def _load(model: Any, **settings: Any) -> LoadedModel:
     gc.collect()  # The device may not have room for two.
-    return load_parts(
+    return load_model(
         EngineConfig.of(
             model=model,
             max_num_seqs=len(PROMPTS),
@@ -38,15 +38,15 @@ def _load(model: Any, **settings: Any) -> Parts:
     )
 
 
-def _jobs(parts: Parts) -> list[Job]:
+def _jobs(loaded: LoadedModel) -> list[Job]:
     """Random ids, if there is no tokenizer."""
     prompts: Sequence[Any] = (
-        np.random.default_rng(0).integers(parts.layout.vocab_size, size=(len(PROMPTS), 16)).tolist()
+        np.random.default_rng(0).integers(loaded.layout.vocab_size, size=(len(PROMPTS), 16)).tolist()
     )
-    if parts.tokenizer:
-        prompts = [encode_prompt(parts.tokenizer, prompt, as_chat=True).token_ids for prompt in PROMPTS]
+    if loaded.tokenizer:
+        prompts = [encode_prompt(loaded.tokenizer, prompt, as_chat=True).token_ids for prompt in PROMPTS]
     return [
-        (list(prompt)[-(parts.layout.max_len // 2) :], SamplingParams(temperature=0, max_tokens=_TOKENS))
+        (list(prompt)[-(loaded.layout.max_len // 2) :], SamplingParams(temperature=0, max_tokens=_TOKENS))
         for prompt in prompts
     ]
 
@@ -58,20 +58,20 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
 
 def compare_targets(settings: ConvertConfig) -> dict[str, float]:
     """Along the source's greedy answers."""
-    parts = _load(settings.source, revision=settings.revision)
-    jobs = _jobs(parts)
-    answers = [trace.token_ids for trace in run_jobs(Engine(parts), jobs, len(jobs)).traces]
+    loaded = _load(settings.source, revision=settings.revision)
+    jobs = _jobs(loaded)
+    answers = [trace.token_ids for trace in run_jobs(Engine(loaded), jobs, len(jobs)).traces]
 
-    def scores(parts: Parts) -> np.ndarray:
+    def scores(loaded: LoadedModel) -> np.ndarray:
         texts = zip(jobs, answers, strict=True)
         return _log_softmax(
             np.concatenate(
-                [forward(parts, [*prompt, *answer[:-1]])[0][-len(answer) :] for (prompt, _), answer in texts]
+                [forward(loaded, [*prompt, *answer[:-1]])[0][-len(answer) :] for (prompt, _), answer in texts]
             )
         )
 
-    source = scores(parts)
-    del parts
+    source = scores(loaded)
+    del loaded
     result = scores(_load(settings.out))
     return {
         "positions": len(source),
@@ -82,8 +82,8 @@ def compare_targets(settings: ConvertConfig) -> dict[str, float]:
 
 def compare_drafters(settings: ConvertConfig, target: str) -> dict[str, float]:
     def accepted(**drafter: Any) -> float:
-        parts = _load(target, speculative_config=with_usual_depth(target, **drafter))
-        traces = run_jobs(Engine(parts), _jobs(parts), len(PROMPTS)).traces
+        loaded = _load(target, speculative_config=with_default_drafts(target, **drafter))
+        traces = run_jobs(Engine(loaded), _jobs(loaded), len(PROMPTS)).traces
         return SpeculationStats.total(trace.stats for trace in traces).mean_accepted_length
 
     return {

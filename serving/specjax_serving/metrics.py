@@ -10,7 +10,7 @@ import jax.monitoring
 import prometheus_client as prom
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from specjax.engine.worker import Worker
+from specjax.engine.threads.worker import Worker
 from specjax.outputs import Delta, FinishReason, SpeculationStats
 from specjax_serving.generation import Generation
 
@@ -151,7 +151,7 @@ class Metrics:
 
     def _read(self, rank: int) -> Iterator[tuple[str, str, Any]]:
         now, engine = self.snapshot(rank), self._workers[rank].engine
-        asked = now.prompt_tokens * engine.parts.config.enable_prefix_caching
+        asked = now.prompt_tokens * engine.loaded.config.enable_prefix_caching
         yield "vllm:num_requests_running", "Requests that have a slot.", now.running
         yield "vllm:num_requests_waiting", "Requests that wait for one.", now.waiting
         yield "vllm:kv_cache_usage_perc", "The share of pages that requests hold, up to 1.", now.cache_usage
@@ -160,7 +160,7 @@ class Metrics:
         yield "vllm:num_preemptions_total", "Requests that gave up their pages for a while.", now.preemptions
         yield "vllm:prefix_cache_queries_total", "Tokens looked up in the prefix cache.", asked
         yield "vllm:prefix_cache_hits_total", "Tokens found there.", now.cached_tokens
-        if engine.layout.depth:
+        if engine.layout.max_drafts:
             stats, name = now.speculation, "vllm:spec_decode_num_{}_total".format
             yield name("drafts"), "Rounds in which a request had drafts.", stats.num_drafts
             yield name("draft_tokens"), "Draft tokens that were verified.", stats.num_draft_tokens

@@ -15,9 +15,9 @@ import pydantic_core
 
 from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, Request, outline
-from specjax.engine.loading import sampling_defaults
-from specjax.engine.prompts import Encoded
+from specjax.engine import Engine, Request, model_spec
+from specjax.engine.requests.prompts import Encoded
+from specjax.engine.startup.loading import sampling_defaults
 from specjax.errors import InputError
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
@@ -77,25 +77,25 @@ class Model:
         self._config, self.names = config, config.served_model_name or [engine_config.model]
         template = config.chat_template and _read_template(config.chat_template)
         chosen, override = _chosen_defaults(config), _override(config.override_generation_config)
-        replicas = outline(engine_config).load()
-        self.parts = parts = replicas[0]
-        self.max_len = parts.layout.max_len
-        self.defaults = (parts.sampling_defaults if chosen is None else chosen) | override
+        replicas = model_spec(engine_config).load()
+        self.loaded = loaded = replicas[0]
+        self.max_len = loaded.layout.max_len
+        self.defaults = (loaded.sampling_defaults if chosen is None else chosen) | override
         # As in vLLM, max_new_tokens is a cap where the operator set it, and else only a default.
         self._most_tokens: int | None = ((chosen or {}) | override).get("max_tokens")
-        if parts.tokenizer:
+        if loaded.tokenizer:
             if template:
-                parts.tokenizer.use_chat_template(template)
-            self._most_characters = parts.tokenizer.longest_token * self.max_len
-            parts.tokenizer.encode(
+                loaded.tokenizer.use_chat_template(template)
+            self._most_characters = loaded.tokenizer.longest_token * self.max_len
+            loaded.tokenizer.encode(
                 "a"
             )  # Its first call may change its settings, which threads must not race on.
-        log.info("Compiling for %s.", parts.layout.ops.description)
+        log.info("Compiling for %s.", loaded.layout.ops.description)
         self.engines = [Engine(replica) for replica in replicas]
         self.engine = self.engines[0]  # It prepares the requests of all.
         for engine in self.engines:
             engine.warm_up()
-        if dialect := self.engine.intake.dialect:
+        if dialect := self.engine.inputs.dialect:
             log.info(
                 "Reasoning parser: %s. Tool call parser: %s.",
                 dialect.reasoning_parser,
@@ -106,9 +106,9 @@ class Model:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self.parts.tokenizer is None:
+        if self.loaded.tokenizer is None:
             raise Invalid("This model has no tokenizer, so it takes and gives only token ids.")
-        return self.parts.tokenizer
+        return self.loaded.tokenizer
 
     def check_name(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -156,7 +156,7 @@ class Model:
         for index, prompt in enumerate(order.prompts):
             text, ids = self.encode(prompt, tools)
             try:
-                self.engine.intake.check_length(len(ids))  # Before each of millions of ids is looked at.
+                self.engine.inputs.check_length(len(ids))  # Before each of millions of ids is looked at.
                 request = self.engine.prepare(ids, params, listener(index), tools, order.may_think)
             except InputError as error:
                 where = f"{prompt.field}[{index}]: " if len(order.prompts) > 1 else ""
@@ -184,14 +184,14 @@ class Model:
         if prompt.messages is not None:
             if len(prompt.messages) > settings.MAX_MESSAGES:
                 raise InputError(f"A chat may have at most {settings.MAX_MESSAGES} messages.")
-            dialect, effort = self.engine.intake.dialect, prompt.reasoning_effort
+            dialect, effort = self.engine.inputs.dialect, prompt.reasoning_effort
             implied = dialect.options_for(effort) if dialect and effort else {}
             options = {**self._config.default_chat_template_kwargs, **implied, **prompt.template_options}
             declared = {"tools": tools.declared} if tools else {}
             text = self.tokenizer.render_chat(prompt.messages, options | declared)
         if not text:
             return Encoded(text, [])
-        if self.parts.tokenizer and len(text) > self._most_characters:
+        if self.loaded.tokenizer and len(text) > self._most_characters:
             raise InputError(
                 f"The prompt has {len(text)} characters, far more than a context of {self.max_len} tokens "
                 "holds. Shorten it."

@@ -57,7 +57,7 @@ class Service:
         self._model = model
         self.replicas = Replicas(model.engines, self._after_step, self._on_fault)
         self._capacity = self.config.max_num_queued_reqs or max(
-            1024, 4 * len(model.engines) * model.parts.layout.num_slots
+            1024, 4 * len(model.engines) * model.loaded.layout.num_slots
         )
         self.metrics.watch(model.names[0], self.replicas.workers)
         self.trouble = None

@@ -15,21 +15,23 @@ from jax import Array
 from specjax.config import EngineConfig
 from specjax.decoding.round import Models
 from specjax.drafters import Context, Draft, Memory, Observed
-from specjax.engine import Parts, outline
+from specjax.engine import LoadedModel, model_spec
 from specjax.layers.cache import Cache, CachePass
 from specjax.layers.ragged import Ragged
 
 
-def with_usual_depth(target: str | Path, **speculative: Any) -> dict[str, Any]:
+def with_default_drafts(target: str | Path, **speculative: Any) -> dict[str, Any]:
     """A `speculative_config` with the drafter's usual N. Under automatic N, acceptance depends on timing."""
-    shape = outline(EngineConfig.of(model=target, speculative_config=speculative)).shape
-    return speculative | {"num_speculative_tokens": shape.usual_depth}
+    shape = model_spec(EngineConfig.of(model=target, speculative_config=speculative)).layout
+    return speculative | {"num_speculative_tokens": shape.default_drafts}
 
 
-def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+def draft_logits(
+    loaded: LoadedModel, text: Sequence[int], anchors: Sequence[int]
+) -> tuple[np.ndarray, np.ndarray]:
     """Logits `[anchor, N, V]` and confidences `[anchor, N]`, if each draft were the text's next token."""
-    layout, tokens = parts.layout, jnp.asarray(text)
-    layout = replace(layout, depth=layout.usual_depth or layout.depth)
+    layout, tokens = loaded.layout, jnp.asarray(text)
+    layout = replace(layout, max_drafts=layout.default_drafts or layout.max_drafts)
 
     def force(
         draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
@@ -43,17 +45,19 @@ def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> t
     def run(models: Models, anchor: Array) -> tuple[Array, Array]:
         target, drafter = models
         assert drafter is not None
-        ours, *theirs = (Cache.for_one(layout.ops, spec, len(text), layout.depth) for spec in layout.caches)
+        ours, *theirs = (
+            Cache.for_one(layout.ops, spec, len(text), layout.max_drafts) for spec in layout.caches
+        )
         rows = Ragged.pack(anchor[None], len(text))
         step = CachePass(layout.ops, ours, rows)
         seen = Observed(rows, step.positions, target(tokens, step, drafter.taps), rows.counts)
         context = Context(target, step.commit(rows.counts), tokens[None], anchor[None] + 1)
         memory = drafter.observe(Memory(theirs[0] if theirs else None, drafter.new_carry(1)), context, seen)
-        shape = 1, layout.reach
-        following = tokens[anchor + 1 + jnp.arange(layout.reach)][None]
+        shape = 1, layout.max_drafter_drafts
+        following = tokens[anchor + 1 + jnp.arange(layout.max_drafter_drafts)][None]
         blank = Draft(
             following,
-            jnp.full(1, layout.reach),
+            jnp.full(1, layout.max_drafter_drafts),
             jnp.zeros((*shape, layout.vocab_size)),
             jnp.ones(shape),
             0 * following,
@@ -62,5 +66,5 @@ def draft_logits(parts: Parts, text: Sequence[int], anchors: Sequence[int]) -> t
         assert draft.probs is not None
         return draft.probs[0], draft.confidence[0]
 
-    logits, confidence = zip(*(run(parts.models, jnp.int32(anchor)) for anchor in anchors), strict=True)
+    logits, confidence = zip(*(run(loaded.models, jnp.int32(anchor)) for anchor in anchors), strict=True)
     return np.stack(logits), np.stack(confidence)

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from specjax.engine import Parts
+from specjax.engine import LoadedModel
 from specjax.layers.cache import Cache, CachePass
 from specjax.layers.ragged import Ragged
 from specjax.models import Target
@@ -24,8 +24,8 @@ def _run(ops: Backend, taps: tuple[int, ...], target: Target, tokens: Array, len
     return [target.logits(hidden.final, step.live), *hidden.taps]
 
 
-def forward(parts: Parts, tokens: Sequence[int], taps: tuple[int, ...] = ()) -> list[np.ndarray]:
+def forward(loaded: LoadedModel, tokens: Sequence[int], taps: tuple[int, ...] = ()) -> list[np.ndarray]:
     """The logits at every position, then each tap."""
     padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % 128))
-    outputs = _run(parts.layout.ops, taps, parts.models.target, padded, np.int32(len(tokens)))
+    outputs = _run(loaded.layout.ops, taps, loaded.models.target, padded, np.int32(len(tokens)))
     return [np.asarray(output, np.float32)[: len(tokens)] for output in outputs]

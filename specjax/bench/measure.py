@@ -30,11 +30,11 @@ def make_jobs(
     raw: bool,
 ) -> list[Job]:
     """A job for each prompt, which all the engines of this one target can take."""
-    parts, jobs = engines[0].parts, []
+    loaded, jobs = engines[0].loaded, []
     for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True), 1):
-        params = parts.sampling_params(sampling)
+        params = loaded.sampling_params(sampling)
         try:
-            tokens = encode_prompt(parts.tokenizer, prompt, template_options, as_chat=not raw).token_ids
+            tokens = encode_prompt(loaded.tokenizer, prompt, template_options, as_chat=not raw).token_ids
             for engine in engines:
                 engine.prepare(tokens, params)
         except InputError as error:

@@ -14,7 +14,7 @@ from specjax.checkpoint.placeholders import (
 from specjax.checkpoint.source import Checkpoint
 from specjax.checkpoint.tensors import TensorInfo, Tensors
 from specjax.checkpoint.tokenizer import Tokenizer
-from specjax.checkpoint.weights import check_tensors, imagine_weights, load_weights, with_arrays
+from specjax.checkpoint.weights import abstract_weights, check_tensors, load_weights, with_arrays
 
 __all__ = [
     "Checkpoint",
@@ -25,10 +25,10 @@ __all__ = [
     "TensorInfo",
     "Tensors",
     "Tokenizer",
+    "abstract_weights",
     "check_tensors",
     "count_parameters",
     "dummy_tensors",
-    "imagine_weights",
     "load_weights",
     "tensor_shapes",
     "weight_bytes",

@@ -15,7 +15,7 @@ from specjax.checkpoint.placeholders import Precision, Stored, tensor_shapes, we
 from specjax.checkpoint.tensors import FLOATS, Tensors
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
-from specjax_kernels import Backend, Format, Matrix, Placement, Weight, outline
+from specjax_kernels import Backend, Format, Matrix, Placement, Weight, abstract_weight
 
 Module = TypeVar("Module")
 
@@ -93,19 +93,20 @@ def load_weights(
         return jax.tree.map(load, module)
 
 
-def imagine_weights(module: Module, precision: Precision, placement: Placement) -> Module:
+def abstract_weights(module: Module, precision: Precision, placement: Placement) -> Module:
     """Return `module` with the shapes that its weights would have on a GPU."""
 
-    def imagine(leaf: object) -> object:
+    def abstract(leaf: object) -> object:
         if not isinstance(leaf, Stored):
-            return placement.imagine(leaf, differs=False)
+            return placement.abstract(leaf, differs=False)
         shape: Any = leaf.shape
         vector = jax.ShapeDtypeStruct(shape, jnp.float32)
-        return placement.imagine(
-            vector if leaf.role == "vector" else outline(shape, precision.format(leaf)), leaf.cut is not None
+        return placement.abstract(
+            vector if leaf.role == "vector" else abstract_weight(shape, precision.format(leaf)),
+            leaf.cut is not None,
         )
 
-    return jax.tree.map(imagine, module)
+    return jax.tree.map(abstract, module)
 
 
 def with_arrays(module: Module, arrays: dict[str, Any]) -> Module:

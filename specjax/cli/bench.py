@@ -104,25 +104,25 @@ def bench(
     config = EngineConfig(model=model, **settings, max_num_seqs=max(levels), enable_prefix_caching=False)
 
     from specjax.bench.measure import compare, make_jobs
-    from specjax.engine import Engine, load_parts, resolve_target
+    from specjax.engine import Engine, load_model, resolve_target
     from specjax_kernels.platforms import describe_devices
 
     config = resolve_target(config)
     drafts = config.speculative_config is not None
-    parts = load_parts(config, engines=1 + drafts)
-    engines = [Engine(parts.without_drafter()), *([Engine(parts)] if drafts else [])]
+    loaded = load_model(config, engines=1 + drafts)
+    engines = [Engine(loaded.without_drafter()), *([Engine(loaded)] if drafts else [])]
     jobs = make_jobs(engines, dataset, prompts, samplings, template, raw)
     for engine in engines:
         engine.warm_up()
     results = [compare(engines, jobs, level, repeats) for level in levels]
 
-    machine = {"device": describe_devices()[0], "kernels": parts.layout.ops.description}
+    machine = {"device": describe_devices()[0], "kernels": loaded.layout.ops.description}
     if as_json:
         report = {
             "format_version": FORMAT_VERSION,
             "settings": config.model_dump(exclude_unset=True),
-            "num_speculative_tokens": parts.layout.depth,
-            "automatic": parts.layout.automatic,
+            "num_speculative_tokens": loaded.layout.max_drafts,
+            "automatic": loaded.layout.policy.automatic,
             "sampling": jobs[0][1].model_dump(exclude_defaults=True),
             "dataset": dataset,
             "repeats": repeats,

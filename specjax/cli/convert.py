@@ -57,8 +57,8 @@ def convert(
     )
 
     from specjax.checkpoint import Checkpoint
-    from specjax.drafters.published import declared_target, detect_method
-    from specjax.engine.memory import describe_size
+    from specjax.drafters.formats.reading import declared_target, detect_method
+    from specjax.engine.startup.memory import describe_size
     from specjax_convert import run
 
     if verify and detect_method(files := Checkpoint.open(source, revision)):

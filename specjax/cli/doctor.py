@@ -35,7 +35,7 @@ def doctor(
     import jax
 
     from specjax.config import EngineConfig
-    from specjax.engine.devices import start_backend
+    from specjax.engine.startup.devices import start_backend
     from specjax_kernels.platforms import describe_devices, describe_platform
 
     ops = start_backend(False, EngineConfig.model_fields["gpu_memory_utilization"].default)
@@ -70,7 +70,7 @@ def _check(
 ) -> None:
     from specjax.bench.check.report import run_checks
     from specjax.checkpoint import writing
-    from specjax.engine.devices import after_trial
+    from specjax.engine.startup.devices import after_trial
 
     def progress(line: str) -> None:
         with writing(output) as partial:

@@ -81,15 +81,15 @@ def generate(
         raise InputError("--compare times a single sample. Remove -n.")
 
     from specjax.bench import measure
-    from specjax.engine import Engine, encode_prompt, load_parts, resolve_target
+    from specjax.engine import Engine, encode_prompt, load_model, resolve_target
 
     config = resolve_target(config)
     if compare and config.speculative_config is None:
         raise InputError("--compare needs a drafter. Give --speculative-config.")
-    parts = load_parts(config, engines=1 + compare)
-    engine = Engine(parts)
-    params = parts.sampling_params({"seed": int.from_bytes(os.urandom(4)), **sampling})
-    encoded = encode_prompt(parts.tokenizer, text, template, as_chat=not raw)
+    loaded = load_model(config, engines=1 + compare)
+    engine = Engine(loaded)
+    params = loaded.sampling_params({"seed": int.from_bytes(os.urandom(4)), **sampling})
+    encoded = encode_prompt(loaded.tokenizer, text, template, as_chat=not raw)
     if color is None:
         color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     printer = Printer(as_json, color)
@@ -109,7 +109,7 @@ def generate(
 
     level = None
     if compare:
-        plain = Engine(parts.without_drafter())
+        plain = Engine(loaded.without_drafter())
         measure.run_jobs(
             plain, [(request.prompt, params.model_copy(update={"max_tokens": 2, "min_tokens": 0}))]
         )

@@ -14,7 +14,7 @@ from specjax.config import EngineConfig
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
-    from specjax.engine.forecast import Forecast
+    from specjax.engine.startup.forecast import Forecast
 
 FORMAT_VERSION = 1
 
@@ -34,10 +34,10 @@ def inspect(
     """Show what MODEL is, whether its drafter fits it, the memory that it would take and a roofline."""
     config = EngineConfig(model=model, load_format="dummy", **split_flags(flags)[0])
 
-    from specjax.drafters.identity import identify
-    from specjax.engine import outline
-    from specjax.engine.devices import start_backend
-    from specjax.engine.forecast import forecast
+    from specjax.drafters.formats.identifying import identify
+    from specjax.engine import model_spec
+    from specjax.engine.startup.devices import start_backend
+    from specjax.engine.startup.forecast import forecast
     from specjax_kernels import CARDS
     from specjax_kernels.platforms import describe_devices
 
@@ -61,13 +61,13 @@ def inspect(
     if not found[0]["method"] or "name" in found[0]["target"]:
         # Sizes do not depend on the card's trial, so it is not run.
         untried = None if card else start_backend(False, config.gpu_memory_utilization)
-        plan = outline(config, card=card, ops=untried)
+        plan = model_spec(config, card=card, ops=untried)
         result, name = forecast(plan, context), CARDS[card].name if card else describe_devices()[0]
         settings = plan.config.model_dump(exclude_unset=True, exclude={"load_format"})
         report |= {"settings": settings, "device": name, **dataclasses.asdict(result)}
         if not as_json:
             drafts = f". The drafter fits it, with {result.num_speculative_tokens} drafts a round" * bool(
-                plan.blueprint
+                plan.drafter_spec
             )
             print(f"\n{plan.config.model} on {config.tensor_parallel_size} x {name}{drafts}")
             _show(result)
@@ -76,7 +76,7 @@ def inspect(
 
 
 def _describe(facts: dict[str, Any]) -> str:
-    from specjax.engine.memory import describe_size
+    from specjax.engine.startup.memory import describe_size
 
     sizes = ", ".join(f"{describe_size(size)} of {kind}" for kind, size in facts["bytes"].items())
     lines = [
@@ -92,7 +92,7 @@ def _describe(facts: dict[str, Any]) -> str:
 
 
 def _show(result: Forecast) -> None:
-    from specjax.engine.memory import describe_size
+    from specjax.engine.startup.memory import describe_size
 
     sizes = result.target
     active = f", {sizes.active_parameters / 1e9:.3g}B active" * (sizes.active_parameters < sizes.parameters)

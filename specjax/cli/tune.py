@@ -73,35 +73,35 @@ def tune(
     _check_writable(out, Path(dataset).expanduser())
 
     from specjax.bench.measure import make_jobs
+    from specjax.bench.tune.candidates import load_candidates
     from specjax.bench.tune.choice import choose
-    from specjax.bench.tune.lineup import line_up
     from specjax.bench.tune.report import Report
     from specjax.bench.tune.sweep import measure_stage, sample_replies
     from specjax_kernels.platforms import describe_devices
 
     with _each_notice_once():
-        lineup = line_up(configs, depths)
-        jobs = make_jobs(lineup.engines, dataset, prompts, seeded(sampling, len(prompts)), template, raw)
-        methods, stages = [entrant.method for entrant in lineup.entrants], []
+        candidates = load_candidates(configs, depths)
+        jobs = make_jobs(candidates.engines, dataset, prompts, seeded(sampling, len(prompts)), template, raw)
+        methods, stages = [candidate.method for candidate in candidates.drafted], []
         for method in methods:
             _say(f"Trying {method.name} with N = auto, {', '.join(map(str, method.depths))}")
-        _say(f"Compiling {len(lineup.engines)} engines")
-        for engine in lineup.engines:
+        _say(f"Compiling {len(candidates.engines)} engines")
+        for engine in candidates.engines:
             engine.warm_up()
         for number, (level, count) in enumerate(zip(levels, counts, strict=True), 1):
             _say(f"Timing concurrency {level} ({number} of {len(levels)})")
-            stages.append(measure_stage(lineup, jobs[:count], level, repeats))
-        replies = sample_replies(lineup, stages[0], prompts, jobs)
+            stages.append(measure_stage(candidates, jobs[:count], level, repeats))
+        replies = sample_replies(candidates, stages[0], prompts, jobs)
 
-    parts = lineup.plain.parts
+    loaded = candidates.plain.loaded
     report = Report(
         choose(methods, stages),
-        parts.config.model_dump(exclude_unset=True, exclude_none=True),
+        loaded.config.model_dump(exclude_unset=True, exclude_none=True),
         jobs[0][1].model_dump(exclude_defaults=True),
         dataset,
         repeats,
         describe_devices()[0],
-        parts.layout.ops.description,
+        loaded.layout.ops.description,
         methods,
         stages,
         replies,

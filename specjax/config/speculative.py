@@ -105,16 +105,16 @@ class SpeculativeConfig(Settings):
             raise ValueError("synthetic_acceptance_rates must not rise: each is the chance to get that far.")
         return self
 
-    def synthetic_rates(self, depth: int) -> tuple[float, ...] | None:
+    def synthetic_rates(self, num_drafts: int) -> tuple[float, ...] | None:
         """For each position, the chance that the drafts up to it are accepted, right or wrong."""
         length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates
-        if length is not None and length > depth + 1:
+        if length is not None and length > num_drafts + 1:
             raise InputError(
-                f"synthetic_acceptance_length={length} needs more than {depth} drafts. Lower it."
+                f"synthetic_acceptance_length={length} needs more than {num_drafts} drafts. Lower it."
             )
-        if rates is not None and len(rates) != depth:
-            raise InputError(f"synthetic_acceptance_rates needs {depth} entries, one for each draft.")
-        return rates if length is None else tuple(min(max(length - 1 - i, 0), 1) for i in range(depth))
+        if rates is not None and len(rates) != num_drafts:
+            raise InputError(f"synthetic_acceptance_rates needs {num_drafts} entries, one for each draft.")
+        return rates if length is None else tuple(min(max(length - 1 - i, 0), 1) for i in range(num_drafts))
 
     @classmethod
     def parse(cls, value: Any) -> SpeculativeConfig | None:

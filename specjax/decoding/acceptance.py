@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Int
 
-from specjax.decoding.sampling import ACCEPT_NOISE, TARGET_NOISE, Spots, distribution
+from specjax.decoding.budget import MATCHED
+from specjax.decoding.sampling import ACCEPT_NOISE, TARGET_NOISE, LogitRows, distribution
 from specjax.decoding.state import Layout
-from specjax.decoding.steering import COPIED
 from specjax.drafters import Draft
 from specjax_kernels import Filters, uniform
 
@@ -26,33 +26,37 @@ def leading(flags: Bool[Array, "S N"]) -> Int[Array, " S"]:
     return jnp.where(flags, flags.shape[1], jnp.arange(flags.shape[1])).min(axis=1)
 
 
-def judge(layout: Layout, logits: Array, spots: Spots, draft: Draft) -> tuple[Verdict, Bool[Array, "S N+1"]]:
+def judge(
+    layout: Layout, logits: Array, logit_rows: LogitRows, draft: Draft
+) -> tuple[Verdict, Bool[Array, "S N+1"]]:
     """Each slot's last `draft.counts + 1` rows of logits judge its drafts, and give the token after all.
 
     Beside the verdict, it returns which of those rows had logits that are not finite.
     """
-    block = (spots.rows.starts + spots.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
+    block = (logit_rows.rows.starts + logit_rows.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
         draft.tokens.shape[1] + 1
     )
     drafted = jnp.arange(draft.tokens.shape[1]) < draft.counts[:, None]
     tokens, cutoffs = layout.ops.sample(
         logits,
-        spots.filters,
-        spots.keys(TARGET_NOISE),
-        live=spots.rows.live,
+        logit_rows.filters,
+        logit_rows.keys(TARGET_NOISE),
+        live=logit_rows.rows.live,
         split=layout.sampling_split,
-        cutoffs=layout.draft_method == "probabilistic",
+        cutoffs=layout.policy.draft_method == "probabilistic",
     )
-    verdict, matches = match(tokens[block], draft.tokens, drafted), spots.requests.guided
+    verdict, matches = match(tokens[block], draft.tokens, drafted), logit_rows.requests.guided
     not_finite = jnp.isnan(cutoffs)[block]
-    if layout.synthetic_rates is not None:
-        coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :1]]
-        other = _keep(draft, leading(drafted & (coins < jnp.array(layout.synthetic_rates))), tokens[block])
-    elif layout.draft_method == "probabilistic":
-        p = distribution(logits, spots.filters, tokens, cutoffs)
+    if layout.policy.synthetic_rates is not None:
+        coins = uniform(logit_rows.keys(ACCEPT_NOISE), 0)[block[:, :1]]
+        other = _keep(
+            draft, leading(drafted & (coins < jnp.array(layout.policy.synthetic_rates))), tokens[block]
+        )
+    elif layout.policy.draft_method == "probabilistic":
+        p = distribution(logits, logit_rows.filters, tokens, cutoffs)
         other, matches = (
-            _reject(layout, p, spots, draft, block, drafted),
-            matches | (draft.grades[:, 0] >= COPIED),
+            _reject(layout, p, logit_rows, draft, block, drafted),
+            matches | (draft.grades[:, 0] >= MATCHED),
         )
     else:
         return verdict, not_finite
@@ -68,17 +72,21 @@ def match(chosen: Int[Array, "S N+1"], drafts: Int[Array, "S N"], drafted: Bool[
     return Verdict(chosen, leading(drafted & (drafts == chosen[:, :-1])))
 
 
-def _reject(layout: Layout, p: Array, spots: Spots, draft: Draft, block: Array, drafted: Array) -> Verdict:
+def _reject(
+    layout: Layout, p: Array, logit_rows: LogitRows, draft: Draft, block: Array, drafted: Array
+) -> Verdict:
     """Rejection sampling (Leviathan et al., 2023), or block verification (Sun et al., 2024)."""
-    slots, depth = spots.rows.slots, spots.depth.clip(0)
-    proposed = draft.tokens[slots, depth]
-    q = jax.nn.one_hot(proposed, p.shape[1]) if draft.probs is None else draft.probs[slots, depth]
-    q = jnp.where((depth < draft.counts[slots])[:, None], q, 0)  # After the last draft, p itself remains.
+    slots, num_drafts = logit_rows.rows.slots, logit_rows.num_drafts.clip(0)
+    proposed = draft.tokens[slots, num_drafts]
+    q = jax.nn.one_hot(proposed, p.shape[1]) if draft.probs is None else draft.probs[slots, num_drafts]
+    q = jnp.where(
+        (num_drafts < draft.counts[slots])[:, None], q, 0
+    )  # After the last draft, p itself remains.
     row = jnp.arange(len(p))
     ratios = jnp.where(drafted, (p[row, proposed] / q[row, proposed])[block[:, :-1]], 0)
-    coins = uniform(spots.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
+    coins = uniform(logit_rows.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
 
-    if layout.rejection_method == "standard":
+    if layout.policy.rejection_method == "standard":
         left = residual(p, q)
         accepted = leading(drafted & (coins < ratios))
     else:
@@ -86,7 +94,7 @@ def _reject(layout: Layout, p: Array, spots: Spots, draft: Draft, block: Array, 
         for ratio in ratios.T:
             weights.append(jnp.minimum(weights[-1] * ratio, 1))
         weight = jnp.stack(weights, axis=1)
-        left = residual(weight[slots, depth, None] * p, q)
+        left = residual(weight[slots, num_drafts, None] * p, q)
         mass, weight = left.sum(axis=1)[block[:, 1:]], weight[:, 1:]
         # After the last draft the mass is the weight, and so is this chance. 0 / 0 counts as 1.
         passes = drafted & ((coins * (mass + (1 - weight)) < mass) | (weight == 1))
@@ -95,7 +103,9 @@ def _reject(layout: Layout, p: Array, spots: Spots, draft: Draft, block: Array, 
     left = jnp.where(left.sum(axis=1, keepdims=True) > 0, left, p)
     one = jnp.ones(len(p))
     unfiltered = Filters(one, jnp.zeros(len(p), jnp.int32), one, 0 * one)
-    redrawn, _ = layout.ops.sample(jnp.log(left), unfiltered, spots.keys(TARGET_NOISE), live=spots.rows.live)
+    redrawn, _ = layout.ops.sample(
+        jnp.log(left), unfiltered, logit_rows.keys(TARGET_NOISE), live=logit_rows.rows.live
+    )
     return _keep(draft, accepted, redrawn[block])
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
+from specjax.decoding.budget import FIRST_GUESSES, DraftBudget
 from specjax.decoding.state import Layout
-from specjax.decoding.steering import FIRST_GUESSES, Steering
 from specjax_kernels import TopLogprobs
 
-ASLEEP = -1  # As a depth: no drafts, and the drafter need not take in the pass either.
+PAUSED = -1  # As a depth: no drafts, and the drafter need not take in the pass either.
 NOT_FINITE = -1  # As a reported token: its logits held a NaN or an infinity.
 
 _zeros: Any = np.zeros  # A plan is NumPy until it is sent.
@@ -21,12 +21,12 @@ _zeros: Any = np.zeros  # A plan is NumPy until it is sent.
 class Plan(NamedTuple):
     """The host's orders. It has not seen the previous round yet, so they are upper bounds."""
 
-    grant: Int[Array, " S"]  # Rows that a slot may have in this pass.
-    depth: Int[Array, " S"]  # Drafts that the drafter may make for the next.
+    max_rows: Int[Array, " S"]  # Rows that a slot may have in this pass.
+    max_drafts: Int[Array, " S"]  # Drafts that the drafter may make for the next.
     new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
-    span: Int[Array, " S"] | None = None  # Drafts that a lookup may find instead.
+    max_lookup: Int[Array, " S"] | None = None  # Drafts that a lookup may find instead.
     excerpts: Int[Array, "S E"] | None = None  # Of earlier replies that the text may follow. -1 is padding.
-    steering: Steering | None = None  # Without it, every draft is verified.
+    draft_budget: DraftBudget | None = None  # Without it, every draft is verified.
     backlog: Int[Array, " S"] | None = None  # Positions that the drafter is to catch up on.
 
     @classmethod
@@ -37,17 +37,17 @@ class Plan(NamedTuple):
         if plain:
             return plan
         return plan._replace(
-            span=_zeros(slots, np.int32) if layout.lookup else None,
+            max_lookup=_zeros(slots, np.int32) if layout.policy.lookup else None,
             excerpts=_zeros((slots, layout.excerpt_size), np.int32) - 1 if layout.excerpt_size else None,
-            steering=blank_steering(layout) if layout.adaptive else None,
-            backlog=_zeros(slots, np.int32) if layout.catches_up and not layout.ops.branches else None,
+            draft_budget=blank_budget(layout) if layout.policy.adaptive else None,
+            backlog=_zeros(slots, np.int32) if layout.policy.catches_up and not layout.ops.branches else None,
         )
 
 
-def blank_steering(layout: Layout) -> Steering:
-    slots, depth = layout.num_slots, layout.depth
-    shapes = (slots, len(FIRST_GUESSES)), layout.max_logit_rows, (slots, depth), depth, slots
-    return Steering(*(_zeros(shape, np.float32) for shape in shapes))
+def blank_budget(layout: Layout) -> DraftBudget:
+    slots, max_drafts = layout.num_slots, layout.max_drafts
+    shapes = (slots, len(FIRST_GUESSES)), layout.max_logit_rows, (slots, max_drafts), max_drafts, slots
+    return DraftBudget(*(_zeros(shape, np.float32) for shape in shapes))
 
 
 class Report(NamedTuple):

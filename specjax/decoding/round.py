@@ -18,11 +18,11 @@ from jaxtyping import Bool, Int
 
 from specjax.config import MAX_LOGPROBS
 from specjax.decoding.acceptance import Verdict, judge, leading
-from specjax.decoding.copying import copy_drafts
-from specjax.decoding.plan import ASLEEP, NOT_FINITE, Plan, Report
-from specjax.decoding.sampling import Spots, pick_draft, with_adjusted
+from specjax.decoding.budget import UNGRADED, select_drafts
+from specjax.decoding.lookup import look_up_drafts
+from specjax.decoding.plan import NOT_FINITE, PAUSED, Plan, Report
+from specjax.decoding.sampling import LogitRows, pick_draft, with_adjusted
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests, State
-from specjax.decoding.steering import UNGRADED, share_out
 from specjax.drafters import CatchesUp, Context, Draft, Drafter, Observed, Stepwise
 from specjax.layers.cache import CachePass
 from specjax.layers.ragged import Ragged
@@ -52,13 +52,13 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
 
     with jax.named_scope("target"):
         step, hidden = _run_target(layout, models, state, batch)
-        logits, spots = _score_rows(layout, models, state.requests, batch, step, hidden)
+        logits, logit_rows = _score_rows(layout, models, state.requests, batch, step, hidden)
 
     with jax.named_scope("accept"):
-        decide = functools.partial(judge, layout, spots=spots, draft=draft)
-        verdict, not_finite = with_adjusted(layout, logits, spots, draft.tokens, decide, state.allowed)
+        decide = functools.partial(judge, layout, logit_rows=logit_rows, draft=draft)
+        verdict, not_finite = with_adjusted(layout, logits, logit_rows, draft.tokens, decide, state.allowed)
         requests, emitted = _append(state.requests, verdict, batch.samples)
-        scores = _logprobs(layout, logits, spots, requests)
+        scores = _logprobs(layout, logits, logit_rows, requests)
 
     with jax.named_scope("commit"):
         kept = jnp.where(batch.samples, batch.pending + emitted - 1, batch.rows.counts)
@@ -68,7 +68,7 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
             layout, models, state, plan, batch, Observed(batch.rows, step.positions, hidden, kept)
         )
 
-    figures = emitted, draft.counts, verdict.accepted, _cached(state), spots.rows.starts, scores
+    figures = emitted, draft.counts, verdict.accepted, _cached(state), logit_rows.rows.starts, scores
     tokens = jnp.where(not_finite, NOT_FINITE, verdict.tokens)
     return state, Report(tokens, *figures, draft.confidence, draft.tokens, draft.grades)
 
@@ -77,8 +77,14 @@ def plain(layout: Layout, width: int, models: Models, state: State, plan: Plan) 
     """`verify` when no drafts wait and no grammar applies. A drafter that may lag sleeps through it."""
     zeros = jnp.zeros((layout.num_slots, 1), jnp.int32)
     none: Any = {"draft": Draft(zeros, zeros[:, 0], None, zeros + 1.0, zeros), "allowed": None}
-    awake = Models(models.target, None) if layout.lags else models
-    new, report = verify(replace(layout, draft_method="coupled"), width, awake, state._replace(**none), plan)
+    awake = Models(models.target, None) if layout.policy.lags else models
+    new, report = verify(
+        replace(layout, policy=layout.policy._replace(draft_method="coupled")),
+        width,
+        awake,
+        state._replace(**none),
+        plan,
+    )
     return new._replace(draft=state.draft, wanted=state.wanted, allowed=state.allowed), report
 
 
@@ -99,23 +105,27 @@ def steps_on_host(layout: Layout, models: Models) -> bool:
 
 def propose(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, None]:
     """Draft for the slots that `verify` marked, of which there are at most `width`."""
-    drafter, old, reach = models.drafter, state.draft, layout.reach
+    drafter, old, max_drafter_drafts = models.drafter, state.draft, layout.max_drafter_drafts
     assert drafter is not None
     given = Draft(
-        old.tokens[:, :reach], state.wanted, old.probs, old.confidence[:, :reach], old.grades[:, :reach]
+        old.tokens[:, :max_drafter_drafts],
+        state.wanted,
+        old.probs,
+        old.confidence[:, :max_drafter_drafts],
+        old.grades[:, :max_drafter_drafts],
     )
-    pick = functools.partial(pick_draft, layout, state.requests, plan.steering)
+    pick = functools.partial(pick_draft, layout, state.requests, plan.draft_budget)
     arguments = state.memory, _context(models, state), given, pick, width
     if steps_on_host(layout, models):
         new, memory = cast(Stepwise, drafter).step(*arguments, state.draft_step)
     else:
         new, memory = drafter.propose(*arguments)
     draft = Draft(
-        old.tokens.at[:, :reach].set(new.tokens),
+        old.tokens.at[:, :max_drafter_drafts].set(new.tokens),
         jnp.where(state.wanted > 0, new.counts, old.counts),
         new.probs,
-        old.confidence.at[:, :reach].set(new.confidence),
-        old.grades.at[:, :reach].set(new.grades),
+        old.confidence.at[:, :max_drafter_drafts].set(new.confidence),
+        old.grades.at[:, :max_drafter_drafts].set(new.grades),
     )
     return state._replace(
         memory=memory, draft=draft, wanted=new.counts, draft_step=state.draft_step + 1
@@ -124,11 +134,11 @@ def propose(layout: Layout, width: int, models: Models, state: State, plan: Plan
 
 def _fill_batch(width: int, state: State, plan: Plan) -> _Batch:
     pending = state.requests.length - state.cache.length
-    grant = plan.grant * state.requests.running
-    counts = jnp.minimum(state.draft.counts, jnp.maximum(grant - pending, 0))
-    if plan.steering is not None:
-        counts = share_out(plan.steering, state.draft.grades, counts)
-    rows = Ragged.pack(jnp.minimum(grant, pending + counts), width)
+    max_rows = plan.max_rows * state.requests.running
+    counts = jnp.minimum(state.draft.counts, jnp.maximum(max_rows - pending, 0))
+    if plan.draft_budget is not None:
+        counts = select_drafts(plan.draft_budget, state.draft.grades, counts)
+    rows = Ragged.pack(jnp.minimum(max_rows, pending + counts), width)
     draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
     return _Batch(rows, pending, draft, (rows.counts > 0) & (rows.counts >= pending))
 
@@ -142,14 +152,14 @@ def _run_target(layout: Layout, models: Models, state: State, batch: _Batch) -> 
 
 def _score_rows(
     layout: Layout, models: Models, requests: Requests, batch: _Batch, step: CachePass, hidden: Hidden
-) -> tuple[Array, Spots]:
+) -> tuple[Array, LogitRows]:
     """Logits for the rows that need them: each slot's block, and a prompt that is being scored."""
     rows = batch.rows
     needed = jnp.where(requests.scores_prompt, rows.counts, batch.samples * (batch.draft.counts + 1))
     outs = Ragged.pack(needed, min(len(rows.slots), layout.max_logit_rows))
     source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
     logits = layout.for_sampling(models.target.logits(hidden.final[source], outs.live))
-    return logits, Spots(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])
+    return logits, LogitRows(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])
 
 
 def _start_drafts(layout: Layout, width: int, state: State, plan: Plan, batch: _Batch) -> State:
@@ -161,10 +171,12 @@ def _start_drafts(layout: Layout, width: int, state: State, plan: Plan, batch: _
         counts=jnp.where(ran, 0, state.draft.counts),
         grades=jnp.where(ran[:, None], UNGRADED, state.draft.grades),
     )
-    state = state._replace(draft=spent, wanted=plan.depth.clip(0, room), draft_step=jnp.int32(0))
-    if plan.span is None:
+    state = state._replace(draft=spent, wanted=plan.max_drafts.clip(0, room), draft_step=jnp.int32(0))
+    if plan.max_lookup is None:
         return state
-    return copy_drafts(layout, width, state, jnp.minimum(plan.span, room), plan.excerpts, plan.steering)
+    return look_up_drafts(
+        layout, width, state, jnp.minimum(plan.max_lookup, room), plan.excerpts, plan.draft_budget
+    )
 
 
 def _observe(
@@ -172,10 +184,10 @@ def _observe(
 ) -> State:
     if models.drafter is None:
         return state
-    if layout.lags and layout.catches_up:
-        seen = seen._replace(follows=jnp.where(batch.samples, state.wanted, plan.depth) > 0)
-    elif layout.lags:
-        seen = seen._replace(follows=plan.depth != ASLEEP)
+    if layout.policy.lags and layout.policy.catches_up:
+        seen = seen._replace(follows=jnp.where(batch.samples, state.wanted, plan.max_drafts) > 0)
+    elif layout.policy.lags:
+        seen = seen._replace(follows=plan.max_drafts != PAUSED)
     return state._replace(memory=models.drafter.observe(state.memory, _context(models, state), seen))
 
 
@@ -207,11 +219,11 @@ def _append(requests: Requests, verdict: Verdict, samples: Array) -> tuple[Reque
     ), emitted
 
 
-def _logprobs(layout: Layout, logits: Array, spots: Spots, requests: Requests) -> TopLogprobs:
+def _logprobs(layout: Layout, logits: Array, logit_rows: LogitRows, requests: Requests) -> TopLogprobs:
     """Of the tokens that `requests` now have at the rows' positions, for those that asked."""
-    slots, positions = spots.rows.slots, spots.positions
-    asked = (spots.depth < 0) | requests.scores_output[slots]
-    stands = spots.rows.mask & asked & (positions < requests.length[slots])
+    slots, positions = logit_rows.rows.slots, logit_rows.positions
+    asked = (logit_rows.num_drafts < 0) | requests.scores_output[slots]
+    stands = logit_rows.rows.mask & asked & (positions < requests.length[slots])
     tokens = jnp.where(stands, requests.tokens[slots, positions], -1)
     return layout.ops.top_logprobs(
         logits, tokens, top=min(MAX_LOGPROBS, layout.vocab_size), split=layout.sampling_split

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float, Int
 
+from specjax.decoding.budget import UNGRADED, DraftBudget, grade_confidence, survival
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests
-from specjax.decoding.steering import UNGRADED, Steering, grade_confidence, survival
 from specjax.drafters import Draft
 from specjax.layers.ragged import Ragged, for_live_rows
 from specjax_kernels import Filters, Split, derive_keys
@@ -23,16 +23,16 @@ Result = TypeVar("Result")
 TARGET_NOISE, DRAFT_NOISE, ACCEPT_NOISE = 0, 1, 2
 
 
-class Spots(NamedTuple):
-    """Where rows of logits stand: each predicts the token after its request's text and `depth` drafts."""
+class LogitRows(NamedTuple):
+    """Rows of logits. Each predicts the token after its request's text and `num_drafts` drafts."""
 
     requests: Requests
     rows: Ragged
-    depth: Int[Array, " R"]
+    num_drafts: Int[Array, " R"]
 
     @property
     def positions(self) -> Int[Array, " R"]:
-        return self.requests.length[self.rows.slots] + self.depth
+        return self.requests.length[self.rows.slots] + self.num_drafts
 
     @property
     def filters(self) -> Filters:
@@ -45,7 +45,7 @@ class Spots(NamedTuple):
         drops, and a later round must not meet their noise again at the same position.
         """
         keys = derive_keys(self.requests.keys[self.rows.slots], self.positions)
-        return keys if stream == TARGET_NOISE else derive_keys(keys, 4 * self.depth + stream)
+        return keys if stream == TARGET_NOISE else derive_keys(keys, 4 * self.num_drafts + stream)
 
 
 def _adjust(
@@ -55,10 +55,10 @@ def _adjust(
     allowed: Array | None,
     logits: Array,
     slots: Array,
-    depth: Array,
+    num_drafts: Array,
 ) -> Array:
     marks, ids = split.share(requests.marks[slots]), split.ids(logits.shape[1])
-    earlier = jnp.where(jnp.arange(drafts.shape[1]) < depth[:, None], drafts[slots], -1)
+    earlier = jnp.where(jnp.arange(drafts.shape[1]) < num_drafts[:, None], drafts[slots], -1)
     for token in earlier.T:  # Unlike a scatter, these fuse with the rest.
         marks += jnp.where(ids == token[:, None], GENERATED, 0)
     repetition, frequency, presence = (values[slots, None] for values in requests.penalties)
@@ -66,10 +66,10 @@ def _adjust(
     penalised = jnp.where(logits > 0, logits / repetition, logits * repetition).clip(-1e30, 1e30)
     logits = jnp.where(marks > STOPS, penalised, logits)
     logits -= frequency * (marks // GENERATED) + presence * (marks >= GENERATED)
-    too_early = requests.length[slots] + depth < requests.min_length[slots]
+    too_early = requests.length[slots] + num_drafts < requests.min_length[slots]
     banned = too_early[:, None] & (marks & STOPS > 0)
     if allowed is not None:
-        bits = allowed[slots, depth.clip(0), :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        bits = allowed[slots, num_drafts.clip(0), :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
         forbidden = split.share(bits.reshape(len(slots), -1)[:, : requests.marks.shape[1]] == 0)
         banned = jnp.where(requests.guided[slots, None], forbidden, banned)
     return jnp.where(banned, -jnp.inf, logits)
@@ -78,7 +78,7 @@ def _adjust(
 def with_adjusted(
     layout: Layout,
     logits: Array,
-    spots: Spots,
+    logit_rows: LogitRows,
     drafts: Array,
     use: Callable[[Array], Result],
     allowed: Array | None = None,
@@ -88,13 +88,13 @@ def with_adjusted(
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
     Without branches they are always adjusted, which changes nothing for a request that has no such setting.
     """
-    requests, rows = spots.requests, spots.rows
+    requests, rows = logit_rows.requests, logit_rows.rows
     needed = requests.adjusts | (requests.length < requests.min_length)
     needed |= allowed is not None and requests.guided
     adjust = functools.partial(_adjust, layout.sampling_split, requests, drafts, allowed)
     return layout.ops.when(
         (needed & (rows.counts > 0)).any(),
-        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, spots.depth)),
+        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, logit_rows.num_drafts)),
         lambda: use(logits),
     )
 
@@ -109,7 +109,7 @@ def distribution(logits: Array, filters: Filters, tokens: Array, cutoffs: Array)
 def pick_draft(
     layout: Layout,
     requests: Requests,
-    steering: Steering | None,
+    draft_budget: DraftBudget | None,
     draft: Draft,
     step: Array | int,
     logits: Array,
@@ -120,12 +120,12 @@ def pick_draft(
 
     With a `step` for each row, a block is chosen at once, so its penalties cannot count its own drafts.
     """
-    spots, split = Spots(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
+    logit_rows, split = LogitRows(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
     at_once = jnp.ndim(step) > 0
-    filters, logits = spots.filters, layout.for_sampling(logits)
-    if layout.draft_method == "greedy":
+    filters, logits = logit_rows.filters, layout.for_sampling(logits)
+    if layout.policy.draft_method == "greedy":
         filters = filters._replace(temperature=jnp.zeros(len(logits)))
-    keys = spots.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
+    keys = logit_rows.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
         tokens, cutoffs = layout.ops.sample(
@@ -137,14 +137,14 @@ def pick_draft(
         return whole.at[rows.owners, step].set(values, mode="drop")
 
     tokens, probs = with_adjusted(
-        layout, logits, spots, draft.tokens[:, :0] if at_once else draft.tokens, choose
+        layout, logits, logit_rows, draft.tokens[:, :0] if at_once else draft.tokens, choose
     )
     draft = draft._replace(
         tokens=put(draft.tokens, tokens), probs=None if draft.probs is None else put(draft.probs, probs)
     )
     if confidence is not None:
         draft = draft._replace(confidence=put(draft.confidence, confidence))
-    if steering is None:
+    if draft_budget is None:
         return draft
     if confidence is None:
         # Under rejection sampling, a token must have no say in whether it is verified.
@@ -154,5 +154,7 @@ def pick_draft(
     grades = put(draft.grades, jnp.where(made, grade_confidence(confidence), UNGRADED))
     if at_once or not layout.ops.branches:  # Stopping early would save nothing.
         return draft._replace(grades=grades)
-    stops = (step < draft.counts) & (survival(steering.chances, grades)[:, step] < steering.floors[:, step])
+    stops = (step < draft.counts) & (
+        survival(draft_budget.chances, grades)[:, step] < draft_budget.floors[:, step]
+    )
     return draft._replace(grades=grades, counts=jnp.where(stops, step + 1, draft.counts))

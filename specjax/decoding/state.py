@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, cast
 
 import jax
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Int, UInt32
 
-from specjax.decoding.steering import UNGRADED
+from specjax.decoding.budget import UNGRADED
 from specjax.drafters import Draft, Drafter, Lookup, Memory
 from specjax.layers.cache import Cache
 from specjax.layers.cache_spec import CacheSpec, Group, pages_for
@@ -37,6 +37,20 @@ class PoolSpec(NamedTuple):
     max_len: int
 
 
+class DraftPolicy(NamedTuple):
+    """How an engine makes drafts and accepts them. The defaults suit an engine without a drafter."""
+
+    draft_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
+    rejection_method: Literal["standard", "block", "synthetic"] = "standard"
+    synthetic_rates: tuple[float, ...] | None = None
+    automatic: bool = False  # Whether the engine chooses how many tokens to draft.
+    adaptive: bool = False  # Whether the engine chooses how many of the drafts to verify.
+    stepwise: bool = True  # Whether the drafter makes its drafts one by one, and not as a block.
+    lookup: Lookup | None = None  # The rule by which drafts are also copied from earlier text.
+    lags: bool = False  # Whether the drafter's cache may fall behind the target's while it does not draft.
+    catches_up: bool = False  # Whether it fills that gap later. Otherwise it goes on without that text.
+
+
 @dataclass(frozen=True)
 class Layout:
     """All that is fixed when an engine's round is compiled."""
@@ -48,29 +62,25 @@ class Layout:
     num_slots: int
     max_tokens: int  # In one pass.
     vocab_size: int
-    depth: int = 0  # N, or the most that it can be.
+    max_drafts: int = 0  # N, or the most that it can be.
     num_snapshots: int = 0  # Of the recurrent state, for the prefix cache.
-    draft_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
-    rejection_method: Literal["standard", "block", "synthetic"] = "standard"
-    synthetic_rates: tuple[float, ...] | None = None
-    automatic: bool = False  # Whether the engine chooses how much to draft.
-    adaptive: bool = False  # Whether it chooses how much of that to verify.
-    usual_depth: int | None = None  # The drafts that every slot has room to verify at once, if not `depth`.
-    limit: int | None = None  # Of the drafter's own drafts. A lookup may go further.
-    stepwise: bool = True  # Whether the drafter makes its drafts one by one.
-    lookup: Lookup | None = None
-    lags: bool = False  # Whether the drafter's cache may fall behind while it does not draft.
-    catches_up: bool = False  # Whether it fills in later. If not, it goes on as if that text were not there.
+    default_drafts: int | None = None  # With automatic N: the drafts that all slots can verify at once.
+    block_drafts: int | None = None  # The most that the drafter can make. A lookup may go further.
+    policy: DraftPolicy = field(default_factory=DraftPolicy)
 
     @property
-    def reach(self) -> int:
+    def max_drafter_drafts(self) -> int:
         """The most that the drafter itself proposes."""
-        return self.depth if self.limit is None else min(self.limit, self.depth)
+        return self.max_drafts if self.block_drafts is None else min(self.block_drafts, self.max_drafts)
 
     @property
     def excerpt_size(self) -> int:
         """A match, the block that the host has not seen yet, and a draft."""
-        return self.lookup.longest + 2 * self.depth + 1 if self.lookup and self.lookup.corpus_tokens else 0
+        return (
+            self.policy.lookup.longest + 2 * self.max_drafts + 1
+            if self.policy.lookup and self.policy.lookup.corpus_tokens
+            else 0
+        )
 
     @property
     def max_len(self) -> int:
@@ -87,7 +97,7 @@ class Layout:
     def _pages_in(self, spec: CacheSpec, group: Group) -> int:
         pages, least = self.num_pages, pages_for(self.max_len)
         if group.window:
-            decoding = pages_for(group.window + 2 * (self.depth + 1)) + 1
+            decoding = pages_for(group.window + 2 * (self.max_drafts + 1)) + 1
             least, share = (
                 decoding + pages_for(self.max_tokens),
                 decoding / pages_for(min(self.max_len, _TYPICAL_LENGTH)),
@@ -108,7 +118,7 @@ class Layout:
     def state_bytes(self) -> int:
         """Of the recurrent layers."""
         return (self.num_slots + self.num_snapshots) * sum(
-            spec.state_bytes(self.depth) for spec in self.caches
+            spec.state_bytes(self.max_drafts) for spec in self.caches
         )
 
     @property
@@ -118,7 +128,7 @@ class Layout:
     @property
     def sampling_split(self) -> Split:
         """Rejection sampling compares whole distributions, so it alone gathers the logits."""
-        return WHOLE if self.draft_method == "probabilistic" else self.placement.split
+        return WHOLE if self.policy.draft_method == "probabilistic" else self.placement.split
 
     def for_sampling(self, logits: Array) -> Array:
         """A device's logits, split as `sampling_split` says."""
@@ -130,13 +140,13 @@ class Layout:
     @property
     def max_logit_rows(self) -> int:
         """Enough for every slot to verify a block, and for prompt logprobs to move at a fair pace."""
-        return min(self.max_tokens, max(self.num_slots * ((self.usual_depth or self.depth) + 1), 64))
+        return min(self.max_tokens, max(self.num_slots * ((self.default_drafts or self.max_drafts) + 1), 64))
 
     @property
     def pages_per_round(self) -> int:
         """The most that one pool maps. A window gets a prompt's pages by the chunk, and one may wait."""
         slides = any(pool.group.window for pool in self.pools)
-        return self.num_slots * pages_for(self.depth + 1) + slides * 2 * (
+        return self.num_slots * pages_for(self.max_drafts + 1) + slides * 2 * (
             pages_for(self.max_tokens) + self.num_slots
         )
 
@@ -218,25 +228,25 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
         scores_output=flag,
         scores_prompt=flag,
     )
-    keeps_probs = drafter is not None and drafter.uses_pick and layout.draft_method == "probabilistic"
-    probs = zeros(jnp.float32, layout.reach, vocab) if keeps_probs else None
+    keeps_probs = drafter is not None and drafter.uses_pick and layout.policy.draft_method == "probabilistic"
+    probs = zeros(jnp.float32, layout.max_drafter_drafts, vocab) if keeps_probs else None
     caches = [
         Cache.empty(
             layout.ops,
             spec,
             slots,
             [pool.pages for pool in layout.pools if pool.cache == index],
-            layout.depth,
+            layout.max_drafts,
             layout.num_snapshots,
         )
         for index, spec in enumerate(layout.caches)
     ]
     memory = Memory(None, None if drafter is None else drafter.new_carry(slots))
     # Without a drafter there is still one column, since XLA cannot index an empty axis.
-    columns = max(layout.depth, 1)
+    columns = max(layout.max_drafts, 1)
     tokens = zeros(jnp.int32, columns)
     draft = Draft(tokens, count, probs, zeros(jnp.float32, columns) + 1, tokens + UNGRADED)
-    allowed = zeros(jnp.uint32, layout.depth + 1, -(-vocab // 32))
+    allowed = zeros(jnp.uint32, layout.max_drafts + 1, -(-vocab // 32))
     return State(requests, caches[0], memory, draft, count, jnp.int32(0), allowed).with_caches(caches)
 
 
@@ -270,10 +280,10 @@ class Guidance(NamedTuple):
     @classmethod
     def blank(cls, layout: Layout) -> Guidance:
         """In NumPy, to be filled in."""
-        columns, words = max(layout.depth, 1), -(-layout.vocab_size // 32)
+        columns, words = max(layout.max_drafts, 1), -(-layout.vocab_size // 32)
         tokens, grades = np.zeros(columns, np.int32), np.full(columns, UNGRADED, np.int32)
         return cast(Any, cls)(
-            tokens, grades, np.int32(0), np.int32(0), np.zeros((layout.depth + 1, words), np.uint32)
+            tokens, grades, np.int32(0), np.int32(0), np.zeros((layout.max_drafts + 1, words), np.uint32)
         )
 
 

@@ -8,11 +8,11 @@ from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
 from specjax.drafters import assistant, draft_model, loading, lookup, mtp
 from specjax.drafters.base import (
-    Blueprint,
     CatchesUp,
     Context,
     Draft,
     Drafter,
+    DrafterSpec,
     Lookup,
     Memory,
     Observed,
@@ -20,15 +20,15 @@ from specjax.drafters.base import (
     Setup,
     Stepwise,
 )
-from specjax.drafters.published import declared_target, detect_method
+from specjax.drafters.formats.reading import declared_target, detect_method
 from specjax.errors import InputError, suggest
 
 __all__ = [
-    "Blueprint",
     "CatchesUp",
     "Context",
     "Draft",
     "Drafter",
+    "DrafterSpec",
     "Lookup",
     "Memory",
     "Observed",
@@ -40,13 +40,13 @@ __all__ = [
 ]
 
 
-def _either_mtp(setup: Setup) -> Blueprint:
+def _either_mtp(setup: Setup) -> DrafterSpec:
     """vLLM has one name for a target's own layer and for Gemma's assistant."""
     kind = setup.open(setup.config.model).config.get("model_type") if setup.config.model else None
     return (assistant if kind == assistant.MODEL_TYPE else mtp).prepare(setup)
 
 
-METHODS: dict[str, Callable[[Setup], Blueprint]] = {
+METHODS: dict[str, Callable[[Setup], DrafterSpec]] = {
     "mtp": _either_mtp,
     **dict.fromkeys(loading.CLASSES, loading.prepare),
     "draft_model": draft_model.prepare,
@@ -58,7 +58,7 @@ _ONLY_IN_VLLM = {"eagle", "medusa"}
 _ALIASES = dict.fromkeys(["deepseek_mtp", "gemma4_mtp", "qwen3_5_mtp", "qwen3_next_mtp"], "mtp")
 
 
-def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], Blueprint]:
+def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], DrafterSpec]:
     method = _ALIASES.get(config.method or "", config.method)
     if method is None and config.model is None:
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "mtp" or "ngram".')
@@ -77,9 +77,9 @@ def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Set
         raise InputError(f"dspark_draft_topk is for dspark, not {method}. Remove it.")
     prepare = METHODS[method]
 
-    def with_lookup(setup: Setup) -> Blueprint:
-        blueprint = prepare(setup)
-        return blueprint._replace(lookup=blueprint.lookup or lookup.suffix_rule(config))
+    def with_lookup(setup: Setup) -> DrafterSpec:
+        drafter_spec = prepare(setup)
+        return drafter_spec._replace(lookup=drafter_spec.lookup or lookup.suffix_rule(config))
 
     return with_lookup if config.automatic and config.enable_lookup else prepare
 

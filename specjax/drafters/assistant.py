@@ -12,7 +12,17 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from specjax.checkpoint import Checkpoint, load_weights
 from specjax.config.base import explain
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, Stepwise
+from specjax.drafters.base import (
+    Context,
+    Draft,
+    Drafter,
+    DrafterSpec,
+    Memory,
+    Observed,
+    Pick,
+    Setup,
+    Stepwise,
+)
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
@@ -75,7 +85,7 @@ class Assistant(Stepwise, nnx.Module):
 
     taps: tuple[int, ...] = ()
     cache_spec: CacheSpec | None = None
-    default_depth = 4
+    default_drafts = 4
     uses_pick = True
 
     def __init__(
@@ -182,7 +192,7 @@ def token_order(checkpoint: Checkpoint, config: AssistantConfig) -> np.ndarray:
     return order.astype(np.int32)
 
 
-def prepare(setup: Setup) -> Blueprint:
+def prepare(setup: Setup) -> DrafterSpec:
     assert setup.config.model is not None
     checkpoint, target, split = setup.open(setup.config.model), setup.target, setup.placement.split
     config = read_config(checkpoint)
@@ -202,4 +212,4 @@ def prepare(setup: Setup) -> Blueprint:
         tensors = checkpoint.tensors_for(drafter)
         return load_weights(drafter, checkpoint.name, tensors, setup.ops, precision, SPARE, setup.placement)
 
-    return Blueprint(drafter, load, precision, lambda depth: [drafter] * depth)
+    return DrafterSpec(drafter, load, precision, lambda num_drafts: [drafter] * num_drafts)

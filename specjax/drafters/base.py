@@ -7,7 +7,7 @@ A round calls `observe` after the target's pass, then `propose`. Between them th
 - a block drafter (DFlash, DSpark) stores context in `observe` and proposes in one pass;
 - one that shares the target's cache (Gemma's assistant) reads `Context.cache` and has none.
 
-A lookup needs neither: its `Blueprint` has a `Lookup`, which the round applies itself.
+A lookup needs neither: its `DrafterSpec` has a `Lookup`, which the round applies itself.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class Draft(NamedTuple):
     counts: Int[Array, " S"]  # Positions from here on are padding.
     probs: Float[Array, "S N V"] | None  # Kept only for rejection sampling; None stands for certainty.
     confidence: Float[Array, "S N"]  # Of each token, if those before it stand. 1 without a head for it.
-    grades: Int[Array, "S N"]  # See `decoding.steering`. They are the round's to set.
+    grades: Int[Array, "S N"]  # See `decoding.draft_budget`. They are the round's to set.
 
 
 class Memory(NamedTuple):
@@ -169,7 +169,7 @@ class Drafter(Protocol):
 
     taps: tuple[int, ...]  # The target's hidden states that `observe` needs.
     cache_spec: CacheSpec | None
-    default_depth: int  # A fair N. With automatic N, a full batch has room to verify as many.
+    default_drafts: int  # A fair N. With automatic N, a full batch has room to verify as many.
     uses_pick: bool  # False if its drafts are certain, given the text.
 
     def new_carry(self, num_slots: int) -> Any: ...
@@ -186,13 +186,17 @@ class Drafter(Protocol):
         """
 
 
-class Blueprint(NamedTuple):
+class DrafterSpec(NamedTuple):
     """A drafter that has been checked against its target, before its weights are read."""
 
     drafter: Drafter
     load: Callable[[], Drafter]
     precision: Precision = Precision("float32", None)
-    reads: Callable[[int], object] = lambda depth: ()  # The modules that N drafts read whole, with repeats.
-    limit: int | None = None  # The drafts in its block. None if it drafts one by one, and can stop anywhere.
+    reads: Callable[[int], object] = (
+        lambda num_drafts: ()
+    )  # The modules that N drafts read whole, with repeats.
+    block_drafts: int | None = (
+        None  # The drafts in its block. None if it drafts one by one, and can stop anywhere.
+    )
     catches_up: bool = False  # Whether it can fill its cache later, from the tokens alone.
     lookup: Lookup | None = None

@@ -65,13 +65,13 @@ class Chain(Stepwise, Tapped):
             cache._replace(length=length), carry
         )
 
-    def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
+    def unroll(self, tables: Tables, texts: Texts, num_drafts: int) -> list[Guess]:
         """The training-time test: each step takes the true token, but the state that the last one made."""
         text = TextPass(texts.positions)
         fused = self.fuse(texts.features.astype(self.dtype), text.live)
         self.forward(tables, jnp.roll(texts.tokens, -1), fused, text, as_context=True)
         blocks, state, guesses = BlockPass(text, texts.anchors - 1), fused[texts.anchors - 1], []
-        for index in range(depth):
+        for index in range(num_drafts):
             x = self.forward(tables, texts.tokens[texts.anchors + index], state, blocks.advance(1))
             logits, state = self.predict(tables, x, blocks.live)
             guesses.append(Guess(logits))

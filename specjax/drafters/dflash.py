@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
-from specjax.drafters.published import DrafterConfig
+from specjax.drafters.formats.reading import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess, Tapped
 from specjax.layers.attention import Pass
 from specjax.layers.basic import RMSNorm, Scope
@@ -42,16 +42,16 @@ class DFlash(Tapped):
     ) -> tuple[Draft, Memory]:
         """A block is as long as its request's draft, not as the trained one."""
         assert memory.cache is not None
-        draft, tables, depth = (
+        draft, tables, num_drafts = (
             self.within_context(context, draft),
             context.target.tables,
             draft.tokens.shape[1],
         )
         counts = draft.counts
         anchors = context.newest(draft, 0)
-        block = Ragged.pack(counts + self.unused_rows * (counts > 0), width * (depth + self.unused_rows))
+        block = Ragged.pack(counts + self.unused_rows * (counts > 0), width * (num_drafts + self.unused_rows))
         step = CachePass(self.ops, memory.cache, block)
-        outs = Ragged.pack(counts, width * depth)
+        outs = Ragged.pack(counts, width * num_drafts)
         final = self._forward(tables, anchors[block.slots], block.offsets, step)
         final = final[block.starts[outs.slots] + self.unused_rows + outs.offsets]
         draft = self.choose(context, draft, pick, self.head(tables, final, outs.live), final, outs, width)
@@ -70,8 +70,8 @@ class DFlash(Tapped):
         """The drafts, from a row of logits for each. None depends on another."""
         return pick(draft, outs.offsets, self.widen(logits, outs), outs)
 
-    def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
-        text, anchors, size = TextPass(texts.positions), texts.anchors, depth + self.unused_rows
+    def unroll(self, tables: Tables, texts: Texts, num_drafts: int) -> list[Guess]:
+        text, anchors, size = TextPass(texts.positions), texts.anchors, num_drafts + self.unused_rows
         self._remember(texts.features.astype(self.dtype), text)
         blocks = BlockPass(text, anchors).advance(size)
         final = self._forward(

@@ -8,7 +8,17 @@ from flax import nnx
 from jax import Array
 
 from specjax.checkpoint import load_weights
-from specjax.drafters.base import Blueprint, Context, Draft, Drafter, Memory, Observed, Pick, Setup, Stepwise
+from specjax.drafters.base import (
+    Context,
+    Draft,
+    Drafter,
+    DrafterSpec,
+    Memory,
+    Observed,
+    Pick,
+    Setup,
+    Stepwise,
+)
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.layers.cache import CachePass
@@ -23,7 +33,7 @@ _STEP_ROWS = 32  # On a GPU a step has these anyway, so a small batch makes up f
 
 class DraftModel(Stepwise, nnx.Module):
     taps: tuple[int, ...] = ()
-    default_depth = 4
+    default_drafts = 4
     uses_pick = True
 
     def __init__(self, model: Target, ops: Backend, max_len: int) -> None:
@@ -82,7 +92,7 @@ class DraftModel(Stepwise, nnx.Module):
         )
 
 
-def prepare(setup: Setup) -> Blueprint:
+def prepare(setup: Setup) -> DrafterSpec:
     if setup.config.model is None:
         raise InputError('The draft_model method needs a "model": a smaller one with the same vocabulary.')
     checkpoint = setup.open(setup.config.model)
@@ -104,4 +114,6 @@ def prepare(setup: Setup) -> Blueprint:
             drafter, checkpoint.name, tensors, setup.ops, precision, model.spare_tensors, setup.placement
         )
 
-    return Blueprint(drafter, load, precision, lambda depth: [model.read_each_pass] * depth, catches_up=True)
+    return DrafterSpec(
+        drafter, load, precision, lambda num_drafts: [model.read_each_pass] * num_drafts, catches_up=True
+    )

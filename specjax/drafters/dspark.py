@@ -12,7 +12,7 @@ from jax import Array
 
 from specjax.drafters.base import Context, Draft, Pick, each_step
 from specjax.drafters.dflash import DFlash
-from specjax.drafters.published import DrafterConfig
+from specjax.drafters.formats.reading import DrafterConfig
 from specjax.drafters.tapped import Extras, Guess
 from specjax.layers.basic import Linear, Scope, Vocabulary
 from specjax.layers.ragged import Ragged
@@ -72,8 +72,11 @@ class DSpark(DFlash):
             ConfidenceHead(scope / "confidence_head", inputs) if config.enable_confidence_head else None
         )
 
-    def reads(self, tables: Tables, depth: int) -> list[object]:
-        return [*super().reads(tables, depth), *[self.markov_head and self.markov_head.markov_w2] * depth]
+    def reads(self, tables: Tables, num_drafts: int) -> list[object]:
+        return [
+            *super().reads(tables, num_drafts),
+            *[self.markov_head and self.markov_head.markov_w2] * num_drafts,
+        ]
 
     def choose(
         self,

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from specjax.drafters.chain import Chain
-from specjax.drafters.published import DrafterConfig
+from specjax.drafters.formats.reading import DrafterConfig
 from specjax.drafters.tapped import Extras
 from specjax.layers.attention import Pass
 from specjax.layers.basic import RMSNorm, Scope
@@ -27,9 +27,9 @@ class Eagle3(Chain):
             [RMSNorm(scope / "fc_norm" / i, config.tap_width, eps) for i in range(count * config.fc_norm)]
         )
 
-    def reads(self, tables: Tables, depth: int) -> list[object]:
-        fuse, *step = super().reads(tables, depth)
-        return [fuse, *step * depth]
+    def reads(self, tables: Tables, num_drafts: int) -> list[object]:
+        fuse, *step = super().reads(tables, num_drafts)
+        return [fuse, *step * num_drafts]
 
     def fuse(self, features: Array, live: Array) -> Array:
         if self.input_norm:

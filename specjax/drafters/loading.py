@@ -18,15 +18,15 @@ from specjax.checkpoint import (
     tensor_shapes,
 )
 from specjax.checkpoint.pickled import list_pickled
-from specjax.drafters.base import Blueprint, Drafter, Setup
+from specjax.drafters.base import Drafter, DrafterSpec, Setup
 from specjax.drafters.dflash import DFlash
 from specjax.drafters.dspark import DSpark
 from specjax.drafters.eagle3 import Eagle3
-from specjax.drafters.published import (
+from specjax.drafters.formats.reading import (
     DrafterConfig,
     fit_to_target,
     read_config,
-    with_target_habits,
+    with_target_conventions,
 )
 from specjax.drafters.tapped import Extras, Tapped
 from specjax.errors import CheckpointError, InputError
@@ -77,7 +77,7 @@ def read_table(checkpoint: Checkpoint, table: Vocabulary, rows: np.ndarray | Non
 
 
 def _mask_embedding(checkpoint: Checkpoint, config: DrafterConfig) -> np.ndarray | None:
-    if config.trained_depth is None or not (path := checkpoint.optional_file("mask_embedding.pt")):
+    if config.block_drafts is None or not (path := checkpoint.optional_file("mask_embedding.pt")):
         return None
     found, width = [info.read() for info in list_pickled(path).values()], config.body.hidden_size
     if [vector.size for vector in found] != [width]:
@@ -86,7 +86,7 @@ def _mask_embedding(checkpoint: Checkpoint, config: DrafterConfig) -> np.ndarray
 
 
 def _check_settings(setup: Setup, name: str, config: DrafterConfig) -> None:
-    given, trained = setup.config, config.trained_depth
+    given, trained = setup.config, config.block_drafts
     # DeepSpec's DFlash is a DSpark without heads, and vLLM runs it as one.
     if given.method not in (None, config.method) and (given.method, config.method) != ("dspark", "dflash"):
         raise InputError(f'{name} is a drafter for {config.method}, not {given.method}. Leave "method" out.')
@@ -100,7 +100,7 @@ def _check_settings(setup: Setup, name: str, config: DrafterConfig) -> None:
         )
 
 
-def prepare(setup: Setup) -> Blueprint:
+def prepare(setup: Setup) -> DrafterSpec:
     given, target = setup.config, setup.target
     if given.model is None:
         raise InputError(f'The {given.method} method needs a "model": a drafter trained for this target.')
@@ -111,18 +111,18 @@ def prepare(setup: Setup) -> Blueprint:
 
     tensors = drafter_tensors(checkpoint)
     if "dflash_config" in checkpoint.config:
-        config = with_target_habits(config, target)
-    return blueprint(setup, checkpoint, config, tensors, functools.partial(CLASSES[config.method], config))
+        config = with_target_conventions(config, target)
+    return build_spec(setup, checkpoint, config, tensors, functools.partial(CLASSES[config.method], config))
 
 
-def blueprint(
+def build_spec(
     setup: Setup,
     checkpoint: Checkpoint,
     config: DrafterConfig,
     tensors: Tensors,
     make: Callable[[Scope, Extras], Tapped],
     spare: str = "",
-) -> Blueprint:
+) -> DrafterSpec:
     """Settle which tables the drafter borrows, and check its tensors."""
     given, target, name, spare = setup.config, setup.target, checkpoint.name, f"{SPARE}|{spare}"
     if checkpoint.dummy:  # From the config alone: it borrows whatever it can.
@@ -164,6 +164,10 @@ def blueprint(
     drafter = build()
     if not checkpoint.dummy:
         check_tensors(drafter, name, tensors, spare)
-    return Blueprint(
-        drafter, load, precision, lambda depth: drafter.reads(target.tables, depth), config.trained_depth
+    return DrafterSpec(
+        drafter,
+        load,
+        precision,
+        lambda num_drafts: drafter.reads(target.tables, num_drafts),
+        config.block_drafts,
     )

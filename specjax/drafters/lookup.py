@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Int
 
 from specjax.config import SpeculativeConfig
-from specjax.drafters.base import Blueprint, Context, Draft, Lookup, Memory, Observed, Pick, Setup
+from specjax.drafters.base import Context, Draft, DrafterSpec, Lookup, Memory, Observed, Pick, Setup
 from specjax.errors import InputError
 from specjax.layers.cache_spec import CacheSpec
 from specjax_kernels import Backend
@@ -20,7 +20,7 @@ from specjax_kernels import Backend
 def search(
     ops: Backend,
     rule: Lookup,
-    depth: int,
+    num_drafts: int,
     tokens: Int[Array, "S max_len"],
     slots: Int[Array, " R"],
     length: Int[Array, " R"],
@@ -30,7 +30,7 @@ def search(
 
     Of equal matches the latest wins, and the text's own beats one in its excerpt of an earlier reply.
     """
-    longest, ahead, length = rule.longest, jnp.arange(depth), length[:, None]
+    longest, ahead, length = rule.longest, jnp.arange(num_drafts), length[:, None]
 
     def read(texts: Array, positions: Array) -> Array:
         inside = (positions >= 0) & (positions < texts.shape[1])
@@ -56,7 +56,7 @@ class NoModel(nnx.Module):
 
     taps: tuple[int, ...] = ()
     cache_spec: CacheSpec | None = None
-    default_depth = 5
+    default_drafts = 5
     uses_pick = False
 
     def new_carry(self, num_slots: int) -> None:
@@ -78,11 +78,11 @@ def suffix_rule(config: SpeculativeConfig) -> Lookup:
     return Lookup(1, config.suffix_decoding_max_tree_depth, corpus, replies)
 
 
-def prepare_suffix(setup: Setup) -> Blueprint:
+def prepare_suffix(setup: Setup) -> DrafterSpec:
     return _alone(setup, suffix_rule(setup.config))
 
 
-def prepare_ngram(setup: Setup) -> Blueprint:
+def prepare_ngram(setup: Setup) -> DrafterSpec:
     low, high = setup.config.prompt_lookup_min, setup.config.prompt_lookup_max
     if setup.config.automatic and not (low or high):
         low, high = 1, 24  # It learns what each size is worth.
@@ -92,10 +92,10 @@ def prepare_ngram(setup: Setup) -> Blueprint:
     return _alone(setup, Lookup(shortest, longest))
 
 
-def _alone(setup: Setup, rule: Lookup) -> Blueprint:
+def _alone(setup: Setup, rule: Lookup) -> DrafterSpec:
     if (model := setup.config.model) and model.strip("[]") not in ("ngram", "suffix"):
         raise InputError(
             f'The {setup.config.method} method uses no model. Remove "model": "{model}", or the method.'
         )
     drafter = NoModel()
-    return Blueprint(drafter, lambda: drafter, limit=0, lookup=rule)
+    return DrafterSpec(drafter, lambda: drafter, block_drafts=0, lookup=rule)

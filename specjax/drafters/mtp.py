@@ -13,10 +13,16 @@ from pydantic import ValidationError
 
 from specjax.checkpoint import Checkpoint, Tensors
 from specjax.config.base import explain
-from specjax.drafters.base import Blueprint, Setup
+from specjax.drafters.base import DrafterSpec, Setup
 from specjax.drafters.chain import Chain
-from specjax.drafters.loading import blueprint
-from specjax.drafters.published import FORMAT_KEY, FORMAT_VERSION, DrafterConfig, check_version, fit_to_target
+from specjax.drafters.formats.reading import (
+    FORMAT_KEY,
+    FORMAT_VERSION,
+    DrafterConfig,
+    check_version,
+    fit_to_target,
+)
+from specjax.drafters.loading import build_spec
 from specjax.drafters.tapped import Extras
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.attention import Pass
@@ -77,8 +83,8 @@ class Mtp(Chain):
         self.fc = Linear(scope, 2 * width, {self.names.fc: width})
         self.norm = RMSNorm(scope / self.names.norm, width, eps)
 
-    def reads(self, tables: Tables, depth: int) -> list[object]:
-        return super().reads(tables, depth) * depth
+    def reads(self, tables: Tables, num_drafts: int) -> list[object]:
+        return super().reads(tables, num_drafts) * num_drafts
 
     def forward(
         self, tables: Tables, tokens: Array, state: Array, step: Pass, as_context: bool = False
@@ -104,7 +110,7 @@ def suits(target: Target) -> bool:
     return type(target).extra_layer is Target.extra_layer
 
 
-def new_config(name: str, target: Target, depth: int, head_rows: int) -> dict[str, Any]:
+def new_config(name: str, target: Target, num_drafts: int, head_rows: int) -> dict[str, Any]:
     """The config.json of a layer that is trained for the target `name`."""
     return {
         "architectures": [ARCHITECTURE],
@@ -115,7 +121,7 @@ def new_config(name: str, target: Target, depth: int, head_rows: int) -> dict[st
         "num_target_layers": target.config.num_hidden_layers,
         "vocab_size": target.config.vocab_size,
         "draft_vocab_size": head_rows,
-        "speculative_tokens": depth,
+        "speculative_tokens": num_drafts,
     }
 
 
@@ -141,7 +147,7 @@ def layer_tensors(checkpoint: Checkpoint, target: Target) -> Tensors:
     return checkpoint.tensors_under(Names.of(target).prefix)
 
 
-def prepare(setup: Setup) -> Blueprint:
+def prepare(setup: Setup) -> DrafterSpec:
     given, target = setup.config, setup.target
     checkpoint = setup.files if given.model in (None, setup.files.name) else setup.open(given.model)
     alone = checkpoint.config.get("architectures") == [ARCHITECTURE]
@@ -167,4 +173,4 @@ def prepare(setup: Setup) -> Blueprint:
         return Mtp(config, replace(scope, centred_norms=target.centred_norms), extras, target)
 
     spare = r".*\.(embed_tokens|shared_head\.head)\.weight|mtp\.layers\.[1-9].*"
-    return blueprint(setup, checkpoint, config, tensors, build, spare)
+    return build_spec(setup, checkpoint, config, tensors, build, spare)

@@ -11,7 +11,7 @@ from jax import Array
 from jaxtyping import Float
 
 from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
-from specjax.drafters.published import DrafterConfig
+from specjax.drafters.formats.reading import DrafterConfig
 from specjax.layers.attention import Attention, pages_of
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
@@ -54,7 +54,7 @@ class Tapped(nnx.Module):
         self.dtype, self.vocab_split = scope.ops.activation_dtype(scope.dtype), scope.vocab_split
         self.taps: tuple[int, ...] = config.taps or ()
         self.normed_tap = extras.target_layers if config.last_tap_is_normed else None
-        self.default_depth = min(config.speculative_tokens or config.trained_depth or 3, 63)
+        self.default_drafts = min(config.speculative_tokens or config.block_drafts or 3, 63)
         self.embed_tokens = (
             Vocabulary(scope / "embed_tokens", body.vocab_size, width) if extras.own_embedding else None
         )
@@ -97,12 +97,12 @@ class Tapped(nnx.Module):
     ) -> tuple[Draft, Memory]:
         raise NotImplementedError
 
-    def unroll(self, tables: Tables, texts: Texts, depth: int) -> list[Guess]:
+    def unroll(self, tables: Tables, texts: Texts, num_drafts: int) -> list[Guess]:
         """What `propose` would see at each anchor if all its earlier drafts were right."""
         raise NotImplementedError
 
-    def reads(self, tables: Tables, depth: int) -> list[object]:
-        """The modules that a round of `depth` drafts reads whole, with repeats."""
+    def reads(self, tables: Tables, num_drafts: int) -> list[object]:
+        """The modules that a round of `num_drafts` drafts reads whole, with repeats."""
         return [self.fc, self.layers, self.lm_head or tables.head]
 
     def embed(self, tables: Tables, tokens: Array, live: Array) -> Array:

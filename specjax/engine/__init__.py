@@ -1,22 +1,22 @@
 """The host side: loading, scheduling, pages, stop rules and text."""
 
 from specjax.engine.engine import Engine
-from specjax.engine.loading import Parts, load_parts, outline, resolve_target
-from specjax.engine.prompts import encode_prompt
-from specjax.engine.replicas import Replicas
-from specjax.engine.request import Request, Sample
+from specjax.engine.requests.prompts import encode_prompt
+from specjax.engine.requests.request import Request, Sample
+from specjax.engine.startup.loading import LoadedModel, load_model, model_spec, resolve_target
+from specjax.engine.threads.replicas import Replicas
 from specjax.engine.timing import Block, RoundTrace
 
 __all__ = [
     "Block",
     "Engine",
-    "Parts",
+    "LoadedModel",
     "Replicas",
     "Request",
     "RoundTrace",
     "Sample",
     "encode_prompt",
-    "load_parts",
-    "outline",
+    "load_model",
+    "model_spec",
     "resolve_target",
 ]

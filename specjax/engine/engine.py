@@ -13,22 +13,21 @@ import jax
 import numpy as np
 
 from specjax.config import SamplingParams
+from specjax.decoding.budget import MATCHED
 from specjax.decoding.plan import NOT_FINITE, Report
 from specjax.decoding.state import Guidance
-from specjax.decoding.steering import COPIED
-from specjax.engine.auto import AutoPilot
-from specjax.engine.corpus import Corpus
-from specjax.engine.devices import explaining_exhaustion
-from specjax.engine.intake import Intake
-from specjax.engine.loading import Parts
-from specjax.engine.pilot import Outcome, Pilot, PlainPilot
+from specjax.engine.draft_length import AutoPilot
+from specjax.engine.draft_length.corpus import Corpus
+from specjax.engine.draft_length.fixed import Outcome, Pilot, PlainPilot
 from specjax.engine.planning import write_plan
-from specjax.engine.request import Request, Sample
+from specjax.engine.requests.inputs import InputProcessor
+from specjax.engine.requests.request import Request, Sample
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Schedule, Scheduler, Seat, Turn
+from specjax.engine.scheduler import BatchEntry, Schedule, Scheduler, Slot
+from specjax.engine.startup.devices import explaining_exhaustion
+from specjax.engine.startup.loading import LoadedModel
+from specjax.engine.stats import AcceptanceWatch, Totals
 from specjax.engine.timing import Block, RoundTrace, Timing, run_timed
-from specjax.engine.totals import Totals
-from specjax.engine.watch import AcceptanceWatch
 from specjax.errors import GenerationError, GrammarError, log_failure
 from specjax.progress import progress_bar
 
@@ -42,8 +41,8 @@ _NOT_FINITE = (
 )
 
 
-class _Flight(NamedTuple):
-    turns: list[Turn]
+class _LaunchedRound(NamedTuple):
+    entries: list[BatchEntry]
     report: Report
     drafted: bool  # Whether any turn may have had drafts.
     timing: Timing | None
@@ -52,24 +51,24 @@ class _Flight(NamedTuple):
 class Engine:
     """Continuous batching over one copy of the model. Call it from one thread at a time."""
 
-    def __init__(self, parts: Parts) -> None:
-        self.parts, self.layout = parts, parts.layout
-        self.runner = Runner(parts.layout, parts.models)
-        self.scheduler = Scheduler(parts.layout, parts.config.enable_prefix_caching)
-        self.totals = Totals.zero(parts.layout.depth)
-        self.intake = Intake(parts)
-        self.prepare = self.intake.prepare
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded, self.layout = loaded, loaded.layout
+        self.runner = Runner(loaded.layout, loaded.models)
+        self.scheduler = Scheduler(loaded.layout, loaded.config.enable_prefix_caching)
+        self.totals = Totals.zero(loaded.layout.max_drafts)
+        self.inputs = InputProcessor(loaded)
+        self.prepare = self.inputs.prepare
         self.tracer: Callable[[RoundTrace], None] | None = None  # While it is set, no round runs ahead.
-        lookup = parts.layout.lookup
+        lookup = loaded.layout.policy.lookup
         self._corpus = Corpus(lookup) if lookup and lookup.corpus_tokens else None
-        self._flight: _Flight | None = None
-        self._no_drafts: list[list[int]] = [[]] * parts.layout.num_slots
+        self._in_flight: _LaunchedRound | None = None
+        self._no_drafts: list[list[int]] = [[]] * loaded.layout.num_slots
         self._aborted: deque[Request] = deque()
-        drafter, given = parts.models.drafter, parts.config.speculative_config
-        name = given and (given.model or f"the MTP layer of {parts.config.model}")
+        drafter, given = loaded.models.drafter, loaded.config.speculative_config
+        name = given and (given.model or f"the MTP layer of {loaded.config.model}")
         self._watch = AcceptanceWatch(name) if name and drafter is not None and drafter.uses_pick else None
         self.pilot = self._new_pilot()
-        if parts.layout.synthetic_rates is not None:
+        if loaded.layout.policy.synthetic_rates is not None:
             log.warning(
                 "Synthetic acceptance keeps wrong drafts. It is for timing; the text is not the model's."
             )
@@ -96,14 +95,16 @@ class Engine:
         try:
             began = time.perf_counter()
             self._drop_aborted()
-            if self._flight and any(turn.seat.guide and turn.gain for turn in self._flight.turns):
-                self._read(self._flight)  # A grammar has to know the text so far.
-                self._flight = None
-            earlier, self._flight = self._flight, self._launch()
+            if self._in_flight and any(
+                entry.slot.guide and entry.max_gain for entry in self._in_flight.entries
+            ):
+                self._read(self._in_flight)  # A grammar has to know the text so far.
+                self._in_flight = None
+            earlier, self._in_flight = self._in_flight, self._launch()
             if earlier:
                 self._read(earlier)
-            if self.tracer and self._flight:
-                self._trace(self.tracer, self._flight, began)
+            if self.tracer and self._in_flight:
+                self._trace(self.tracer, self._in_flight, began)
             if not self.busy:
                 self._ask(lambda pilot: pilot.rest())
         except BaseException as error:
@@ -124,7 +125,7 @@ class Engine:
             self.runner.guide(0, Guidance.blank(self.layout))
             self.runner.wait()
         self.try_out()
-        self.totals = Totals.zero(self.layout.depth)
+        self.totals = Totals.zero(self.layout.max_drafts)
 
     def try_out(self) -> None:
         """Raise unless the engine can generate a token."""
@@ -171,9 +172,9 @@ class Engine:
             sample.fail(failure)
 
     def _new_pilot(self) -> Pilot:
-        if not self.layout.adaptive:
-            return Pilot(self.parts)
-        return AutoPilot(self.parts, self.runner.programs.token_buckets, self._watch)
+        if not self.layout.policy.adaptive:
+            return Pilot(self.loaded)
+        return AutoPilot(self.loaded, self.runner.programs.token_buckets, self._watch)
 
     def _ask(self, question: Callable[[Pilot], Answer]) -> Answer:
         """No choice of N changes the text, so an error in making one need not end any request."""
@@ -182,119 +183,122 @@ class Engine:
                 self.pilot = self._new_pilot()
             return question(self.pilot)
         except Exception:
-            if not self.layout.adaptive:
+            if not self.layout.policy.adaptive:
                 raise
-            self.pilot = PlainPilot(self.parts)
+            self.pilot = PlainPilot(self.loaded)
             log.exception("Choosing N failed, so the next %d rounds have no drafts.", self.pilot.rounds_left)
             return question(self.pilot)
 
-    def _launch(self) -> _Flight | None:
+    def _launch(self) -> _LaunchedRound | None:
         # A preempted sample resumes from the tokens that the host knows, so none may be in flight.
         scheduler = self.scheduler
-        schedule = scheduler.schedule(self._flight is None, self._allot)
+        schedule = scheduler.schedule(self._in_flight is None, self._allot)
         if schedule is None:
             return None
-        for seat in schedule.admitted:
-            with self._isolating(seat.sample):
-                described = self.runner.describe(seat)
-            if seat.sample.completion:  # Its slot still holds the request before it.
-                scheduler.withdraw(seat, schedule)
+        for slot in schedule.admitted:
+            with self._isolating(slot.sample):
+                described = self.runner.describe(slot)
+            if slot.sample.completion:  # Its slot still holds the request before it.
+                scheduler.withdraw(slot, schedule)
                 continue
-            self.runner.admit(seat, described)
-            if seat.sample.first_scheduled is None:
-                seat.sample.first_scheduled = time.monotonic()
-                self.totals.count_prompt(len(seat.sample.tokens), seat.held[0])
+            self.runner.admit(slot, described)
+            if slot.sample.first_scheduled is None:
+                slot.sample.first_scheduled = time.monotonic()
+                self.totals.count_prompt(len(slot.sample.tokens), slot.num_cached[0])
         self._guide(schedule)
-        if not (turns := schedule.turns):
+        if not (entries := schedule.entries):
             return None
         load = min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
         plan = write_plan(
             self.layout, schedule, self._ask(lambda pilot: pilot.steer(schedule, load)), self._corpus
         )
-        drafting = sum(bool(gain and plan.depth[seat.slot] > 0) for seat, _, gain in turns)
+        drafting = sum(bool(max_gain and plan.max_drafts[slot.index] > 0) for slot, _, max_gain in entries)
         if self.tracer or self._ask(lambda pilot: pilot.wants_timing):
             report, timing = run_timed(self.runner, schedule, plan, drafting)
             if not timing.compiled:
                 self._ask(lambda pilot: pilot.timed(timing))
         else:
             report, timing = self.runner.run(plan, schedule.rows, drafting), None
-        for slot, row in schedule.snapshots:
-            self.runner.copy_recurrent(slot, row)
-        return _Flight(turns, report, any(gain > 1 for _, _, gain in turns), timing)
+        for index, row in schedule.snapshots:
+            self.runner.copy_recurrent(index, row)
+        return _LaunchedRound(entries, report, any(max_gain > 1 for _, _, max_gain in entries), timing)
 
-    def _allot(self, decoding: list[Seat]) -> int:
+    def _allot(self, decoding: list[Slot]) -> int:
         return self._ask(lambda pilot: pilot.allot(decoding))
 
     def _guide(self, schedule: Schedule) -> None:
-        if not (turns := [turn for turn in schedule.turns if turn.seat.guide and turn.gain]):
+        if not (entries := [entry for entry in schedule.entries if entry.slot.guide and entry.max_gain]):
             return
         draft = self.runner.state.draft
         tokens, counts, grades = (
             np.array(array).tolist() for array in (draft.tokens, draft.counts, draft.grades)
         )
-        for seat, _, gain in turns:
-            assert seat.guide is not None
-            with self._isolating(seat.sample):
-                block = seat.guide.walk(tokens[seat.slot][: counts[seat.slot]], grades[seat.slot], gain - 1)
-            if seat.sample.completion:
-                self.scheduler.withdraw(seat, schedule)
+        for slot, _, max_gain in entries:
+            assert slot.guide is not None
+            with self._isolating(slot.sample):
+                block = slot.guide.walk(
+                    tokens[slot.index][: counts[slot.index]], grades[slot.index], max_gain - 1
+                )
+            if slot.sample.completion:
+                self.scheduler.withdraw(slot, schedule)
             else:
-                self.runner.guide(seat.slot, block)
+                self.runner.guide(slot.index, block)
 
-    def _read(self, flight: _Flight) -> list[Outcome]:
-        turns = [turn for turn in flight.turns if not turn.seat.sample.completion]
-        if not turns:
+    def _read(self, launched: _LaunchedRound) -> list[Outcome]:
+        entries = [entry for entry in launched.entries if not entry.slot.sample.completion]
+        if not entries:
             return []
-        report, outcomes = flight.report, []
+        report, outcomes = launched.report, []
         tokens, emitted, verified, accepted, cached = (np.asarray(array).tolist() for array in report[:5])
         drafts = grades = self._no_drafts
-        if flight.drafted:
+        if launched.drafted:
             drafts, grades = (np.asarray(array).tolist() for array in (report.drafts, report.grades))
         if any(
-            turn.seat.scores_prompt or turn.seat.sample.request.params.logprobs is not None for turn in turns
+            entry.slot.scores_prompt or entry.slot.sample.request.params.logprobs is not None
+            for entry in entries
         ):
             report = jax.device_get(report)
 
-        for turn in turns:
-            seat, slot = turn.seat, turn.seat.slot
-            seat.ahead -= turn.gain
+        for entry in entries:
+            slot, index = entry.slot, entry.slot.index
+            slot.in_flight -= entry.max_gain
             outcome = Outcome(
-                seat,
-                tokens[slot][: emitted[slot]],
-                verified[slot],
-                accepted[slot],
-                drafts[slot],
-                grades[slot],
+                slot,
+                tokens[index][: emitted[index]],
+                verified[index],
+                accepted[index],
+                drafts[index],
+                grades[index],
             )
-            with self._isolating(seat.sample):
-                self._deliver(turn, outcome, report)
-            if seat.sample.error:
+            with self._isolating(slot.sample):
+                self._deliver(entry, outcome, report)
+            if slot.sample.error:
                 continue
-            self.scheduler.publish(seat, cached[slot])
+            self.scheduler.publish(slot, cached[index])
             if outcome.tokens:
                 outcomes.append(outcome)
                 self._count(outcome)
-            if seat.sample.completion:
-                self.scheduler.remove(seat.sample)
+            if slot.sample.completion:
+                self.scheduler.remove(slot.sample)
                 if self._corpus:
-                    self._corpus.add(seat.sample.tokens[len(seat.sample.request.prompt) :])
+                    self._corpus.add(slot.sample.tokens[len(slot.sample.request.prompt) :])
         self._ask(lambda pilot: pilot.learn(outcomes))
         return outcomes
 
-    def _deliver(self, turn: Turn, outcome: Outcome, report: Report) -> None:
-        (seat, rows, gain), sample, tokens = turn, turn.seat.sample, outcome.tokens
+    def _deliver(self, entry: BatchEntry, outcome: Outcome, report: Report) -> None:
+        (slot, rows, max_gain), sample, tokens = entry, entry.slot.sample, outcome.tokens
         request, params, logprobs = sample.request, sample.request.params, None
         if NOT_FINITE in tokens:
             tokens = tokens[: tokens.index(NOT_FINITE)]
-        prompt_rows = rows - gain if seat.scores_prompt else 0
+        prompt_rows = rows - max_gain if slot.scores_prompt else 0
         if prompt_rows and params.prompt_logprobs is not None:
-            first = int(report.first_score[seat.slot])
+            first = int(report.first_score[slot.index])
             request.prompt_logprobs += request.read_logprobs(
                 report.scores, first, prompt_rows, params.prompt_logprobs
             )
         if tokens:
             if params.logprobs is not None:
-                first = int(report.first_score[seat.slot]) + prompt_rows
+                first = int(report.first_score[slot.index]) + prompt_rows
                 logprobs = request.read_logprobs(report.scores, first, len(tokens), params.logprobs)
             sample.extend(tokens, outcome.verified, outcome.accepted, logprobs)
         if len(tokens) < len(outcome.tokens) and not sample.completion:
@@ -302,14 +306,14 @@ class Engine:
 
     def _count(self, outcome: Outcome) -> None:
         self.totals.count_draft(outcome.verified, outcome.accepted)
-        if self._watch and outcome.verified and outcome.grades[0] < COPIED:
+        if self._watch and outcome.verified and outcome.grades[0] < MATCHED:
             self._watch.count(outcome.accepted > 0)
 
-    def _trace(self, tracer: Callable[[RoundTrace], None], flight: _Flight, began: float) -> None:
-        self._flight, timing = None, flight.timing
+    def _trace(self, tracer: Callable[[RoundTrace], None], launched: _LaunchedRound, began: float) -> None:
+        self._in_flight, timing = None, launched.timing
         assert timing is not None
         blocks = [
-            Block(o.seat.sample, o.drafts[: o.verified], o.accepted, o.tokens) for o in self._read(flight)
+            Block(o.slot.sample, o.drafts[: o.verified], o.accepted, o.tokens) for o in self._read(launched)
         ]
         host = time.perf_counter() - began - timing.verify_seconds - timing.draft_seconds
         tracer(RoundTrace(timing.verify_seconds, timing.draft_seconds, host, timing.prompt_rows, blocks))
@@ -318,8 +322,8 @@ class Engine:
         """The state may have been donated to a call that never returned, so nothing of it can be trusted."""
         samples = [*self.scheduler.running, *self.scheduler.waiting]
         preemptions = self.scheduler.num_preemptions
-        self.scheduler = Scheduler(self.layout, self.parts.config.enable_prefix_caching)
-        self.scheduler.num_preemptions, self._flight = preemptions, None
+        self.scheduler = Scheduler(self.layout, self.loaded.config.enable_prefix_caching)
+        self.scheduler.num_preemptions, self._in_flight = preemptions, None
         for sample in samples:
             if not sample.completion:
                 sample.fail(error)

@@ -106,25 +106,25 @@ class Programs:
 
     def calls_for(self, plan: Plan, tokens: int, drafting: int) -> list[Call]:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
-        if self._layout.automatic and plan.steering is None:
+        if self._layout.policy.automatic and plan.draft_budget is None:
             return [Call("plain", _fitting(self.plain_buckets, tokens))]
         calls = [Call("verify", _fitting(self.token_buckets, tokens))]
         if backlog := 0 if plan.backlog is None else int(plan.backlog.sum()):
             width = _fitting(self.catch_up_buckets, backlog)
             calls += [Call("catch_up", width)] * -(-backlog // width)
         if drafting and self.request_buckets:
-            steps = int(plan.depth.max()) if self._steps_on_host else 1
+            steps = int(plan.max_drafts.max()) if self._steps_on_host else 1
             calls += [Call("propose", _fitting(self.request_buckets, drafting))] * steps
         return calls
 
     def lone_request(self, prompt: int = 0) -> list[Call]:
         """The round of one request at the usual N: while it decodes, or for its prompt's last chunk."""
         layout, plan = self._layout, Plan.blank(self._layout)
-        depth, prompt = layout.usual_depth or layout.depth, min(prompt, layout.max_tokens)
-        plan.depth[0] = min(depth, layout.reach)
+        max_drafts, prompt = layout.default_drafts or layout.max_drafts, min(prompt, layout.max_tokens)
+        plan.max_drafts[0] = min(max_drafts, layout.max_drafter_drafts)
         if plan.backlog is not None:
             plan.backlog[0] = prompt
-        return self.calls_for(plan, prompt or depth + 1, drafting=int(plan.depth[0] > 0))
+        return self.calls_for(plan, prompt or max_drafts + 1, drafting=int(plan.max_drafts[0] > 0))
 
     def run(self, call: Call, state: State, words: Any) -> tuple[State, Any]:
         return (self._ready.get(call) or self.compiled(call))(self.weights, state, words)
@@ -155,7 +155,7 @@ class Programs:
                 with ThreadPoolExecutor(cores) as pool:
                     jobs = [
                         pool.submit(
-                            finish, call, self.build(*call).lower(*self.imagined_arguments(call.name))
+                            finish, call, self.build(*call).lower(*self.abstract_arguments(call.name))
                         )
                         for call in missing
                     ]
@@ -178,8 +178,8 @@ class Programs:
         flat.__name__, specs = name, ([spec_of(array) for array in self.weights], self._specs, P())
         return self._jit(flat, specs, (self._specs, P()), donate_argnums=1)
 
-    def imagined_arguments(self, name: str) -> tuple[Any, ...]:
-        return self.weights, self._imagined_state, self._place(P(), pack(self._blank_plan(name)))
+    def abstract_arguments(self, name: str) -> tuple[Any, ...]:
+        return self.weights, self._abstract_state, self._place(P(), pack(self._blank_plan(name)))
 
     def working_bytes(self) -> int:
         """What each device needs besides weights and caches, as the compiler lays out the largest calls."""
@@ -190,7 +190,7 @@ class Programs:
             used.temp_size_in_bytes + 2 * (used.output_size_in_bytes - used.alias_size_in_bytes)
             for used in (self._ready[call].memory_analysis() for call in largest)
         )
-        state = self._imagined_state
+        state = self._abstract_state
         state = state.with_caches(
             [cache._replace(pages=cast(Any, None), recurrent=None) for cache in state.caches]
         )
@@ -198,7 +198,7 @@ class Programs:
 
     def _choose_buckets(self) -> tuple[list[int], list[int], list[int]]:
         """For tokens, for plain rounds' tokens, and for requests that draft."""
-        layout, block = self._layout, self._layout.depth + 1
+        layout, block = self._layout, self._layout.max_drafts + 1
 
         def buckets(first: int, last: int, rows_each: int = 1) -> list[int]:
             if layout.ops.skips_padding:
@@ -207,19 +207,19 @@ class Programs:
                 first *= 2
             return _buckets(first, last, lambda width: 4 if 2 * width * rows_each <= _FREE_ROWS else 2)
 
-        adapts = layout.adaptive and not layout.ops.skips_padding
-        rows_each = 1 if layout.stepwise else layout.reach + 1
+        adapts = layout.policy.adaptive and not layout.ops.skips_padding
+        rows_each = 1 if layout.policy.stepwise else layout.max_drafter_drafts + 1
         return (
             buckets(1 if adapts else block, layout.max_tokens),
-            buckets(1, layout.num_slots) if layout.automatic else [],
-            buckets(1, layout.num_slots, rows_each) if layout.reach else [],
+            buckets(1, layout.num_slots) if layout.policy.automatic else [],
+            buckets(1, layout.num_slots, rows_each) if layout.max_drafter_drafts else [],
         )
 
     def _blank_plan(self, name: str) -> Plan:
         return Plan.blank(self._layout, plain=name == "plain")
 
     @functools.cached_property
-    def _imagined_state(self) -> State:
+    def _abstract_state(self) -> State:
         return jax.tree.map(self._place, self._specs, jax.eval_shape(self.new_state))
 
     def _place(self, spec: P, tree: Any) -> Any:

@@ -20,9 +20,9 @@ from specjax.decoding.state import (
     Requests,
     State,
 )
-from specjax.engine.devices import explaining_exhaustion
 from specjax.engine.programs import Call, Programs, pack
-from specjax.engine.scheduler import Seat
+from specjax.engine.scheduler import Slot
+from specjax.engine.startup.devices import explaining_exhaustion
 from specjax.layers.cache_spec import pages_for
 from specjax_kernels import Filters
 
@@ -42,26 +42,26 @@ class Runner:
     def wait(self) -> None:
         jax.block_until_ready(self.state)
 
-    def describe(self, seat: Seat) -> Requests:
+    def describe(self, slot: Slot) -> Requests:
         """Host work alone, so the state survives its failure."""
-        return _describe(seat, self._layout, self.state.requests)
+        return _describe(slot, self._layout, self.state.requests)
 
-    def admit(self, seat: Seat, request: Requests) -> None:
+    def admit(self, slot: Slot, request: Requests) -> None:
         tables = [np.zeros(pages_for(spec.max_len), np.int32) for spec in self._layout.pools]
-        for row, table in zip(tables, seat.tables, strict=True):
+        for row, table in zip(tables, slot.tables, strict=True):
             if table:
                 row[: len(table.pages)] = table.pages
         self.state = self.programs.admit(
-            self.state, np.int32(seat.slot), request, tables, np.array(seat.held, np.int32)
+            self.state, np.int32(slot.index), request, tables, np.array(slot.num_cached, np.int32)
         )
-        if seat.snapshot is not None:
-            self.copy_recurrent(seat.snapshot, seat.slot)
+        if slot.snapshot is not None:
+            self.copy_recurrent(slot.snapshot, slot.index)
 
     def copy_recurrent(self, source: int, destination: int) -> None:
         self.state = self.programs.copy_recurrent(self.state, np.int32(source), np.int32(destination))
 
-    def guide(self, slot: int, block: Guidance) -> None:
-        self.state = self.programs.guide(self.state, np.int32(slot), block)
+    def guide(self, index: int, block: Guidance) -> None:
+        self.state = self.programs.guide(self.state, np.int32(index), block)
 
     def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
@@ -82,9 +82,9 @@ class Runner:
             )
 
 
-def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:
+def _describe(slot: Slot, layout: Layout, like: Requests) -> Requests:
     """A seat's row of `Requests`, in the dtypes of `like`."""
-    sample, request = seat.sample, seat.sample.request
+    sample, request = slot.sample, slot.sample.request
     params, prompt_length, length = request.params, len(request.prompt), len(sample.tokens)
     tokens = np.zeros(layout.max_len, np.int32)
     tokens[:length] = sample.tokens
@@ -111,8 +111,8 @@ def _describe(seat: Seat, layout: Layout, like: Requests) -> Requests:
         marks=marks,
         bias=bias,
         adjusts=bool(params.logit_bias) or penalties != (1, 0, 0),
-        guided=seat.guide is not None,
+        guided=slot.guide is not None,
         scores_output=params.logprobs is not None,
-        scores_prompt=seat.scores_prompt,
+        scores_prompt=slot.scores_prompt,
     )
     return jax.tree.map(lambda value, rows: np.asarray(value, rows.dtype), row, like)

@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from specjax.decoding.state import Layout
-from specjax.engine.guide import Guide
-from specjax.engine.pages import PagePool, Table, extend_digests
-from specjax.engine.request import Sample
-from specjax.engine.snapshots import Snapshots
+from specjax.engine.pages import PagePool, Snapshots, Table, extend_digests
+from specjax.engine.requests.guide import Guide
+from specjax.engine.requests.request import Sample
 from specjax_kernels import PAGE_SIZE
 
 _SHORT = 4  # A prompt goes ahead of one that has so many times more tokens left.
@@ -24,44 +23,44 @@ _LOOK_AHEAD = 16  # Waiting samples that are searched for such a prompt.
 
 
 @dataclass(eq=False)
-class Seat:
+class Slot:
     """A sample's stay in a slot. After preemption it gets a new one."""
 
     sample: Sample
-    slot: int
+    index: int
     tables: list[Table | None]  # For each pool; None if the sample had outgrown its context on arrival.
     # The positions in each cache, as last reported. At first, what the prefix cache supplied.
-    held: list[int]
-    unfed: int  # Known tokens that no planned round has taken yet. 0 once it is decoding.
+    num_cached: list[int]
+    num_unscheduled: int  # Known tokens that no planned round has taken yet. 0 once it is decoding.
     scores_prompt: bool
     snapshot: int | None = None  # The row of recurrent state from which it starts.
     # Lengths at which to pause its prompt and take a snapshot.
     stops: list[int] = field(default_factory=list)
-    ahead: int = 0  # The most tokens that the rounds in flight can add.
+    in_flight: int = 0  # The most tokens that the rounds in flight can add.
     drafts: int = 0  # The most that wait for its next round.
     caught_up: int = 0  # The positions that a draft model has been ordered to catch up on.
     guide: Guide | None = None
 
     @property
-    def depth(self) -> int:
-        return self.sample.request.depth
+    def max_drafts(self) -> int:
+        return self.sample.request.max_drafts
 
     @property
-    def fed(self) -> int:
-        return len(self.sample.tokens) - self.unfed
+    def num_scheduled(self) -> int:
+        return len(self.sample.tokens) - self.num_unscheduled
 
 
-class Turn(NamedTuple):
-    seat: Seat
+class BatchEntry(NamedTuple):
+    slot: Slot
     rows: int
-    gain: int  # The most tokens that it can add; 0 for a chunk that does not finish its prompt.
+    max_gain: int  # The most tokens that it can add; 0 for a chunk that does not finish its prompt.
 
 
 @dataclass
 class Schedule:
     new_pages: list[list[tuple[int, int, int]]]  # For each pool: slot, table index and page.
-    admitted: list[Seat]
-    turns: list[Turn]
+    admitted: list[Slot]
+    entries: list[BatchEntry]
     snapshots: list[tuple[int, int]]  # Slots to copy after the round, and the rows to copy them to.
     rows: int  # The most that the pass has.
     draft_rows: int  # Those of them that are kept for drafts, which the device divides.
@@ -76,89 +75,94 @@ class Scheduler:
         self._resuming = [
             pool
             for pool, spec in zip(self.pools, layout.pools, strict=True)
-            if not (spec.cache and layout.lags)
+            if not (spec.cache and layout.policy.lags)
         ]
         self._snapshots = Snapshots(range(layout.num_slots, layout.num_slots + layout.num_snapshots))
         self._has_windows = any(pool.window for pool in self.pools)
         self.waiting: deque[Sample] = deque()
-        self.running: dict[Sample, Seat] = {}  # Oldest first.
+        self.running: dict[Sample, Slot] = {}  # Oldest first.
         self._free_slots = list(range(layout.num_slots))[::-1]
         self.num_preemptions = 0
 
-    def schedule(self, may_preempt: bool, allot: Callable[[list[Seat]], int]) -> Schedule | None:
+    def schedule(self, may_preempt: bool, allot: Callable[[list[Slot]], int]) -> Schedule | None:
         """The next round, or None if there is none until the round in flight has been read."""
         layout, preemptions = self._layout, self.num_preemptions
         decoding = self._reserve_for_decoding(may_preempt)
         if decoding is None:
             return None
-        turns = [Turn(seat, seat.drafts + 1, seat.drafts + 1) for seat in decoding]
-        admitted: list[Seat] = []
+        entries = [BatchEntry(slot, slot.drafts + 1, slot.drafts + 1) for slot in decoding]
+        admitted: list[Slot] = []
         draft_rows = allot(decoding)
         budget = for_prompts = layout.max_tokens - len(decoding) - draft_rows
         # One row of logits is set aside for each other slot, in case its prompt ends in this round.
         spare_logits = layout.max_logit_rows - layout.num_slots - draft_rows
 
-        prefilling = deque(seat for seat in self.running.values() if seat.unfed)
+        prefilling = deque(slot for slot in self.running.values() if slot.num_unscheduled)
         for_short = budget // 2  # What prompts may take that go ahead of a much longer one.
         while budget:
             may_admit = self.num_preemptions == preemptions
-            if for_short and (seat := self._take_short(prefilling, for_short, budget, may_admit, admitted)):
+            if for_short and (slot := self._take_short(prefilling, for_short, budget, may_admit, admitted)):
                 most = for_short
             elif prefilling:
-                seat, most, for_short = prefilling.popleft(), budget, 0
-            elif may_admit and self.waiting and (seat := self._admit(self.waiting[0], budget)):
-                admitted.append(seat)
+                slot, most, for_short = prefilling.popleft(), budget, 0
+            elif may_admit and self.waiting and (slot := self._admit(self.waiting[0], budget)):
+                admitted.append(slot)
                 most, for_short = budget, 0
             else:
                 break
-            rows = min(seat.unfed, most, *(stop - seat.fed for stop in seat.stops))
-            if seat.scores_prompt:
+            rows = min(slot.num_unscheduled, most, *(stop - slot.num_scheduled for stop in slot.stops))
+            if slot.scores_prompt:
                 rows = min(rows, 1 + spare_logits)
                 spare_logits -= rows - 1
-            if self._has_windows and not self._grow(seat, 1 + rows - seat.unfed):
+            if self._has_windows and not self._grow(slot, 1 + rows - slot.num_unscheduled):
                 if for_short:
                     continue
-                if turns or not may_preempt:
+                if entries or not may_preempt:
                     break
                 self._preempt()
-                prefilling = deque(seat for seat in self.running.values() if seat.unfed)
+                prefilling = deque(slot for slot in self.running.values() if slot.num_unscheduled)
                 continue
-            seat.unfed -= rows
+            slot.num_unscheduled -= rows
             budget, for_short = budget - rows, max(for_short - rows, 0)
-            turns.append(Turn(seat, rows, int(seat.unfed == 0)))
-        if not turns:
+            entries.append(BatchEntry(slot, rows, int(slot.num_unscheduled == 0)))
+        if not entries:
             return None
-        for seat, _, gain in turns:
-            seat.ahead += gain
+        for slot, _, max_gain in entries:
+            slot.in_flight += max_gain
         sizes = layout.max_tokens - budget, draft_rows, for_prompts - budget
-        return Schedule(self._map_pages(turns), admitted, turns, self._take_snapshots(turns), *sizes)
+        return Schedule(self._map_pages(entries), admitted, entries, self._take_snapshots(entries), *sizes)
 
-    def withdraw(self, seat: Seat, schedule: Schedule) -> None:
+    def withdraw(self, slot: Slot, schedule: Schedule) -> None:
         """Take the turn of a seat that has been removed out of a round that is yet to be launched."""
-        schedule.turns = [turn for turn in schedule.turns if turn.seat is not seat]
-        if any(slot == seat.slot for slot, _ in schedule.snapshots):  # Its row will hold another state.
+        schedule.entries = [entry for entry in schedule.entries if entry.slot is not slot]
+        if any(index == slot.index for index, _ in schedule.snapshots):  # Its row will hold another state.
             self._snapshots.clear()
 
-    def publish(self, seat: Seat, committed: list[int]) -> None:
+    def publish(self, slot: Slot, committed: list[int]) -> None:
         """Offer a seat's committed pages to later prompts, and move its windows on."""
-        seat.held, layout = committed, self._layout
+        slot.num_cached, layout = committed, self._layout
         if self._prefix_caching:
-            extend_digests(seat.sample.digests, seat.sample.tokens, self._layout.lookahead)
-        for spec, pool, table in zip(self._layout.pools, self.pools, seat.tables, strict=True):
+            extend_digests(slot.sample.digests, slot.sample.tokens, self._layout.lookahead)
+        for spec, pool, table in zip(self._layout.pools, self.pools, slot.tables, strict=True):
             # After a gap, a drafter's rows are not at their tokens' positions.
-            gapped = spec.cache and layout.lags and not layout.catches_up and committed[1] < committed[0]
+            gapped = (
+                spec.cache
+                and layout.policy.lags
+                and not layout.policy.catches_up
+                and committed[1] < committed[0]
+            )
             if table and not gapped:
-                pool.publish(table, seat.sample.digests, min(committed[spec.cache], len(seat.sample.tokens)))
+                pool.publish(table, slot.sample.digests, min(committed[spec.cache], len(slot.sample.tokens)))
 
     def remove(self, sample: Sample) -> None:
         """Free a sample's slot and pages. The device runs in order, so later rounds may have them at once."""
-        seat = self.running.pop(sample, None)
-        if seat is None:
+        slot = self.running.pop(sample, None)
+        if slot is None:
             with suppress(ValueError):  # It may fail as it is being aborted.
                 self.waiting.remove(sample)
             return
-        self._free_slots.append(seat.slot)
-        for pool, table in zip(self.pools, seat.tables, strict=True):
+        self._free_slots.append(slot.index)
+        for pool, table in zip(self.pools, slot.tables, strict=True):
             if table:
                 pool.release(table)
 
@@ -180,13 +184,13 @@ class Scheduler:
     def _count_stored(digests: list[bytes], pools: list[PagePool]) -> int:
         return min((pool.count_hits(digests) for pool in pools if not pool.window), default=len(digests))
 
-    def _reach(self, sample: Sample, gain: int) -> list[int]:
-        """The positions that each pool must hold if the text grows by `gain` and is then drafted for."""
-        tokens = min(len(sample.tokens) + gain + sample.request.depth, sample.request.max_length)
+    def _positions_needed(self, sample: Sample, max_gain: int) -> list[int]:
+        """The positions that each pool must hold if the text grows by `max_gain` and is then drafted for."""
+        tokens = min(len(sample.tokens) + max_gain + sample.request.max_drafts, sample.request.max_length)
         return [min(tokens, spec.max_len) for spec in self._layout.pools]
 
-    def _grow(self, seat: Seat, gain: int) -> bool:
-        needs = zip(self.pools, seat.tables, self._reach(seat.sample, gain), strict=True)
+    def _grow(self, slot: Slot, max_gain: int) -> bool:
+        needs = zip(self.pools, slot.tables, self._positions_needed(slot.sample, max_gain), strict=True)
         return all(pool.grow(table, tokens) for pool, table, tokens in needs if table)
 
     def _preempt(self) -> None:
@@ -195,40 +199,40 @@ class Scheduler:
         self.waiting.appendleft(youngest)
         self.num_preemptions += 1
 
-    def _reserve_for_decoding(self, may_preempt: bool) -> list[Seat] | None:
+    def _reserve_for_decoding(self, may_preempt: bool) -> list[Slot] | None:
         ready = []
-        for sample, seat in list(self.running.items()):
-            ends_in_flight = len(sample.tokens) + (seat.ahead > 0) >= sample.request.max_length
-            if seat.unfed or ends_in_flight:
+        for sample, slot in list(self.running.items()):
+            ends_in_flight = len(sample.tokens) + (slot.in_flight > 0) >= sample.request.max_length
+            if slot.num_unscheduled or ends_in_flight:
                 continue
-            while sample in self.running and not self._grow(seat, seat.ahead + seat.depth + 1):
+            while sample in self.running and not self._grow(slot, slot.in_flight + slot.max_drafts + 1):
                 if not may_preempt:
                     return None
                 self._preempt()
             if sample in self.running:
-                ready.append(seat)
+                ready.append(slot)
         return ready
 
     def _take_short(
-        self, prefilling: deque[Seat], most: int, budget: int, may_admit: bool, admitted: list[Seat]
-    ) -> Seat | None:
+        self, prefilling: deque[Slot], most: int, budget: int, may_admit: bool, admitted: list[Slot]
+    ) -> Slot | None:
         """A prompt with far less left than the oldest, if that one will not end in this round.
 
         One that shares the oldest's prefix has about as much left, so it waits and gets a hit.
         """
-        if not prefilling or prefilling[0].unfed <= budget:
+        if not prefilling or prefilling[0].num_unscheduled <= budget:
             return None
-        limit = prefilling[0].unfed // _SHORT
-        if seat := next((seat for seat in prefilling if seat.unfed <= limit), None):
-            prefilling.remove(seat)
-            return seat
+        limit = prefilling[0].num_unscheduled // _SHORT
+        if slot := next((slot for slot in prefilling if slot.num_unscheduled <= limit), None):
+            prefilling.remove(slot)
+            return slot
         for sample in list(
             itertools.islice(self.waiting, _LOOK_AHEAD * (may_admit and bool(self._free_slots)))
         ):
             left = len(sample.tokens) - PAGE_SIZE * self.count_hits(self._reusable(sample))
-            if left <= limit and (seat := self._admit(sample, most)):
-                admitted.append(seat)
-                return seat
+            if left <= limit and (slot := self._admit(sample, most)):
+                admitted.append(slot)
+                return slot
         return None
 
     def _reusable(self, sample: Sample) -> list[bytes]:
@@ -237,7 +241,7 @@ class Scheduler:
             extend_digests(sample.digests, sample.tokens, self._layout.lookahead)
         return [] if sample.owes_prompt_logprobs else sample.digests[: (len(sample.tokens) - 1) // PAGE_SIZE]
 
-    def _admit(self, sample: Sample, budget: int) -> Seat | None:
+    def _admit(self, sample: Sample, budget: int) -> Slot | None:
         """It gets the pages for its whole prompt, but in a window only those for its first `budget` rows."""
         if not self._free_slots:
             return None
@@ -255,8 +259,8 @@ class Scheduler:
         cached = len(hits) * PAGE_SIZE
         reaches = zip(
             self.pools,
-            self._reach(sample, 1),
-            self._reach(sample, 1 + min(cached + budget - length, 0)),
+            self._positions_needed(sample, 1),
+            self._positions_needed(sample, 1 + min(cached + budget - length, 0)),
             strict=True,
         )
         needs = {pool: chunk if pool.window else whole for pool, whole, chunk in reaches if pool in used}
@@ -264,7 +268,7 @@ class Scheduler:
             return None
 
         tables = [pool.start(starts[pool], needs[pool]) if pool in needs else None for pool in self.pools]
-        seat = Seat(
+        slot = Slot(
             sample,
             self._free_slots.pop(),
             tables,
@@ -274,33 +278,33 @@ class Scheduler:
             guide=None if request.matcher is None else Guide(layout, sample),
         )
         if layout.num_snapshots:
-            seat.snapshot = self._snapshots.find(hits[-1]) if hits else None
+            slot.snapshot = self._snapshots.find(hits[-1]) if hits else None
             # Near its end, and where it parts from earlier prompts. A drafter takes a lone last token too.
             last = min((length - 2) // PAGE_SIZE, len(digests))
-            seat.stops = sorted(
+            slot.stops = sorted(
                 {count * PAGE_SIZE for count in (min(stored, last), last) if count > len(hits)}
             )
         if sample is first and length == len(request.prompt):
             request.num_cached_tokens = cached
-        if seat.scores_prompt:
+        if slot.scores_prompt:
             del request.prompt_logprobs[1:]  # After a preemption it scores from the start again.
         self.waiting.remove(sample)
-        self.running[sample] = seat
-        return seat
+        self.running[sample] = slot
+        return slot
 
-    def _take_snapshots(self, turns: list[Turn]) -> list[tuple[int, int]]:
-        stopped = [seat for seat, _, _ in turns if seat.stops and seat.stops[0] == seat.fed]
+    def _take_snapshots(self, entries: list[BatchEntry]) -> list[tuple[int, int]]:
+        stopped = [slot for slot, _, _ in entries if slot.stops and slot.stops[0] == slot.num_scheduled]
         return [
-            (seat.slot, self._snapshots.add(seat.sample.digests[seat.stops.pop(0) // PAGE_SIZE - 1]))
-            for seat in stopped
+            (slot.index, self._snapshots.add(slot.sample.digests[slot.stops.pop(0) // PAGE_SIZE - 1]))
+            for slot in stopped
         ]
 
-    def _map_pages(self, turns: list[Turn]) -> list[list[tuple[int, int, int]]]:
+    def _map_pages(self, entries: list[BatchEntry]) -> list[list[tuple[int, int, int]]]:
         """The pages that the device's tables do not have yet."""
         new: list[list[tuple[int, int, int]]] = [[] for _ in self.pools]
-        for seat, _, _ in turns:
-            for pages, table in zip(new, seat.tables, strict=True):
+        for slot, _, _ in entries:
+            for pages, table in zip(new, slot.tables, strict=True):
                 while table and table.mapped < len(table.pages):
-                    pages.append((seat.slot, table.mapped, table.pages[table.mapped]))
+                    pages.append((slot.index, table.mapped, table.pages[table.mapped]))
                     table.mapped += 1
         return new

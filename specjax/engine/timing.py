@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from specjax.decoding.plan import Plan, Report
-from specjax.engine.request import Sample
+from specjax.engine.requests.request import Sample
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Schedule
 
@@ -21,7 +21,7 @@ class Timing(NamedTuple):
     prompt_rows: int
     requests: int
     drafted: list[int]  # By the drafter, for each slot that it served.
-    steered: bool
+    budgeted: bool
     compiled: bool  # Then the times are the compiler's.
 
 
@@ -52,15 +52,15 @@ def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> 
     wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
     emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
     # A request that ended in the round before has a turn still, but takes no row.
-    idle = sum(gain and not emitted[seat.slot] for seat, _, gain in schedule.turns)
+    idle = sum(max_gain and not emitted[slot.index] for slot, _, max_gain in schedule.entries)
     return report, Timing(
         verify_seconds=moments[1] - moments[0],
         draft_seconds=moments[2] - moments[1],
         width=runner.programs.calls_for(plan, schedule.rows, drafting)[0].width,
         rows=int(schedule.rows - schedule.draft_rows - idle + verified.sum()),
         prompt_rows=schedule.prompt_rows,
-        requests=len(schedule.turns),
+        requests=len(schedule.entries),
         drafted=counts[wanted > 0].tolist(),
-        steered=plan.steering is not None,
+        budgeted=plan.draft_budget is not None,
         compiled=runner.programs.num_compiled > programs,
     )

@@ -39,7 +39,7 @@ class Cache(NamedTuple):
         spec: CacheSpec,
         slots: int,
         pages: Sequence[int],
-        depth: int = 0,
+        max_drafts: int = 0,
         snapshots: int = 0,
     ) -> Cache:
         """Page 0 is extra: table entries that were never set point to it."""
@@ -48,15 +48,15 @@ class Cache(NamedTuple):
             for group, count in zip(spec.groups, pages, strict=True)
         )
         table, zeros = jnp.zeros((slots, pages_for(spec.max_len)), jnp.int32), jnp.zeros(slots, jnp.int32)
-        shapes = spec.recurrence.shapes(slots + snapshots, depth) if spec.recurrence else None
+        shapes = spec.recurrence.shapes(slots + snapshots, max_drafts) if spec.recurrence else None
         recurrent = DeltaState(*(jnp.zeros(x.shape, x.dtype) for x in shapes)) if shapes else None
         return cls(arrays, (table,) * len(arrays), zeros, recurrent, zeros)
 
     @classmethod
-    def for_one(cls, ops: Backend, spec: CacheSpec, length: int, depth: int = 0) -> Cache:
+    def for_one(cls, ops: Backend, spec: CacheSpec, length: int, max_drafts: int = 0) -> Cache:
         """A single slot, which has the pages for `length` positions."""
         pages = pages_for(length)
-        cache = cls.empty(ops, spec, 1, [pages] * len(spec.groups), depth)
+        cache = cls.empty(ops, spec, 1, [pages] * len(spec.groups), max_drafts)
         return cache._replace(tables=(jnp.arange(1, pages + 1)[None],) * len(spec.groups))
 
 

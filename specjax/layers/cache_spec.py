@@ -40,11 +40,13 @@ class Recurrence(NamedTuple):
     dtype: jnp.dtype
     layers: int = 1
 
-    def shapes(self, rows: int, depth: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
-        """Those of a `DeltaState` that can verify `depth` drafts."""
+    def shapes(self, rows: int, max_drafts: int) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct]:
+        """Those of a `DeltaState` that can verify `max_drafts` drafts."""
         return (
             jax.ShapeDtypeStruct((self.layers, rows, self.heads, self.dim, self.value_dim), jnp.float32),
-            jax.ShapeDtypeStruct((self.layers, rows, max(self.taps - 1 + depth, 1), self.width), self.dtype),
+            jax.ShapeDtypeStruct(
+                (self.layers, rows, max(self.taps - 1 + max_drafts, 1), self.width), self.dtype
+            ),
         )
 
 
@@ -58,10 +60,12 @@ class CacheSpec(NamedTuple):
     def page_bytes(self, group: Group) -> int:
         return sum(map(math.prod, group.shapes(1))) * self.dtype.itemsize
 
-    def state_bytes(self, depth: int) -> int:
+    def state_bytes(self, max_drafts: int) -> int:
         """Of the recurrent layers, for one sequence."""
         return (
-            sum(x.size * x.dtype.itemsize for x in self.recurrence.shapes(1, depth)) if self.recurrence else 0
+            sum(x.size * x.dtype.itemsize for x in self.recurrence.shapes(1, max_drafts))
+            if self.recurrence
+            else 0
         )
 
     def sequence_bytes(self, tokens: int) -> int:

@@ -1,4 +1,4 @@
-"""Training a drafter on the target's own answers. Nothing here names a method: see `drafters/recipes.py`."""
+"""Training a drafter on the target's own answers. Nothing here names a method: see `drafters/losses.py`."""
 
 from specjax.training.run import train
 

@@ -16,7 +16,7 @@ from specjax.training.answers import Corpus
 
 class Row(NamedTuple):
     texts: Texts
-    reach: Int[Array, " A"]  # How many tokens follow each anchor in its answer; 0 for an unused anchor.
+    remaining: Int[Array, " A"]  # How many tokens follow each anchor in its answer; 0 for an unused anchor.
     labels: Int[Array, " L"]  # These two are rows of the drafter's head, or -1.
     top_ids: Int[Array, "L top"]
     top_probs: Float[Array, "L top"]
@@ -49,9 +49,9 @@ class Rows:
         """Row `number` of an endless, shuffled stream, with anchors drawn anew."""
         epoch, index = divmod(number, len(self))
         row, rng = self.whole(self._order(epoch)[index]), np.random.default_rng([self._seed, 1, number])
-        chosen: Any = np.argsort(rng.random(self.width) + (row.reach == 0))[:anchors]
+        chosen: Any = np.argsort(rng.random(self.width) + (row.remaining == 0))[:anchors]
         return row._replace(
-            texts=row.texts._replace(anchors=chosen.astype(np.int32)), reach=row.reach[chosen]
+            texts=row.texts._replace(anchors=chosen.astype(np.int32)), remaining=row.remaining[chosen]
         )
 
     def whole(self, index: int) -> Row:
@@ -64,12 +64,12 @@ class Rows:
 
         tokens, features, top_ids, top_probs = map(join, zip(*answers, strict=True))
         positions = [np.arange(len(answer.tokens), dtype=np.int32) for answer in answers]
-        reach = join(counts[::-1] for counts in positions) * (top_probs[:, 0] > 0) * (index < len(self))
+        remaining = join(counts[::-1] for counts in positions) * (top_probs[:, 0] > 0) * (index < len(self))
         everywhere: Any = np.arange(self.width, dtype=np.int32)
         head_row: Any = self._head_row
         return Row(
             Texts(tokens, join(positions), features, everywhere),
-            reach,
+            remaining,
             head_row[tokens],
             head_row[top_ids],
             top_probs,

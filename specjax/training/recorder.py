@@ -15,8 +15,8 @@ from flax import nnx
 from jax import Array
 
 from specjax.config import MAX_LOGPROBS, EngineConfig, SamplingParams
-from specjax.drafters import Blueprint, Context, Draft, Memory, Observed, Pick, Setup
-from specjax.engine import Engine, Request, load_parts
+from specjax.drafters import Context, Draft, DrafterSpec, Memory, Observed, Pick, Setup
+from specjax.engine import Engine, Request, load_model
 from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheSpec, Group, Place, pages_for
 from specjax.outputs import Delta
@@ -40,7 +40,7 @@ class Recorder(nnx.Module):
     So the states are paged, shared between prompts and sized to the memory like any others.
     """
 
-    default_depth = 0
+    default_drafts = 0
     uses_pick = False
 
     def __init__(self, taps: tuple[int, ...], setup: Setup) -> None:
@@ -76,11 +76,11 @@ def _gather(cache: KVPages, pages: Array) -> Array:
 def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> Iterator[Answer]:
     """The answers, in the order of the jobs."""
 
-    def prepare(setup: Setup) -> Blueprint:
+    def prepare(setup: Setup) -> DrafterSpec:
         recorder = Recorder(tuple(taps), setup)
-        return Blueprint(recorder, lambda: recorder)
+        return DrafterSpec(recorder, lambda: recorder)
 
-    engine = Engine(dataclasses.replace(load_parts(config, prepare_drafter=prepare), tokenizer=None))
+    engine = Engine(dataclasses.replace(load_model(config, prepare_drafter=prepare), tokenizer=None))
     top = min(MAX_LOGPROBS, engine.layout.vocab_size)
     done: dict[Request, Answer] = {}
 

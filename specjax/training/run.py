@@ -17,12 +17,12 @@ import orbax.checkpoint as ocp
 
 from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.config import TrainingConfig
-from specjax.drafters import publishing
+from specjax.drafters.formats import writing
+from specjax.drafters.initial_weights import initial_drafter
 from specjax.drafters.loading import EMBEDDING, HEAD, read_table
-from specjax.drafters.recipes import find_recipe
-from specjax.drafters.students import new_student
+from specjax.drafters.losses import find_recipe
 from specjax.engine import encode_prompt
-from specjax.engine.devices import start_backend
+from specjax.engine.startup.devices import start_backend
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.models import build_model
@@ -49,7 +49,7 @@ def train(
     place = os.path.relpath(out.resolve(), settings.work_folder)  # So that both may move together.
     run_folder = settings.work_folder / "runs" / f"{out.resolve().name}-{zlib.crc32(os.fsencode(place)):08x}"
     if not folders.is_claimed(run_folder):
-        publishing.check_unused(out)
+        writing.check_unused(out)
     settings = _filling_in(settings, run_folder)
     if settings.coordinator:
         jax.distributed.initialize(settings.coordinator, settings.num_processes, settings.process_id)
@@ -70,9 +70,9 @@ def train(
     sources = _encode(settings, Tokenizer.load(files), prompts, max_len)
     used = {token for source in sources for ids in source for token in ids}
     unused = next((token for token in reversed(range(vocab)) if token not in used), vocab - 1)
-    student = new_student(settings, files, target, scope, max_len, unused)
-    drafter, config, earlier = student.drafter, student.drafter.config, student.inherited
-    publishing.warn_if_vllm_cannot_run(str(out), config)
+    initial = initial_drafter(settings, files, target, scope, max_len, unused)
+    drafter, config, earlier = initial.drafter, initial.drafter.config, initial.inherited
+    writing.warn_if_vllm_cannot_run(str(out), config)
 
     corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, say)
     ids, head_row = None, np.arange(vocab, dtype=np.int32)
@@ -86,10 +86,10 @@ def train(
     }
     first = start.fresh(drafter, frozen, corpus, settings.seed)
     first.params.update({name: x / first.scales[name] for name, x in earlier.items()})
-    if student.source:
-        say(f"{len(earlier)} of {len(first.params)} tensors start from {student.source}.")
+    if initial.source:
+        say(f"{len(earlier)} of {len(first.params)} tensors start from {initial.source}.")
     trainer = Trainer(
-        settings, recipe, drafter, target.tables, first, frozen, 0.05 if student.fine_tunes else 1
+        settings, recipe, drafter, target.tables, first, frozen, 0.05 if initial.fine_tunes else 1
     )
     folders.claim(run_folder, settings.model_dump(mode="json", exclude=_FREE) | {"batch_size": batch_size})
     rows, tests = (Rows(answers, head_row, settings.seed) for answers in (corpus, held_out))
@@ -107,11 +107,9 @@ def train(
         card = model_card(settings, command, corpus, held_out, stats, sum(x.size for x in weights.values()))
         tensors = {
             name: x.astype(ml_dtypes.bfloat16) if name in weights else x
-            for name, x in student.finish(weights, ids).items()
+            for name, x in initial.finish(weights, ids).items()
         }
-        publishing.write_drafter(
-            out, student.published, tensors | publishing.vocabulary_maps(ids, vocab), card
-        )
+        writing.write_drafter(out, initial.published, tensors | writing.vocabulary_maps(ids, vocab), card)
     return {
         "format_version": folders.FORMAT_VERSION,
         "out": str(out),

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from specjax.checkpoint import tensor_shapes
+from specjax.drafters.formats.writing import Arrays
 from specjax.drafters.loading import EMBEDDING, HEAD
-from specjax.drafters.publishing import Arrays
 from specjax.drafters.tapped import Tapped
 from specjax.layers.config import DecoderConfig
 from specjax.training.answers import Corpus
@@ -70,7 +70,7 @@ def fresh(drafter: Tapped, frozen: Arrays, corpus: Corpus, seed: int) -> Start:
     scales: Arrays = {name: np.ones(()) for name in shapes}
     scales[fc] = 1 / np.maximum(sizes, np.median(sizes, axis=1, keepdims=True) + 1e-12).ravel()
     scales[norm] = 2 / (_rms(centred) * width**0.5 + 1e-12)  # Logits start with a spread of 2.
-    if config.trained_depth is not None:  # A block's stream starts as raw embeddings.
+    if config.block_drafts is not None:  # A block's stream starts as raw embeddings.
         size = _rms(frozen[EMBEDDING][:: max(len(frozen[EMBEDDING]) // 4096, 1)])
         scales |= {name: size for name in shapes if name.endswith(("o_proj.weight", "down_proj.weight"))}
     if (name := "markov_head.markov_w1.weight") in shapes:  # Similar tokens start out with similar rows.

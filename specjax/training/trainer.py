@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.checkpoint import with_arrays
 from specjax.config import TrainingConfig
-from specjax.drafters.publishing import Arrays
-from specjax.drafters.recipes import Recipe, Truth
+from specjax.drafters.formats.writing import Arrays
+from specjax.drafters.losses import Recipe, Truth
 from specjax.drafters.tapped import Tapped
 from specjax.models import Tables
 from specjax.outputs import SpeculationStats
@@ -99,7 +99,7 @@ class Trainer:
 
     def acceptance(self, held_out: Rows) -> SpeculationStats:
         """What greedy decoding of these answers would report: each round starts where the last one ended."""
-        rounds, count, depth = [], self._mesh.size, self._recipe.depth
+        rounds, count, num_drafts = [], self._mesh.size, self._recipe.num_drafts
         for first in range(0, len(held_out), count):
             rows = [held_out.whole(first + index) for index in range(count)]
             accepted = np.asarray(
@@ -108,9 +108,11 @@ class Trainer:
             for row, lengths in zip(rows, accepted, strict=True):
                 anchor = 0
                 while anchor < len(lengths):
-                    if row.reach[anchor]:
+                    if row.remaining[anchor]:
                         rounds.append(
-                            SpeculationStats(1, depth, tuple(int(k < lengths[anchor]) for k in range(depth)))
+                            SpeculationStats(
+                                1, num_drafts, tuple(int(k < lengths[anchor]) for k in range(num_drafts))
+                            )
                         )
                     anchor += lengths[anchor] + 1
         return SpeculationStats.total(rounds)
@@ -154,9 +156,9 @@ class Trainer:
     def _score(self, drafter: Tapped, row: Row) -> tuple[Array, Array, Array]:
         """A row's summed loss and weight, and how many greedy drafts stand at each anchor."""
         loss = total = jnp.float32(0)
-        standing, accepted = row.reach > 0, 0 * row.reach
-        for index, guess in enumerate(drafter.unroll(self._tables, row.texts, self._recipe.depth)):
-            at, within = row.texts.anchors + index + 1, row.reach > index
+        standing, accepted = row.remaining > 0, 0 * row.remaining
+        for index, guess in enumerate(drafter.unroll(self._tables, row.texts, self._recipe.num_drafts)):
+            at, within = row.texts.anchors + index + 1, row.remaining > index
             truth = Truth(row.labels[at], row.top_ids[at], row.top_probs[at].astype(jnp.float32))
             weight = within * self._recipe.decay**index
             loss, total = loss + (weight * self._recipe.loss(guess, truth)).sum(), total + weight.sum()

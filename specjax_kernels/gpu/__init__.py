@@ -1,5 +1,5 @@
 """Pallas kernels for ROCm and CUDA."""
 
-from specjax_kernels.gpu.backend import ImaginedBackend, PallasBackend
+from specjax_kernels.gpu.backend import PallasBackend, SimulatedBackend
 
-__all__ = ["ImaginedBackend", "PallasBackend"]
+__all__ = ["PallasBackend", "SimulatedBackend"]

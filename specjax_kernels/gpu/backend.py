@@ -248,7 +248,7 @@ def _jitted(kernel: Callable[..., Any], target: Target, *options: tuple[str, Any
 
 
 @dataclass(frozen=True)
-class ImaginedBackend(PallasBackend):
+class SimulatedBackend(PallasBackend):
     """For planning on a card that is not there."""
 
     @property

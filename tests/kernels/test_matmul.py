@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pretend import pallas
 
-from specjax_kernels import CARDS, Backend, Norm, outline
+from specjax_kernels import CARDS, Backend, Norm, abstract_weight
 from specjax_kernels.gpu import numbers
 from specjax_kernels.gpu.launch import addressable
 from specjax_kernels.weights import decode
@@ -113,7 +113,7 @@ def test_arrays_that_32_bit_offsets_would_overflow_are_kept_from_the_kernels():
     ops, x = pallas(), jax.ShapeDtypeStruct((8, 2**14), jnp.bfloat16)
     for outputs, has_kernel in ((2**16, True), (3 * 2**16, False), (5 * 2**16, True)):
         traced = jax.make_jaxpr(lambda x, w: ops.linear(x, w, live=jnp.int32(8)))(
-            x, outline((outputs, 2**14), "int8")
+            x, abstract_weight((outputs, 2**14), "int8")
         )
         assert ("pallas_call" in str(traced)) == has_kernel
     pages = [ops.usable_pages(asked, 2**20, 1) for asked in (2000, 3000, 5000)]

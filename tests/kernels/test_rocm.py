@@ -9,7 +9,16 @@ import jax.numpy as jnp
 import pytest
 from jax import ShapeDtypeStruct as Shape
 
-from specjax_kernels import DeltaParams, DeltaState, KVPages, Mask, Sequences, Steps, imagine, outline
+from specjax_kernels import (
+    DeltaParams,
+    DeltaState,
+    KVPages,
+    Mask,
+    Sequences,
+    Steps,
+    abstract_weight,
+    simulate_card,
+)
 
 pytestmark = amd.MARKS
 
@@ -44,7 +53,7 @@ MATRICES = {  # Experts, outputs and inputs; then rows and format.
 
 
 def check(card, function, args, folder):
-    ops, placement = imagine(card, 1)
+    ops, placement = simulate_card(card, 1)
     lowered = amd.lower(jax.jit(functools.partial(function, ops)), *args, placement=placement)
     [main] = (code for code in amd.assert_kernels_fit(lowered, ops.card, folder) if code.uses_matrix_units)
     return main
@@ -55,7 +64,7 @@ def check(card, function, args, folder):
 def test_attention_compiles_and_fits(card, case, tmp_path):
     heads, kv_heads, dim, tokens, dtype, mask = ATTENTION[case]
     dims = dim if isinstance(dim, tuple) else (dim,)
-    dtype = imagine(card, 1)[0].cache_dtype(dtype)
+    dtype = simulate_card(card, 1)[0].cache_dtype(dtype)
     cache = KVPages(*(Shape(shape, dtype) for shape in KVPages.shapes(36, 30_000, kv_heads, *dims)))
     seqs = Sequences(Shape((24, 2000), jnp.int32), *[Shape((24,), jnp.int32)] * 3)
     args = Shape((tokens, heads, sum(dims)), jnp.bfloat16), cache, Shape((), jnp.int32), seqs
@@ -70,7 +79,7 @@ def test_matmul_compiles_and_fits(card, case, tmp_path):
     def multiply(ops, x, weight, counts):
         return ops.grouped_linear(x, weight, counts) if experts else ops.linear(x, weight, live=counts[0])
 
-    weight = outline(((experts or 1) * outputs, inputs), format)
+    weight = abstract_weight(((experts or 1) * outputs, inputs), format)
     check(
         card,
         multiply,
@@ -83,7 +92,7 @@ def test_matmul_compiles_and_fits(card, case, tmp_path):
 @pytest.mark.parametrize("format", inner_loops.FORMATS)
 def test_the_matmuls_inner_loop_keeps_up_with_the_memory(card, format, tmp_path):
     """Four bits on an Instinct card leave less time than any way of widening them takes."""
-    args = Shape((8, 4096), jnp.bfloat16), outline(inner_loops.MATRIX, format), Shape((), jnp.int32)
+    args = Shape((8, 4096), jnp.bfloat16), abstract_weight(inner_loops.MATRIX, format), Shape((), jnp.int32)
     code = check(card, lambda ops, x, weight, live: ops.linear(x, weight, live=live), args, tmp_path)
     most = 4.3 if format in ("int4", "mxfp4") and card != "r9700" else inner_loops.budget(card, format)
     assert 1 < inner_loops.operations_a_weight(card, 8, code.assembly) <= most

@@ -4,7 +4,7 @@ The packages pin other versions of transformers, and DeepSpec is a source checko
 
     pip install --no-deps dflash==0.1.0 speculators==0.9.0 specforge==0.2.0
     pip install pydantic-settings python-dotenv loguru
-    TORCHDYNAMO_DISABLE=1 PYTHONPATH=tests:DEEPSPEC_FOLDER python tests/oracles/record.py
+    TORCHDYNAMO_DISABLE=1 PYTHONPATH=tests/helpers:DEEPSPEC_FOLDER python tests/oracles/record.py
 """
 
 import json
@@ -18,7 +18,7 @@ import published
 import safetensors.numpy
 import tiny
 import torch
-from published import ANCHORS, DEPTH, DRAFT_VOCAB, LAYERS
+from published import ANCHORS, DRAFT_VOCAB, LAYERS, NUM_DRAFTS
 from transformers import DynamicCache, LlamaConfig, Qwen3Config
 
 sys.modules["speculators.train.data"] = mock.MagicMock()  # It imports packages that only training needs.
@@ -88,7 +88,7 @@ class Recorder:
         layer._attn_implementation = "eager"
         about = {
             "algorithm": kind,
-            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": DEPTH}],
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": NUM_DRAFTS}],
             "default_proposal_method": "greedy",
             "verifier": {"name_or_path": None, "architectures": ["LlamaForCausalLM"]},
         }
@@ -103,7 +103,7 @@ class Recorder:
         )
         return SpeculatorModel.registered_model_class_from_config(config)(config)
 
-    def speculators_eagle3(self, case, layer, taps=TAPS, steps=DEPTH, **options):
+    def speculators_eagle3(self, case, layer, taps=TAPS, steps=NUM_DRAFTS, **options):
         model = self.fill(
             case, self.speculators("eagle3", layer, eagle_aux_hidden_state_layer_ids=taps, **options)
         )
@@ -115,7 +115,11 @@ class Recorder:
 
     def speculators_block(self, case, kind, layer, sample_from_anchor, **options):
         skip = int(not sample_from_anchor)
-        options |= {"aux_hidden_state_layer_ids": TAPS, "mask_token_id": MASK, "block_size": DEPTH + skip}
+        options |= {
+            "aux_hidden_state_layer_ids": TAPS,
+            "mask_token_id": MASK,
+            "block_size": NUM_DRAFTS + skip,
+        }
         model = self.fill(
             case, self.speculators(kind, layer, sample_from_anchor=sample_from_anchor, **options)
         )
@@ -126,7 +130,7 @@ class Recorder:
             y, base, *_ = model._backbone_forward(
                 self.features(TAPS), IDS, chosen, self.states[0], torch.zeros_like(IDS), max_anchors=1
             )
-            y, base, previous = y[:, skip:], base[0, skip:], IDS[:, anchor : anchor + DEPTH]
+            y, base, previous = y[:, skip:], base[0, skip:], IDS[:, anchor : anchor + NUM_DRAFTS]
             if kind == "dflash":
                 return base
             token = [model.markov_head.prev_embeddings(previous)] * model.config.confidence_head_with_markov
@@ -146,17 +150,17 @@ class Recorder:
         model = self.fill(
             case,
             DFlashDraftModel(
-                body(num_target_layers=LAYERS, block_size=DEPTH + 1, dflash_config=extras, **options)
+                body(num_target_layers=LAYERS, block_size=NUM_DRAFTS + 1, dflash_config=extras, **options)
             ),
         )
         features = extract_context_feature(self.states, model.target_layer_ids)
 
         def logits(anchor):
-            block = self.block(self.target.model.embed_tokens, anchor, DEPTH + 1) * extras.get(
+            block = self.block(self.target.model.embed_tokens, anchor, NUM_DRAFTS + 1) * extras.get(
                 "input_embedding_scale", 1
             )
             y = model(
-                position_ids=places(anchor + DEPTH + 1),
+                position_ids=places(anchor + NUM_DRAFTS + 1),
                 noise_embedding=block,
                 target_hidden=features[:, :anchor],
             )
@@ -174,7 +178,7 @@ class Recorder:
         length = IDS.shape[1]
         causal = torch.full((length, length), -torch.inf).triu(1)[None, None]
         state, cache, logits = model.project_hidden_states(self.features(taps)), [[], []], []
-        for step in range(DEPTH):
+        for step in range(NUM_DRAFTS):
             state = model.backbone(
                 model.embed_input_ids(IDS.roll(-1 - step)), state, cache, causal, places(length)
             )
@@ -192,19 +196,20 @@ class Recorder:
             "enable_confidence_head": True,
         }
         model = self.fill(
-            case, DSparkDraftModel(body(num_target_layers=LAYERS, block_size=DEPTH, dflash_config=extras))
+            case,
+            DSparkDraftModel(body(num_target_layers=LAYERS, block_size=NUM_DRAFTS, dflash_config=extras)),
         )
 
         def logits(anchor):
-            block = self.block(self.target.model.embed_tokens, anchor, DEPTH)
+            block = self.block(self.target.model.embed_tokens, anchor, NUM_DRAFTS)
             y = model(
-                position_ids=places(anchor + DEPTH),
+                position_ids=places(anchor + NUM_DRAFTS),
                 noise_embedding=block,
                 target_hidden=self.features(TAPS)[:, :anchor],
             )
             return model.markov_head.apply_block_logits(
                 self.target.lm_head(y)[:, None],
-                token_ids=IDS[:, None, anchor : anchor + DEPTH],
+                token_ids=IDS[:, None, anchor : anchor + NUM_DRAFTS],
                 hidden_states=y[:, None],
             )[0, 0]
 
@@ -217,7 +222,7 @@ class Recorder:
         layers = [tap - 1 for tap in TAPS]
         config = body(
             num_target_layers=LAYERS,
-            block_size=DEPTH,
+            block_size=NUM_DRAFTS,
             mask_token_id=MASK,
             num_anchors=8,
             target_layer_ids=layers,
@@ -228,9 +233,12 @@ class Recorder:
         features = extract_context_feature(self.states, layers)
 
         def logits(anchor):
-            block, previous = self.block(model.embed_tokens, anchor, DEPTH), IDS[:, anchor : anchor + DEPTH]
+            block, previous = (
+                self.block(model.embed_tokens, anchor, NUM_DRAFTS),
+                IDS[:, anchor : anchor + NUM_DRAFTS],
+            )
             y = model._forward_backbone(
-                position_ids=places(anchor + DEPTH),
+                position_ids=places(anchor + NUM_DRAFTS),
                 noise_embedding=block,
                 target_hidden_states=features[:, :anchor],
             )
@@ -268,7 +276,7 @@ class Recorder:
             states = [
                 model.extend_draft_cache(features[:, :anchor], IDS[:, 1 : anchor + 1], places(anchor), cache)
             ]
-            for at in range(anchor, anchor + DEPTH - 1):
+            for at in range(anchor, anchor + NUM_DRAFTS - 1):
                 states.append(
                     model.extend_draft_cache(states[-1], IDS[:, at + 1 : at + 2], torch.tensor([[at]]), cache)
                 )

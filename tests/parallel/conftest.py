@@ -6,7 +6,7 @@ from published import weight
 from specjax.bench.check import models
 from specjax.checkpoint import tensor_shapes
 from specjax.config import EngineConfig
-from specjax.engine import outline
+from specjax.engine import model_spec
 
 # Fewer KV heads than devices, and a vocabulary and a reduced one that no size divides.
 SIZES = models.SMALL | {
@@ -27,8 +27,10 @@ def family(tmp_path_factory):
     tiny.save_model(target, "qwen3", **sizes)
     tiny.save_model(folder / "draft_model", "qwen3", noise=0.1, **sizes)
     for name in ("eagle3", "dflash", "dspark"):
-        plan = outline(EngineConfig(model=target, speculative_config=drafters[name], load_format="dummy"))
-        tensors = {name: weight(name, shape) for name, shape in tensor_shapes(plan.blueprint.drafter).items()}
+        plan = model_spec(EngineConfig(model=target, speculative_config=drafters[name], load_format="dummy"))
+        tensors = {
+            name: weight(name, shape) for name, shape in tensor_shapes(plan.drafter_spec.drafter).items()
+        }
         tensors |= {"d2t": tiny.np.arange(131)} if name == "eagle3" else {}
         safetensors.numpy.save_file(tensors, folder / name / "model.safetensors")
     return target, {name: config | {"num_speculative_tokens": 3} for name, config in drafters.items()}

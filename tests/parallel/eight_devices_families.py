@@ -2,10 +2,10 @@
 
 import exactness
 import families
+import own_drafters
 import pytest
 import random_load
 import scripted
-import test_mtp
 import tiny
 from own_drafters import with_mtp
 
@@ -59,11 +59,11 @@ def test_with_scripted_drafts(name, tmp_path):
 def test_with_mtp(name, tmp_path):
     if "gemma" in name:
         folder, config = (
-            test_mtp.with_assistant(name, tmp_path, "small" in name)[0],
+            own_drafters.with_assistant(name, tmp_path, "small" in name)[0],
             {"model": tmp_path / "assistant"},
         )
     else:
-        folder, config = test_mtp.with_mtp(name, tmp_path)[0], {"method": "mtp"}
+        folder, config = own_drafters.with_mtp(name, tmp_path)[0], {"method": "mtp"}
     check(
         *(
             specjax.LLM(folder, speculative_config=config | THREE, tensor_parallel_size=n, **SIZES)
@@ -72,11 +72,11 @@ def test_with_mtp(name, tmp_path):
     )
 
 
-@pytest.mark.parametrize("depth", ["auto", pytest.param(3, marks=pytest.mark.slow)])
-def test_a_random_load_on_two_devices_gives_what_plain_decoding_gives(depth, tmp_path):
+@pytest.mark.parametrize("num_drafts", ["auto", pytest.param(3, marks=pytest.mark.slow)])
+def test_a_random_load_on_two_devices_gives_what_plain_decoding_gives(num_drafts, tmp_path):
     target = tiny.save_tokenizer(with_mtp("qwen3.5", tmp_path)[0])
     llm, plain = (
         specjax.LLM(target, speculative_config=config, tensor_parallel_size=2, **SIZES)
-        for config in ({"method": "mtp", "num_speculative_tokens": depth}, None)
+        for config in ({"method": "mtp", "num_speculative_tokens": num_drafts}, None)
     )
     random_load.check_seeds(llm, plain, range(3, 5), tolerance=1e-5)  # XLA sums the split logits.

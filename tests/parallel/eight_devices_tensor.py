@@ -109,7 +109,7 @@ def test_no_matrix_is_ever_whole(family, monkeypatch, settings):
     llm = specjax.LLM(family[0], tensor_parallel_size=4, **settings)
     assert set(np.round(shares, 1)) == {0.2, 0.3, 0.5}  # Quarters, and each of the two KV heads.
     for array in (
-        *(leaf for leaf in jax.tree.leaves(llm._parts.models) if leaf.ndim > 1),
+        *(leaf for leaf in jax.tree.leaves(llm._loaded.models) if leaf.ndim > 1),
         *llm._engine.runner.state.cache.pages[0],
     ):
         assert [shard.data.size for shard in array.addressable_shards] == [array.size // 4] * 4

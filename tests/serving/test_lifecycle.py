@@ -26,7 +26,8 @@ ENDLESS = {"ignore_eos": True, "max_tokens": 40_000}
 # Loading waits for a file, and each round too while another exists. A third makes the round fail.
 LEVERS = """
 import os, time
-from specjax.engine import Engine, runner
+from specjax.engine import Engine
+from specjax.engine import runner
 def held(call, name):
     def wrapper(*args):
         while os.path.exists("{0}/" + name):

@@ -42,8 +42,8 @@ class Inference:
         return pb.Statistics(
             model=model.names[0],
             max_model_len=model.max_len,
-            num_speculative_tokens=model.parts.layout.depth,
-            backend=model.parts.layout.ops.description,
+            num_speculative_tokens=model.loaded.layout.max_drafts,
+            backend=model.loaded.layout.ops.description,
             uptime_seconds=time.time() - self._service.started,
             running_requests=now.running,
             waiting_requests=now.waiting,
@@ -65,7 +65,7 @@ class Inference:
     def _prompt(self, request: pb.GenerateRequest) -> Prompt:
         kind, tokenizer, name = (
             request.WhichOneof("prompt"),
-            self._service.model.parts.tokenizer,
+            self._service.model.loaded.tokenizer,
             "chat_template_kwargs",
         )
         if kind is None:

@@ -85,18 +85,18 @@ class VllmEngine:
     @rpc
     async def GetModelInfo(self, request: Any, context: Context) -> Any:
         model = self._service.model
-        parts, config = model.parts, model.parts.files.config
+        loaded, config = model.loaded, model.loaded.files.config
         return pb.GetModelInfoResponse(
-            model_path=parts.config.model,
-            tokenizer_path=parts.config.model,
+            model_path=loaded.config.model,
+            tokenizer_path=loaded.config.model,
             served_model_name=model.names[0],
             is_generation=True,
             max_context_length=model.max_len,
             max_req_input_len=model.max_len - 1,
-            vocab_size=parts.layout.vocab_size,
+            vocab_size=loaded.layout.vocab_size,
             model_type=config.get("model_type"),
             architectures=config.get("architectures"),
-            eos_token_ids=sorted(parts.eos_token_ids),
+            eos_token_ids=sorted(loaded.eos_token_ids),
             default_sampling_params_json=json.dumps(
                 {k: v for k, v in model.defaults.items() if k in _ADVERTISED}
             ),
@@ -117,12 +117,12 @@ class VllmEngine:
             uptime_seconds=time.time() - self._service.started,
             data_parallel_size=len(model.engines),
             block_size=PAGE_SIZE,
-            max_num_seqs=model.parts.layout.num_slots,
+            max_num_seqs=model.loaded.layout.num_slots,
         )
 
     @rpc
     async def GetLoads(self, request: Any, context: Context) -> Any:
-        slots = self._service.model.parts.layout.num_slots
+        slots = self._service.model.loaded.layout.num_slots
         loads = [
             pb.SchedulerLoad(
                 dp_rank=rank,
@@ -144,10 +144,10 @@ class VllmEngine:
 
     @rpc
     async def GetTokenizer(self, request: Any, context: Context) -> None:
-        parts = self._service.model.parts
-        if parts.tokenizer is None:
+        loaded = self._service.model.loaded
+        if loaded.tokenizer is None:
             raise NotFound("This model has no tokenizer.")
-        archive = await self._service.off_loop(_zip_tokenizer, parts.files.folder)
+        archive = await self._service.off_loop(_zip_tokenizer, loaded.files.folder)
         for start in range(0, len(archive), _PIECE):
             digest = hashlib.sha256(archive).hexdigest() if start + _PIECE >= len(archive) else None
             piece = common_pb2.GetTokenizerChunk(data=archive[start : start + _PIECE], sha256=digest)

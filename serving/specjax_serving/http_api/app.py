@@ -102,13 +102,13 @@ def build_app(service: Service) -> FastAPI:
         if len(body.tokens) > model.max_len:
             raise Invalid(f"tokens may hold at most {model.max_len} ids, the model's context.", "tokens")
         text = await service.off_loop(
-            lambda: model.tokenizer.decode(model.engine.intake.token_ids("tokens", body.tokens))
+            lambda: model.tokenizer.decode(model.engine.inputs.token_ids("tokens", body.tokens))
         )
         return JSONResponse({"prompt": text})
 
     def card(name: str) -> dict[str, Any]:
         model = service.model
-        details = {"owned_by": "specjax", "root": model.parts.config.model, "max_model_len": model.max_len}
+        details = {"owned_by": "specjax", "root": model.loaded.config.model, "max_model_len": model.max_len}
         return {"id": name, "object": "model", "created": int(service.started), **details}
 
     @app.get("/v1/models")

@@ -85,7 +85,7 @@ class Reply:
         return generation.output_tokens
 
     def _figures(self, generation: Generation) -> Json:
-        drafts = self._model.parts.layout.depth > 0
+        drafts = self._model.loaded.layout.max_drafts > 0
         metrics = {"metrics": {"speculative_decoding": _speculation(generation.stats)}} if drafts else {}
         return {"usage": self._usage(generation), **metrics}
 
@@ -114,7 +114,7 @@ class ChatReply(Reply):
         return [{"index": delta.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
-        dialect = self._model.engine.intake.dialect
+        dialect = self._model.engine.inputs.dialect
         assert dialect is not None  # A chat has been through the tokenizer.
         if not self._body.include_reasoning and dialect.reasoning_parser != "none":
             # As in vLLM. The ids and the logprobs would give the thinking away.
@@ -158,7 +158,11 @@ class TextReply(Reply):
         return 0 if self._body.only_echoes else generation.output_tokens
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
-        body, request, tokenizer = self._body, generation.request_of(delta.index), self._model.parts.tokenizer
+        body, request, tokenizer = (
+            self._body,
+            generation.request_of(delta.index),
+            self._model.loaded.tokenizer,
+        )
         if body.only_echoes:
             delta = dataclasses.replace(delta, text="", token_ids=[], logprobs=[])
         text = delta.text
@@ -174,7 +178,7 @@ class TextReply(Reply):
         return super()._choice(generation, delta, first) | {"text": text, "logprobs": logprobs}
 
     def _logprobs(self, index: int, scored: list[tuple[int, Logprobs | None]]) -> Json:
-        tokenizer = self._model.parts.tokenizer
+        tokenizer = self._model.loaded.tokenizer
         names = [tokenizer.decode([token]) if tokenizer else f"token_id:{token}" for token, _ in scored]
         *offsets, self._offsets[index] = itertools.accumulate(map(len, names), initial=self._offsets[index])
         return {

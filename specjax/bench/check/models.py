@@ -22,7 +22,7 @@ SMALL = QWEN3_8B | {
     "head_dim": 16,
     "vocab_size": 1001,
 }
-DEPTH = 7
+NUM_DRAFTS = 7
 
 
 def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, dict[str, Any]]]:
@@ -44,7 +44,9 @@ def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, 
             "transformer_layer_config": body | {"model_type": "llama", "num_hidden_layers": 1},
         },
         "dflash": block | {"architectures": ["DFlashDraftModel"], "block_size": 16},  # Z-Lab's.
-        "dspark": block | heads | {"architectures": ["Qwen3DSparkModel"], "block_size": DEPTH},  # DeepSeek's.
+        "dspark": block
+        | heads
+        | {"architectures": ["Qwen3DSparkModel"], "block_size": NUM_DRAFTS},  # DeepSeek's.
         "draft_model": body  # Qwen3-0.6B.
         | {name: sizes[name] // 4 for name in ("hidden_size", "intermediate_size")}
         | {"num_hidden_layers": layers * 7 // 9, "num_attention_heads": 16, "tie_word_embeddings": True},
@@ -57,5 +59,5 @@ def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, 
     }
     drafters["ngram"] = {"method": "ngram", "prompt_lookup_min": 1, "prompt_lookup_max": 3}
     return folder / "target", {
-        name: {**given, "num_speculative_tokens": DEPTH} for name, given in drafters.items()
+        name: {**given, "num_speculative_tokens": NUM_DRAFTS} for name, given in drafters.items()
     }

@@ -38,7 +38,7 @@ def run_checks(
     report |= {
         "format_version": FORMAT_VERSION,
         "environment": {name: value for name, value in os.environ.items() if name.startswith(_ENVIRONMENT)},
-        "model": sizes | {"tensor_parallel_size": devices, "num_speculative_tokens": models.DEPTH},
+        "model": sizes | {"tensor_parallel_size": devices, "num_speculative_tokens": models.NUM_DRAFTS},
         "measured_bandwidth": (measured := kernels.measure_bandwidth(ops)),
         "peak_bandwidth": ops.bandwidth,
         "checks": {},

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from specjax.bench import census
-from specjax.bench.check.models import DEPTH, write_configs
+from specjax.bench import hlo_counts
+from specjax.bench.check.models import NUM_DRAFTS, write_configs
 from specjax.bench.measure import Run, run_jobs
 from specjax.checkpoint import weight_bytes
 from specjax.config import EngineConfig, SamplingParams
-from specjax.engine import Engine, outline
+from specjax.engine import Engine, model_spec
 from specjax.models import Target
 from specjax_kernels import Backend
 
@@ -71,24 +71,24 @@ class Rounds:
             load_format="dummy",
             tensor_parallel_size=self._devices,
             max_model_len=1024,
-            max_num_batched_tokens=DEPTH + 1 if speculative else 1,
+            max_num_batched_tokens=NUM_DRAFTS + 1 if speculative else 1,
             num_gpu_blocks_override=64,
             enable_prefix_caching=False,
         )
-        plan = outline(config, ops=self._ops)
-        [parts] = plan.load(target=self._target)
+        plan = model_spec(config, ops=self._ops)
+        [loaded] = plan.load(target=self._target)
         self._target, self._step_bytes = (
-            parts.models.target,
+            loaded.models.target,
             weight_bytes(plan.target.read_each_pass, plan.precision),
         )
-        engine = Engine(parts)
+        engine = Engine(loaded)
         engine.warm_up()
         return engine
 
     def _counts(self, engine: Engine) -> dict[str, int]:
         """Those of `benchmarks/compile_rocm.py`. A CPU has neither launches nor a host to wait for."""
         programs = engine.runner.programs
-        return {} if self._ops.on_host else census.of_calls(programs, programs.lone_request()).figures()
+        return {} if self._ops.on_host else hlo_counts.of_calls(programs, programs.lone_request()).figures()
 
     def _time(self, engine: Engine) -> Run:
         prompt, tokens = (self._prompts[0][:32], 32) if self._small else (self._prompts[0], 256)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specjax.bench.measure import Spread
-from specjax.bench.tune.results import Depth
+from specjax.bench.tune.results import NumDrafts
 
 _MOST_LABELS = 12
 
@@ -18,7 +18,7 @@ class Mark(NamedTuple):
     y: float
     top: float
     bottom: float
-    column: Depth
+    column: NumDrafts
     value: Spread
 
 
@@ -26,16 +26,16 @@ class Mark(NamedTuple):
 class Chart:
     """A column for each x value, evenly spaced, over a y axis from `ticks[0]` to `ticks[-1]`."""
 
-    columns: list[Depth]
+    columns: list[NumDrafts]
     ticks: list[float]
-    series: Sequence[Mapping[Depth, Spread]]
+    series: Sequence[Mapping[NumDrafts, Spread]]
 
     # About a phone's width, so that the text is drawn at its own size there.
     width, height = 340, 236
     left, right, top, bottom = 44, 334, 10, 194
 
     @classmethod
-    def of(cls, series: Sequence[Mapping[Depth, Spread]], ticks: list[float]) -> Chart:
+    def of(cls, series: Sequence[Mapping[NumDrafts, Spread]], ticks: list[float]) -> Chart:
         used = {column for values in series for column in values}
         return cls(sorted(used, key=lambda column: math.inf if column == "auto" else column), ticks, series)
 
@@ -44,11 +44,11 @@ class Chart:
         return (self.right - self.left) / len(self.columns)
 
     @property
-    def labels(self) -> list[Depth]:
+    def labels(self) -> list[NumDrafts]:
         """Counted from the right, so that automatic N always has one."""
         return self.columns[:: -math.ceil(len(self.columns) / _MOST_LABELS)]
 
-    def x(self, column: Depth) -> float:
+    def x(self, column: NumDrafts) -> float:
         return round(self.left + (self.columns.index(column) + 0.5) * self.pitch, 1)
 
     def y(self, value: float) -> float:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from specjax.bench.measure import Spread
-from specjax.bench.tune.lineup import Method
-from specjax.bench.tune.results import Depth, Stage, label
+from specjax.bench.tune.candidates import Method
+from specjax.bench.tune.results import NumDrafts, Stage, label
 
 _MARGIN = 1.03  # A few repeats can agree by chance, so a smaller lead counts for nothing.
 _EVEN = Spread(1.0, 1.0, 1.0)
@@ -47,7 +47,7 @@ def choose(methods: Sequence[Method], stages: Sequence[Stage]) -> Choice:
             _constant(method, "auto", stages) for method in methods
         ],
         "It wins beyond the noise, on these prompts and at this load.": [
-            _constant(method, depth, stages) for method in methods for depth in method.depths
+            _constant(method, num_drafts, stages) for method in methods for num_drafts in method.depths
         ],
         "It wins beyond the noise on these prompts. Its figures are those of the fixed N that it takes at "
         "each concurrency, and plain decoding's for N = 0.": [
@@ -69,10 +69,12 @@ def _why_plain(stages: Sequence[Stage]) -> str:
     return f"Drafts gain at some levels but lose at others. For the former alone, try --concurrency {levels}."
 
 
-def _constant(method: Method, depth: Depth, stages: Sequence[Stage]) -> Choice:
-    config = method.speculative_config | {"num_speculative_tokens": depth}
+def _constant(method: Method, num_drafts: NumDrafts, stages: Sequence[Stage]) -> Choice:
+    config = method.speculative_config | {"num_speculative_tokens": num_drafts}
     return Choice(
-        label(method.name, depth), config, [stage.of(method.name)[depth].speedup for stage in stages]
+        label(method.name, num_drafts),
+        config,
+        [stage.of(method.name)[num_drafts].speedup for stage in stages],
     )
 
 
@@ -80,21 +82,21 @@ def _scheduled(method: Method, stages: Sequence[Stage]) -> Choice | None:
     """The fastest N at each concurrency, or 0 where none leads plain decoding. None if that is one value."""
     depths, speedups = [], []
     for stage in stages:
-        measured = {depth: stage.of(method.name)[depth].speedup for depth in method.depths}
+        measured = {num_drafts: stage.of(method.name)[num_drafts].speedup for num_drafts in method.depths}
         useful = {0: _EVEN} | {
-            depth: speedup for depth, speedup in measured.items() if _leads(speedup, _EVEN)
+            num_drafts: speedup for num_drafts, speedup in measured.items() if _leads(speedup, _EVEN)
         }
-        depths.append(max(useful, key=lambda depth: useful[depth].median))
+        depths.append(max(useful, key=lambda num_drafts: useful[num_drafts].median))
         speedups.append(useful[depths[-1]])
     if len(set(depths)) == 1:
         return None
     levels = [stage.concurrency for stage in stages]
     ends = [math.isqrt(low * high) for low, high in itertools.pairwise(levels)] + levels[-1:]
     rows: list[list[int]] = []
-    for end, depth in zip(ends, depths, strict=True):
-        if rows and rows[-1][2] == depth:
+    for end, num_drafts in zip(ends, depths, strict=True):
+        if rows and rows[-1][2] == num_drafts:
             rows[-1][1] = end
         else:
-            rows.append([rows[-1][1] + 1 if rows else 1, end, depth])
+            rows.append([rows[-1][1] + 1 if rows else 1, end, num_drafts])
     keys = {"num_speculative_tokens": max(depths), "num_speculative_tokens_per_batch_size": rows}
     return Choice(f"{method.name}, N by batch size", method.speculative_config | keys, speedups)

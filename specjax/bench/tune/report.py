@@ -13,10 +13,10 @@ import jinja2
 from markupsafe import Markup
 
 from specjax.bench.measure import Spread
+from specjax.bench.tune.candidates import Method
 from specjax.bench.tune.charts import Chart, ticks_around
 from specjax.bench.tune.choice import Choice
-from specjax.bench.tune.lineup import Method
-from specjax.bench.tune.results import Depth, Reply, Stage, label
+from specjax.bench.tune.results import NumDrafts, Reply, Stage, label
 
 # Controls, the overrides of text direction, and what is left of a file name that was not UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -89,7 +89,7 @@ class Report:
 
     def _acceptance_chart(self) -> Chart:
         """At the largest fixed N, in the stage with the most prompts."""
-        series: list[dict[Depth, Spread]] = []
+        series: list[dict[NumDrafts, Spread]] = []
         for method in self.methods:
             rates = self.levels[-1].of(method.name)[method.depths[-1]].per_position_acceptance_rate
             series.append({position: Spread.of([rate]) for position, rate in enumerate(rates, 1)})

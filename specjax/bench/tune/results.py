@@ -7,7 +7,7 @@ from typing import Literal
 
 from specjax.bench.measure import Speed, Spread
 
-Depth = int | Literal["auto"]
+NumDrafts = int | Literal["auto"]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Point:
     """One method, with one N, at one concurrency."""
 
     method: str
-    num_speculative_tokens: Depth
+    num_speculative_tokens: NumDrafts
     speed: Speed
     speedup: Spread
     mean_accepted_length: float
@@ -28,7 +28,7 @@ class RoundTime:
     """The mean of the rounds that had no prompt to read. Plain decoding has no method, and an N of 0."""
 
     method: str | None
-    num_speculative_tokens: Depth
+    num_speculative_tokens: NumDrafts
     verify_ms: float
     draft_ms: float
     host_ms: float
@@ -50,7 +50,7 @@ class Piece:
 @dataclass(frozen=True)
 class Reply:
     method: str
-    num_speculative_tokens: Depth
+    num_speculative_tokens: NumDrafts
     prompt: str
     pieces: list[Piece]
 
@@ -66,11 +66,11 @@ class Stage:
     points: list[Point]
     rounds: list[RoundTime]
 
-    def of(self, method: str) -> dict[Depth, Point]:
+    def of(self, method: str) -> dict[NumDrafts, Point]:
         return {point.num_speculative_tokens: point for point in self.points if point.method == method}
 
 
-def label(method: str | None, depth: Depth) -> str:
+def label(method: str | None, num_drafts: NumDrafts) -> str:
     if method is None:
         return "Plain decoding"
-    return f"{method}, automatic N" if depth == "auto" else f"{method}, N = {depth}"
+    return f"{method}, automatic N" if num_drafts == "auto" else f"{method}, N = {num_drafts}"

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from specjax.bench.measure import Job, Level, Speed, at_least, run_jobs, take_turns
 from specjax.bench.records import Prompt
-from specjax.bench.tune.lineup import Entrant, Lineup
-from specjax.bench.tune.results import Depth, Point, Reply, Stage
+from specjax.bench.tune.candidates import Candidate, Candidates
+from specjax.bench.tune.results import NumDrafts, Point, Reply, Stage
 from specjax.bench.tune.tracing import pieces_of, round_time, trace
 from specjax.engine import Engine
 from specjax.replies.tools import Chat
@@ -16,63 +16,74 @@ _REPLIES = 3  # For each method.
 _REHEARSAL = {"max_tokens": 32, "min_tokens": 0}
 
 
-def _contender(entrant: Entrant, depth: Depth, jobs: Sequence[Job]) -> tuple[Engine, list[Job]]:
-    if depth == "auto":
-        return entrant.automatic, list(jobs)
-    return entrant.fixed, _with(jobs, max_speculative_tokens=depth)
+def _contender(candidate: Candidate, num_drafts: NumDrafts, jobs: Sequence[Job]) -> tuple[Engine, list[Job]]:
+    if num_drafts == "auto":
+        return candidate.automatic, list(jobs)
+    return candidate.fixed, _with(jobs, max_speculative_tokens=num_drafts)
 
 
 def _with(jobs: Sequence[Job], **changes: int) -> list[Job]:
     return [(tokens, params.model_copy(update=changes)) for tokens, params in jobs]
 
 
-def measure_stage(lineup: Lineup, distinct: list[Job], concurrency: int, repeats: int) -> Stage:
+def measure_stage(candidates: Candidates, distinct: list[Job], concurrency: int, repeats: int) -> Stage:
     jobs = at_least(concurrency, distinct)
-    for engine in lineup.engines:  # Pages are touched, and automatic N sees what a round costs at this load.
+    for (
+        engine
+    ) in candidates.engines:  # Pages are touched, and automatic N sees what a round costs at this load.
         run_jobs(engine, _with(jobs[:concurrency], **_REHEARSAL), concurrency)
-    entries: list[tuple[Entrant, Depth]] = []
-    for entrant in lineup.entrants:
-        entries += [(entrant, "auto"), *((entrant, depth) for depth in entrant.method.depths)]
-    contenders = [(lineup.plain, jobs), *(_contender(*entry, jobs) for entry in entries)]
+    entries: list[tuple[Candidate, NumDrafts]] = []
+    for candidate in candidates.drafted:
+        entries += [(candidate, "auto"), *((candidate, num_drafts) for num_drafts in candidate.method.depths)]
+    contenders = [(candidates.plain, jobs), *(_contender(*entry, jobs) for entry in entries)]
     plain, *drafted = take_turns(contenders, concurrency, repeats)
 
     points = [
-        _point(entrant.method.name, depth, Level.of(concurrency, plain, runs))
-        for (entrant, depth), runs in zip(entries, drafted, strict=True)
+        _point(candidate.method.name, num_drafts, Level.of(concurrency, plain, runs))
+        for (candidate, num_drafts), runs in zip(entries, drafted, strict=True)
     ]
     stage = Stage(concurrency, len(jobs), len(distinct), Speed.of(plain), points, [])
     few = jobs[: max(concurrency, _REPLIES)]
-    times = [round_time(None, 0, trace(lineup.plain, few, concurrency))]
-    for entrant in lineup.entrants:
-        name = entrant.method.name
-        for depth in ("auto", _fastest_fixed(stage, name)):
-            times.append(round_time(name, depth, trace(*_contender(entrant, depth, few), concurrency)))
+    times = [round_time(None, 0, trace(candidates.plain, few, concurrency))]
+    for candidate in candidates.drafted:
+        name = candidate.method.name
+        for num_drafts in ("auto", _fastest_fixed(stage, name)):
+            times.append(
+                round_time(name, num_drafts, trace(*_contender(candidate, num_drafts, few), concurrency))
+            )
     stage.rounds.extend(filter(None, times))
     return stage
 
 
-def sample_replies(lineup: Lineup, stage: Stage, prompts: list[Prompt], jobs: list[Job]) -> list[Reply]:
+def sample_replies(
+    candidates: Candidates, stage: Stage, prompts: list[Prompt], jobs: list[Job]
+) -> list[Reply]:
     """At each method's fastest fixed N, since automatic N shows no drafts where they do not pay."""
     replies = []
-    for entrant in lineup.entrants:
-        depth = _fastest_fixed(stage, entrant.method.name)
-        engine, few = _contender(entrant, depth, jobs[:_REPLIES])
+    for candidate in candidates.drafted:
+        num_drafts = _fastest_fixed(stage, candidate.method.name)
+        engine, few = _contender(candidate, num_drafts, jobs[:_REPLIES])
         for prompt, job in zip(prompts, few, strict=False):
             pieces = pieces_of(trace(engine, [job], 1))
-            replies.append(Reply(entrant.method.name, depth, _as_text(prompt), pieces))
+            replies.append(Reply(candidate.method.name, num_drafts, _as_text(prompt), pieces))
     return replies
 
 
-def _fastest_fixed(stage: Stage, method: str) -> Depth:
+def _fastest_fixed(stage: Stage, method: str) -> NumDrafts:
     points = stage.of(method)
-    return max((depth for depth in points if depth != "auto"), key=lambda depth: points[depth].speedup.median)
+    return max(
+        (num_drafts for num_drafts in points if num_drafts != "auto"),
+        key=lambda num_drafts: points[num_drafts].speedup.median,
+    )
 
 
-def _point(method: str, depth: Depth, level: Level) -> Point:
+def _point(method: str, num_drafts: NumDrafts, level: Level) -> Point:
     assert level.speculative and level.speedup and level.mean_accepted_length
-    rates = (level.per_position_acceptance_rate or [])[: None if depth == "auto" else depth]
+    rates = (level.per_position_acceptance_rate or [])[: None if num_drafts == "auto" else num_drafts]
     same = level.identical_outputs or 0
-    return Point(method, depth, level.speculative, level.speedup, level.mean_accepted_length, rates, same)
+    return Point(
+        method, num_drafts, level.speculative, level.speedup, level.mean_accepted_length, rates, same
+    )
 
 
 def _as_text(prompt: Prompt) -> str:

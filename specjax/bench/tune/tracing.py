@@ -7,9 +7,9 @@ import statistics
 from collections.abc import Sequence
 
 from specjax.bench.measure import Job, run_jobs
-from specjax.bench.tune.results import Depth, Piece, RoundTime
+from specjax.bench.tune.results import NumDrafts, Piece, RoundTime
 from specjax.engine import Engine, RoundTrace
-from specjax.engine.text import TextStream
+from specjax.engine.requests.detokenizer import Detokenizer
 
 _CONTEXT = 4  # Tokens that may decide how the next one reads.
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
@@ -26,14 +26,14 @@ def trace(engine: Engine, jobs: Sequence[Job], concurrency: int) -> list[RoundTr
     return rounds
 
 
-def round_time(method: str | None, depth: Depth, rounds: list[RoundTrace]) -> RoundTime | None:
+def round_time(method: str | None, num_drafts: NumDrafts, rounds: list[RoundTrace]) -> RoundTime | None:
     """None if every reply ended with its first token."""
     decoding = [one for one in rounds if one.blocks and not one.prompt_rows]
     if not decoding:
         return None
     return RoundTime(
         method,
-        depth,
+        num_drafts,
         1e3 * statistics.fmean(one.verify_seconds for one in decoding),
         1e3 * statistics.fmean(one.draft_seconds for one in decoding),
         1e3 * statistics.fmean(one.host_seconds for one in decoding),
@@ -47,7 +47,7 @@ def pieces_of(rounds: list[RoundTrace]) -> list[Piece]:
     sample = blocks[0].sample
     request, tokenizer = sample.request, sample.request.tokenizer
     assert tokenizer and sample.completion
-    stream, text = TextStream(tokenizer, request.params, request.prompt), sample.completion.text
+    stream, text = Detokenizer(tokenizer, request.params, request.prompt), sample.completion.text
     pieces, length = [], len(request.prompt)
     for block in blocks:
         for position, token in enumerate(block.tokens[: len(sample.tokens) - length]):

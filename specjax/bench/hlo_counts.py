@@ -1,0 +1,155 @@
+"""Counting what a compiled call makes a GPU and its host do, from XLA's optimised HLO."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from specjax.engine.programs import Call, Programs
+
+_FREE = {
+    "parameter",
+    "constant",
+    "tuple",
+    "get-tuple-element",
+    "bitcast",
+    "after-all",
+    "add-dependency",
+    "opt-barrier",
+}
+_IN_PLACE = "scatter", "dynamic-update-slice"
+_GUARDED = re.compile(r'op_name="(weights\[|state\.(memory\.)?cache\.(pages|recurrent))')
+_SMALLEST_GUARDED, _ALWAYS_A_COPY = 1 << 16, 1 << 26  # In elements. The first leaves out norms and biases.
+
+
+@dataclass
+class Counts:
+    launches: Counter[str] = field(default_factory=Counter)  # By kernel, or by the kind of XLA's own.
+    host_waits: int = 0  # Predicates that the host reads back before it can launch more.
+    bytes_written: int = 0  # By XLA's own kernels, and not in place.
+    copies: list[str] = field(default_factory=list)  # Those that copy, widen or join a weight or a cache.
+    working_bytes: int = 0
+
+    def __add__(self, other: Counts) -> Counts:
+        """One call after the other."""
+        return Counts(
+            self.launches + other.launches,
+            self.host_waits + other.host_waits,
+            self.bytes_written + other.bytes_written,
+            self.copies + other.copies,
+            max(self.working_bytes, other.working_bytes),
+        )
+
+    def figures(self) -> dict[str, int]:
+        return {
+            "launches": self.launches.total(),
+            "host_waits": self.host_waits,
+            "bytes_written": self.bytes_written,
+            "weight_or_cache_copies": len(self.copies),
+            "working_bytes": self.working_bytes,
+        }
+
+    def __str__(self) -> str:
+        return (
+            f"{self.launches.total()} launches, {self.host_waits} host waits, "
+            f"{self.bytes_written / 1e6:.0f} MB written, {len(self.copies)} copies of a weight or cache, "
+            f"{self.working_bytes / 1e6:.0f} MB of working memory"
+        )
+
+
+class _Array(NamedTuple):
+    elements: int
+    bits: int
+
+
+class _Instruction(NamedTuple):
+    name: str
+    shape: str
+    op: str
+    rest: str
+
+    @property
+    def results(self) -> list[_Array]:
+        arrays = re.findall(r"(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\]", self.shape)
+        return [
+            _Array(math.prod(map(int, re.findall(r"\d+", sides))), int(bits or 8)) for bits, sides in arrays
+        ]
+
+    @property
+    def operands(self) -> list[str]:
+        return re.findall(r"%([\w.-]+)", self.rest.partition("), ")[0])
+
+    @property
+    def updated_in_place(self) -> list[str]:
+        """Of a custom call's operands."""
+        aliases = re.search(r"output_to_operand_aliasing=([^a-z]*)", self.rest)
+        return [
+            self.operands[int(index)] for index in re.findall(r": \((\d+),", aliases[1] if aliases else "")
+        ]
+
+    def called(self, attribute: str) -> list[str]:
+        lists = re.findall(rf"{attribute}=(\{{[^}}]*|%[\w.-]+)", self.rest)
+        return re.findall(r"%([\w.-]+)", " ".join(lists))
+
+
+def of_calls(programs: Programs, calls: Sequence[Call]) -> Counts:
+    """One after the other. A kernel that does not compile is an error here, not a reason to fall back."""
+    programs.compile(calls, fall_back=False)
+    counts = {call: of_text(programs.compiled(call).as_text()) for call in set(calls)}
+    for call, one in counts.items():
+        one.working_bytes = programs.compiled(call).memory_analysis().temp_size_in_bytes
+    return sum((counts[call] for call in calls), Counts())
+
+
+def of_text(text: str) -> Counts:
+    """A loop of unknown length is counted as one turn, and a conditional as its longest branch."""
+    computations: dict[str, list[_Instruction]] = {}
+    for line in text.splitlines():
+        if head := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):
+            body = computations["ENTRY" if head[1] else head[2]] = []
+        elif parts := re.match(r"\s+(?:ROOT )?%(\S+) = (\(.*?\)|\S+) ([\w-]+)\((.*)", line):
+            body.append(_Instruction(*parts.groups()))
+
+    def written(item: _Instruction) -> list[_Array]:
+        inner = [step for name in item.called("calls") for step in computations[name]] or [item]
+        in_place = [array for step in inner if step.op in _IN_PLACE for array in step.results]
+        return list((Counter(item.results) - Counter(in_place)).elements())
+
+    def count(name: str) -> Counts:
+        total = Counts()
+        guarded: dict[str, set[int]] = {}  # The sizes of the weights and caches that each value holds.
+        for item in computations[name]:
+            sizes = {array.elements for array in item.results}
+            read = set().union(*(guarded.get(operand, ()) for operand in item.operands))
+            if item.op == "parameter" and _GUARDED.search(item.rest):
+                read = {size for size in sizes if size >= _SMALLEST_GUARDED}
+            if item.op == "custom-call":
+                read = set().union(*(guarded.get(operand, ()) for operand in item.updated_in_place))
+            guarded[item.name] = read & sizes
+
+            if item.op == "while":
+                known = re.search(r'known_trip_count":\{"n":"(\d+)', item.rest)
+                total = sum([count(*item.called("body"))] * (int(known[1]) if known else 1), total)
+                total.host_waits += 0 if known else 2
+            elif item.op == "conditional":
+                branches = map(count, item.called("(?:branch_computations|e_computation)"))
+                total += max(branches, key=lambda branch: branch.launches.total())
+                total.host_waits += 1
+            elif item.op == "call":
+                total += count(*item.called("to_apply"))
+            elif item.op == "custom-call":
+                kernel = re.search(r"(\w+)/pallas_call", item.rest)
+                total.launches[kernel[1] if kernel else "library call"] += 1
+            elif item.op not in _FREE and not item.op.endswith("-done"):
+                total.launches[item.op] += 1
+                arrays = written(item)
+                total.bytes_written += sum(array.elements * array.bits // 8 for array in arrays)
+                if read and any(array.elements >= min(min(read) // 2, _ALWAYS_A_COPY) for array in arrays):
+                    total.copies.append(f"{item.name} {item.shape}")
+        return total
+
+    return count("ENTRY")

@@ -1,0 +1,1 @@
+"""Reading, writing and identifying drafter checkpoints in the layout of each publisher."""

@@ -1,5 +1,0 @@
-"""Automatic N, on the host: what rounds cost, what gets accepted, and what to draft in view of both."""
-
-from specjax.engine.auto.pilot import AutoPilot
-
-__all__ = ["AutoPilot"]

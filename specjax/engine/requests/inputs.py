@@ -1,0 +1,89 @@
+"""Checking a request against a model, before it runs. Any thread may do that."""
+
+from __future__ import annotations
+
+import operator
+import random
+from collections.abc import Callable, Iterable
+
+from specjax.config import SamplingParams
+from specjax.engine.requests.request import Request, Sample
+from specjax.engine.startup.loading import LoadedModel
+from specjax.errors import InputError
+from specjax.outputs import Delta
+from specjax.replies.dialect import Dialect
+from specjax.replies.tools import Tools
+
+
+class InputProcessor:
+    def __init__(self, loaded: LoadedModel) -> None:
+        self.loaded, self.layout = loaded, loaded.layout
+        self._seeds = random.Random(loaded.config.seed)
+        self.dialect: Dialect | None = None
+        if loaded.tokenizer:
+            self.dialect = Dialect(
+                loaded.config, loaded.tokenizer, self.layout.vocab_size, loaded.eos_token_ids
+            )
+
+    def prepare(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        on_delta: Callable[[Delta], None] | None = None,
+        tools: Tools | None = None,
+        may_think: bool = True,
+    ) -> Request:
+        """Check a request without starting it. The device would clamp a bad id or length in silence."""
+        tokens, max_len = self.token_ids("prompt", prompt), self.layout.max_len
+        self.check_length(len(tokens))
+        if params.stop and self.loaded.tokenizer is None:
+            raise InputError(
+                "Stop strings need a tokenizer, and this model has none. Use stop_token_ids.", "stop"
+            )
+        self.token_ids("logit_bias", params.logit_bias)
+        stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
+        if (tools or params.structured_outputs) and not self.dialect:
+            name = "tools" if tools else "structured_outputs"
+            raise InputError(f"{name} needs a tokenizer, and this model has none. Remove it.", name)
+        matcher, reading = (
+            self.dialect.plan(tokens, params, tools, may_think) if self.dialect else (None, None)
+        )
+        if matcher and params.min_tokens:
+            raise InputError(
+                "min_tokens cannot hold with a grammar, which decides where the reply ends. Remove it.",
+                "min_tokens",
+            )
+        if not params.ignore_eos or matcher:
+            stop_ids |= self.loaded.eos_token_ids
+        max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
+        cap = params.max_speculative_tokens
+        max_drafts = self.layout.max_drafts if cap is None else min(cap, self.layout.max_drafts)
+        request = Request(tokens, params, max_length, max_drafts, stop_ids, self.loaded.tokenizer, on_delta)
+        request.matcher, request.reading = matcher, reading
+        seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
+        request.samples = [Sample(request, index, seed, self.layout.max_drafts) for index in range(params.n)]
+        return request
+
+    def check_length(self, length: int) -> None:
+        if not length:
+            raise InputError("The prompt is empty. Give at least one token.", "prompt")
+        if length >= (max_len := self.layout.max_len):
+            raise InputError(
+                f"The prompt has {length} tokens, which leaves no room for output in a context of "
+                f"{max_len}. Shorten it, or raise max_model_len if the model allows.",
+                "prompt",
+            )
+
+    def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
+        """`values`, if each is in the vocabulary."""
+        name = "The prompt" if field == "prompt" else field
+        try:
+            tokens = [operator.index(value) for value in values]
+        except TypeError:
+            raise InputError(f"{name} must be a flat list of whole numbers, as token ids.", field) from None
+        vocab = self.layout.vocab_size
+        if (bad := next((token for token in tokens if not 0 <= token < vocab), None)) is not None:
+            raise InputError(
+                f"{name} has the token id {bad}, but this model's ids run from 0 to {vocab - 1}.", field
+            )
+        return tokens

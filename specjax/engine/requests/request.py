@@ -1,0 +1,180 @@
+"""A request and its samples: what each has produced, and where it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher
+
+from specjax.checkpoint import Tokenizer
+from specjax.config import SamplingParams
+from specjax.engine.requests.detokenizer import Detokenizer
+from specjax.errors import GrammarError
+from specjax.outputs import (
+    Completion,
+    Delta,
+    FinishReason,
+    Logprob,
+    Logprobs,
+    RequestOutput,
+    SpeculationStats,
+)
+from specjax.replies.reader import Reader, Reading, Sorted
+from specjax_kernels import TopLogprobs
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    params: SamplingParams
+    max_length: int  # Of prompt and output together.
+    max_drafts: int  # Its own N, which is at most the engine's.
+    stop_ids: frozenset[int]
+    tokenizer: Tokenizer | None
+    on_delta: Callable[[Delta], None] | None
+    samples: list[Sample] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+    num_cached_tokens: int = 0
+    matcher: LLMatcher | None = None  # Its grammar, before any output. It is only ever copied.
+    reading: Reading | None = None  # None if its replies are all content.
+    prompt_text: str | None = None
+    grammar_debt: float = 0.0  # The seconds that its grammar has taken beyond its allowance.
+
+    @property
+    def finished(self) -> bool:
+        return all(sample.completion for sample in self.samples)
+
+    def check(self) -> None:
+        """Raise what ended a sample. A grammar that fails is the caller's doing, and only aborts."""
+        for sample in self.samples:
+            if sample.error and not isinstance(sample.error, GrammarError):
+                raise sample.error
+
+    def result(self) -> RequestOutput:
+        scored = None if self.params.prompt_logprobs is None else self.prompt_logprobs
+        outputs = [sample.completion for sample in self.samples if sample.completion]
+        return RequestOutput(self.prompt_text, self.prompt, scored, outputs, self.num_cached_tokens)
+
+    def read_logprobs(self, scores: TopLogprobs, first: int, count: int, top: int) -> list[Logprobs]:
+        positions = []
+        for ids, values, rank in zip(
+            *(array[first : first + count].tolist() for array in scores), strict=True
+        ):
+            options: Logprobs = {}
+            for column, token in enumerate(ids[: top + 1]):
+                text = self.tokenizer.decode([token]) if self.tokenizer else None
+                options.setdefault(token, Logprob(values[column], column or rank, text))
+            positions.append(options)
+        return positions
+
+
+class Sample:
+    """One of a request's `n` outputs."""
+
+    def __init__(self, request: Request, index: int, seed: int, max_drafts: int) -> None:
+        self.request, self.index = request, index
+        self.key = np.random.SeedSequence(seed % 2**64, spawn_key=[index]).generate_state(2)
+        self.tokens = list(request.prompt)  # The prompt, then the output.
+        self.completion: Completion | None = None
+        self.error: Exception | None = None
+        self.digests: list[bytes] = []  # Of its pages, for the prefix cache.
+        self.first_scheduled: float | None = None  # On the clock of `time.monotonic`.
+        self._text = Detokenizer(request.tokenizer, request.params, request.prompt)
+        self._reader = request.reading and Reader(request.reading)
+        self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
+        self._drafts, self._draft_tokens, self._accepted = 0, 0, [0] * max_drafts
+
+    @property
+    def owes_prompt_logprobs(self) -> bool:
+        request = self.request
+        asked = self.index == 0 and request.params.prompt_logprobs is not None
+        return asked and len(request.prompt_logprobs) < len(request.prompt)
+
+    def extend(
+        self, tokens: list[int], verified: int, accepted: int, logprobs: list[Logprobs] | None
+    ) -> None:
+        """Take a round's tokens one by one, as plain decoding would, and drop those after the end."""
+        request, params, start = self.request, self.request.params, len(self.tokens)
+        self._drafts += verified > 0
+        self._draft_tokens += verified
+        for position in range(accepted):
+            self._accepted[position] += 1
+
+        reason: FinishReason | None = None
+        cause: str | int | None = None
+        for position, token in enumerate(tokens):
+            self.tokens.append(token)
+            if token in request.stop_ids:
+                if params.include_stop_str_in_output:
+                    self._text.add(token, position < accepted, may_stop=False)
+                reason, cause = "stop", token if token in params.stop_token_ids else None
+            elif (
+                cause := self._text.add(
+                    token,
+                    position < accepted,
+                    may_stop=len(self.tokens) - len(request.prompt) > params.min_tokens,
+                )
+            ) or self._read(token):
+                reason = "stop"
+            elif len(self.tokens) == request.max_length:
+                reason = "length"
+            if reason:
+                break
+        new = self.tokens[start:]
+        self._emit(new, None if logprobs is None else logprobs[: len(new)], reason, cause)
+
+    def abort(self, error: Exception | None = None) -> None:
+        self.error = error
+        self._emit([], None if self._logprobs is None else [], "abort", None)
+
+    def fail(self, error: Exception) -> None:
+        """Abort it without its detokeniser and its reader, as either may be what has failed."""
+        self.error = error
+        if self._logprobs is not None:
+            del self.tokens[len(self.request.prompt) + len(self._logprobs) :]
+        self._complete(self.tokens[len(self.request.prompt) :], "abort", None)
+        if self.request.on_delta:
+            with suppress(Exception):
+                self.request.on_delta(Delta(self.index, "", [], None, [], self.completion))
+
+    def _complete(self, output: list[int], reason: FinishReason, cause: str | int | None) -> None:
+        whole = self._reader.whole if self._reader else Sorted(content=self._text.text)
+        stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
+        parts: dict[str, Any] = {**vars(whole), "error": self.error and str(self.error)}
+        self.completion = Completion(
+            self.index, self._text.text, output, reason, cause, self._logprobs, stats, **parts
+        )
+
+    def _read(self, token: int) -> bool:
+        """Whether the reply ends here, having made the one call that it may."""
+        if not self._reader:
+            return False
+        if marker := self._reader.reading.markers.get(token):
+            self._text.mark(marker)
+        self._reader.feed(self._text.read_marked(final=False))
+        return self._reader.satisfied
+
+    def _emit(
+        self,
+        tokens: list[int],
+        logprobs: list[Logprobs] | None,
+        reason: FinishReason | None,
+        cause: str | int | None,
+    ) -> None:
+        if self._logprobs is not None and logprobs:
+            self._logprobs += logprobs
+        text, spans = self._text.release(final=reason is not None)
+        if self._reader and reason:
+            self._reader.feed(self._text.read_marked(final=True))
+            self._reader.finish(complete=reason == "stop")
+        new = self._reader.release() if self._reader else Sorted(content=text)
+        if reason:
+            self._complete(self.tokens[len(self.request.prompt) :], reason, cause)
+        if self.request.on_delta:
+            self.request.on_delta(
+                Delta(self.index, text, tokens, logprobs, spans, self.completion, **vars(new))
+            )

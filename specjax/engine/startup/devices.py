@@ -1,0 +1,71 @@
+"""Starting JAX, and giving each replica its devices."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+
+from specjax.config import EngineConfig
+from specjax.engine.startup.compile_cache import keep_compilations
+from specjax.errors import DeviceError
+from specjax_kernels import Backend, Placement, PlatformError, select_backend
+
+_started_in: int | None = None  # The process that started JAX.
+
+
+def refuse_forked_process() -> None:
+    if _started_in not in (None, os.getpid()):
+        raise DeviceError(
+            "This process was forked from one that had loaded a model, and JAX's threads do not survive a "
+            'fork. Start it with multiprocessing.get_context("spawn"), and load the model in it.'
+        )
+
+
+def start_backend(reference: bool, memory_share: float | None = None) -> Backend:
+    global _started_in
+    refuse_forked_process()
+    try:
+        ops = select_backend(reference, memory_share)
+    except PlatformError as error:
+        raise DeviceError(str(error)) from error
+    _started_in = os.getpid()
+    keep_compilations()
+    return ops
+
+
+def after_trial(ops: Backend) -> Backend:
+    """With what its card's trial has chosen. The first call for a card runs that trial."""
+    if not ops.wants_trial:
+        return ops
+    from specjax.engine.startup.trial import tuned  # Pallas is slow to import.
+
+    return tuned(ops)
+
+
+def place_replicas(config: EngineConfig, ops: Backend, sizes: list[int]) -> list[Placement]:
+    """`sizes` are the tensor-parallel sizes that divide the model."""
+    devices, size, replicas = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
+    if size * replicas > len(devices):
+        pairs = ", ".join(f"{n} x {len(devices) // n}" for n in sizes if n <= len(devices))
+        pretend = " JAX_NUM_CPU_DEVICES splits the CPU into several, for trying this out." * ops.on_host
+        raise DeviceError(
+            f"tensor_parallel_size={size} with data_parallel_size={replicas} needs {size * replicas} "
+            f"devices, but this machine has {len(devices)}. The largest tensor x data sizes that work: "
+            f"{pairs}.{pretend}"
+        )
+    return [Placement.on(devices[i * size : (i + 1) * size]) for i in range(replicas)]
+
+
+@contextmanager
+def explaining_exhaustion(doing: str, lower: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise DeviceError(
+            f"The device ran out of memory while {doing}. {lower}, and check that no other process uses it."
+        ) from error

@@ -1,0 +1,190 @@
+"""Sizing an engine from its settings and its devices' memory. Bytes are those of one device."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+from specjax.config import EngineConfig, SpeculativeConfig
+from specjax.decoding.state import DraftPolicy, Layout
+from specjax.drafters import DrafterSpec
+from specjax.errors import DeviceError, InputError
+from specjax.layers.cache_spec import pages_for
+from specjax.models import Target
+from specjax_kernels import PAGE_SIZE, Backend, Placement
+
+_HOST_CACHE_BYTES = 4 << 30  # The host's memory has other uses; a GPU's is all ours.
+_SLACK = 0.02  # Of the usable memory, for fragments and the compiler's autotuning.
+_MOST_DRAFTS = 15  # With automatic N. Only a long match or a very sure drafter gets that far.
+
+
+class Budget(NamedTuple):
+    usable: int
+    weights: dict[str, int]
+    working: Callable[[Layout], int]  # The requests' state and the largest round's temporaries.
+    engines: int = 1
+
+    def costs(self, layout: Layout) -> dict[str, int]:
+        """All but the pages."""
+        recurrent = {"recurrent state": self.engines * layout.state_bytes} if layout.state_bytes else {}
+        return {**self.weights, "working memory": self.engines * self.working(layout), **recurrent}
+
+    def left(self, layout: Layout) -> int:
+        """For the pages of each engine."""
+        return (int(self.usable * (1 - _SLACK)) - sum(self.costs(layout).values())) // self.engines
+
+    def affordable_pages(self, layout: Layout) -> int:
+        pages = _pages_within(layout, self.left(layout) - sum(pool.page_bytes for pool in layout.pools))
+        # The count is compiled in, so a little more or less free memory should not change it.
+        return pages - pages % (1 << max(pages.bit_length() - 6, 0))
+
+
+def _bytes_for(layout: Layout, pages: int) -> int:
+    return sum(pool.pages * pool.page_bytes for pool in replace(layout, num_pages=pages).pools)
+
+
+def _pages_within(layout: Layout, size: int) -> int:
+    return bisect.bisect_right(range(1, 2**31), size, key=lambda pages: _bytes_for(layout, pages))
+
+
+def _asked_pages(config: EngineConfig, layout: Layout) -> int | None:
+    if config.num_gpu_blocks_override is None and config.kv_cache_memory_bytes is not None:
+        return _pages_within(layout, config.kv_cache_memory_bytes)
+    return config.num_gpu_blocks_override
+
+
+def _with_slots(layout: Layout, slots: int) -> Layout:
+    return replace(layout, num_slots=slots, num_snapshots=layout.num_snapshots and max(slots // 2, 2))
+
+
+def is_tight(config: EngineConfig, layout: Layout, budget: Budget) -> bool:
+    """Whether the memory decides the cache's size, or would if the estimate were far too low."""
+    cautious = budget._replace(working=lambda layout: 4 * budget.working(layout))
+    return (
+        _asked_pages(config, layout) is None and cautious.affordable_pages(layout) <= 1.1 * layout.num_pages
+    )
+
+
+def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
+    """Give `layout` its pages. A context that was not asked for shrinks to them."""
+    # Slots that were not asked for take no more for their recurrent state than they leave for pages.
+    while (
+        not config.max_num_seqs and layout.num_slots > 1 and layout.state_bytes > max(budget.left(layout), 0)
+    ):
+        layout = _with_slots(layout, layout.num_slots // 2)
+    one_request = pages_for(layout.max_len)
+    affordable, asked = budget.affordable_pages(layout), _asked_pages(config, layout)
+    # Twice what the slots can hold leaves room for prefixes that outlive their requests.
+    useful = 2 * layout.num_slots * one_request
+    if layout.ops.on_host:
+        useful = min(useful, max(_pages_within(layout, _HOST_CACHE_BYTES), one_request))
+    pages = min(useful, affordable) if asked is None else asked
+
+    least = one_request if config.max_model_len else min(one_request, pages_for(1024) if asked is None else 1)
+    if (needed := max(pages, least)) > affordable:
+        costs = budget.costs(layout) | {
+            f"KV cache for {needed * PAGE_SIZE} tokens": budget.engines * _bytes_for(layout, needed)
+        }
+        each = " on each device" * (config.tensor_parallel_size * config.data_parallel_size > 1)
+        raise DeviceError(
+            f"{config.model} needs {describe_size(sum(costs.values()))} of memory{each}, but "
+            f"{describe_size(budget.usable * (1 - _SLACK))} is available: "
+            + ", ".join(f"{name} {describe_size(cost)}" for name, cost in costs.items() if cost)
+            + '. Lower max_model_len, max_num_seqs or a cache size that you set, or try quantization="int8" '
+            + 'or "mxfp4", kv_cache_dtype="fp8", a higher tensor_parallel_size or a smaller model.'
+        )
+    if pages < least:
+        raise InputError(
+            f"The KV cache that was asked for holds {pages * PAGE_SIZE} tokens, but one request may need "
+            f"{layout.max_len}. Give it {describe_size(_bytes_for(layout, one_request))} "
+            f"({one_request} blocks), or lower max_model_len."
+        )
+    caches = tuple(
+        spec._replace(max_len=min(spec.max_len, layout.max_len, pages * PAGE_SIZE)) for spec in layout.caches
+    )
+    return replace(layout, caches=caches, num_pages=pages)
+
+
+def initial_layout(
+    config: EngineConfig, ops: Backend, placement: Placement, target: Target, drafter_spec: DrafterSpec | None
+) -> Layout:
+    """The layout, but for the number of pages."""
+    spec = target.cache_spec
+    if config.max_model_len and config.max_model_len > spec.max_len:
+        raise InputError(
+            f"max_model_len={config.max_model_len} exceeds the model's {spec.max_len}. Lower it."
+        )
+    caches = [spec._replace(max_len=config.max_model_len or spec.max_len)]
+    max_drafts, speculative = 0, config.speculative_config
+    if drafter_spec is not None:
+        max_drafts = _default_drafts(speculative, drafter_spec.drafter.default_drafts)
+        caches += filter(None, [drafter_spec.drafter.cache_spec])
+
+    slots = config.max_num_seqs or (16 if ops.on_host else 256)
+    tokens = config.max_num_batched_tokens or max(512 if ops.on_host else 4096, slots * (max_drafts + 1))
+    if tokens <= max_drafts:
+        raise InputError(
+            f"max_num_batched_tokens={tokens} cannot verify {max_drafts} drafts. "
+            f"Raise it to {max_drafts + 1}."
+        )
+    slots = min(slots, tokens // (max_drafts + 1))
+    layout = Layout(ops, placement, tuple(caches), 0, slots, tokens, target.config.vocab_size, max_drafts)
+    if config.enable_prefix_caching and any(cache.recurrence for cache in caches):
+        layout = _with_slots(replace(layout, num_snapshots=1), slots)
+    if speculative is None or drafter_spec is None:
+        return layout
+    varies = speculative.automatic or bool(speculative.num_speculative_tokens_per_batch_size)
+    # Pages that lie behind a window, and a recurrent state's snapshots, cannot wait for a drafter.
+    keeps_all = not any(own.recurrence or any(group.window for group in own.groups) for own in caches[1:])
+    policy = DraftPolicy(
+        draft_method=speculative.draft_sample_method,
+        rejection_method=speculative.rejection_sample_method,
+        synthetic_rates=speculative.synthetic_rates(max_drafts),
+        automatic=speculative.automatic,
+        adaptive=speculative.automatic or speculative.enable_adaptive_verification,
+        stepwise=drafter_spec.block_drafts is None,
+        lookup=drafter_spec.lookup,
+        lags=(varies if drafter_spec.catches_up else speculative.automatic) and keeps_all and len(caches) > 1,
+        catches_up=drafter_spec.catches_up,
+    )
+    if not speculative.automatic:
+        return replace(layout, policy=policy, block_drafts=0 if drafter_spec.block_drafts == 0 else None)
+    # Rejection sampling keeps a distribution for each of the drafter's tokens.
+    block_drafts = (
+        max_drafts
+        if drafter_spec.block_drafts is None and policy.draft_method == "probabilistic"
+        else drafter_spec.block_drafts
+    )
+    most = (
+        max(min(_MOST_DRAFTS, tokens - 1), max_drafts)
+        if drafter_spec.lookup or block_drafts is None
+        else max_drafts
+    )
+    return replace(
+        layout, policy=policy, max_drafts=most, default_drafts=max_drafts, block_drafts=block_drafts
+    )
+
+
+def _default_drafts(config: SpeculativeConfig | None, default: int) -> int:
+    if config is None:
+        return default
+    scheduled = [max(count, 1) for _, _, count in config.num_speculative_tokens_per_batch_size or ()]
+    return config.num_speculative_tokens or max(scheduled, default=default)
+
+
+def estimate_working_bytes(layout: Layout, target: Target) -> int:
+    logit_rows = 2 * layout.num_slots + 3 * layout.max_logit_rows // layout.sampling_split.count
+    if layout.policy.draft_method == "probabilistic":
+        logit_rows += layout.num_slots * layout.max_drafter_drafts + 3 * layout.max_logit_rows
+    inner = 3 * target.config.intermediate_size // layout.placement.split.count
+    if getattr(config := target.config, "num_experts", 0):  # Each choice of an expert is a row.
+        inner += config.num_experts_per_tok * (2 * config.hidden_size + 3 * config.moe_intermediate_size)
+    activations = layout.max_tokens * (inner + 8 * target.config.hidden_size)
+    per_slot = layout.max_len + (layout.max_drafts + 1) * layout.vocab_size // 32
+    return 4 * (logit_rows * layout.vocab_size + layout.num_slots * per_slot + activations)
+
+
+def describe_size(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

@@ -1,0 +1,68 @@
+"""What an engine has done since it started. Its thread counts; any thread may read."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+
+from specjax.outputs import SpeculationStats
+
+log = logging.getLogger("specjax")
+
+
+@dataclass
+class Totals:
+    verified_per_pos: list[int]
+    accepted_per_pos: list[int]
+    prompt_tokens: int = 0
+    cached_tokens: int = 0  # Of the prompt tokens.
+
+    @classmethod
+    def zero(cls, max_drafts: int) -> Totals:
+        return cls([0] * max_drafts, [0] * max_drafts)
+
+    @property
+    def speculation(self) -> SpeculationStats:
+        verified = self.verified_per_pos
+        return SpeculationStats(max(verified, default=0), sum(verified), tuple(self.accepted_per_pos))
+
+    def count_prompt(self, tokens: int, cached: int) -> None:
+        self.prompt_tokens += tokens
+        self.cached_tokens += cached
+
+    def count_draft(self, verified: int, accepted: int) -> None:
+        for position in range(verified):
+            self.verified_per_pos[position] += 1
+            self.accepted_per_pos[position] += position < accepted
+
+
+# After so many drafts, fewer hits than these are too few. Automatic N would seldom get to the second count.
+_FLOORS = {32: 2, 100: 3}
+
+
+class AcceptanceWatch:
+    """Looks at the first drafts of an engine, and speaks at most once."""
+
+    def __init__(self, drafter: str) -> None:
+        self._drafter, self._drafts, self._hits, self._has_spoken = drafter, 0, 0, False
+
+    @property
+    def undecided(self) -> bool:
+        """Whether a few more drafts would tell a broken drafter from one that does not pay just now."""
+        drafts, hits = min(_FLOORS.items())
+        return 0 < self._drafts < drafts and self._hits < hits
+
+    def count(self, hit: bool) -> None:
+        self._drafts += 1
+        self._hits += hit
+        if self._hits < _FLOORS.get(self._drafts, 0) and not self._has_spoken:
+            self._has_spoken = True
+            log.warning(
+                "Only %d of the first %d drafts of %s had a token accepted, so drafting gains nothing. "
+                "Check that the drafter was made for this very target and revision (not its base or a "
+                "fine-tune), that prompts use the chat template and thinking mode of its training, and that "
+                "its config has the right layer ids and mask token.",
+                self._hits,
+                self._drafts,
+                self._drafter,
+            )

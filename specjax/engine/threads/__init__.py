@@ -1,0 +1,1 @@
+"""Running engines on threads of their own, and routing requests between replicas."""

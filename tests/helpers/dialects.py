@@ -1,0 +1,220 @@
+"""A reply in each model's format, and a way to read one without a model."""
+
+import functools
+import json
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import tokenizers
+import transformers
+
+from specjax.checkpoint import Tokenizer
+from specjax.config import EngineConfig, SamplingParams
+from specjax.engine.requests.inputs import InputProcessor
+from specjax.replies.formats import CALL_FORMATS
+from specjax.replies.thinking import THINKING
+from specjax.replies.tools import Tools
+
+EOS = 0
+THOUGHT, SAID = "Is 1 < 2? I will ask <b>twice</b>. é", "One moment, 世界."
+CALLS = [
+    ("weather", {"city": 'São "P"\n{x}, <y>', "days": 3, "unit": "c", "zip": "007"}),
+    ("add.all", {"exact": True, "rows": [{"at": 1.5, "tags": ["a", "2"]}]}),
+]
+_ROW = {
+    "type": "object",
+    "properties": {
+        "at": {"type": "number", "minimum": 0, "maximum": 9},
+        "tags": {"type": "array", "items": {"type": "string"}},
+    },
+    "required": ["at"],
+}
+SCHEMAS = {
+    "weather": {
+        "type": "object",
+        "properties": {
+            "city": {"type": "string", "description": "Where."},
+            "days": {"type": "integer", "minimum": 1, "maximum": 9},
+            "unit": {"enum": ["c", "f"]},
+            "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        },
+        "required": ["city", "unit"],
+    },
+    "add.all": {
+        "type": "object",
+        "properties": {
+            "exact": {"type": "boolean"},
+            "rows": {"type": "array", "items": {"$ref": "#/$defs/Row"}},
+        },
+        "$defs": {"Row": _ROW},
+    },
+}
+
+
+def declare(schemas, **more):
+    return [
+        {"type": "function", "function": {"name": name, "parameters": schema, **more}}
+        for name, schema in schemas.items()
+    ]
+
+
+TOOLS = declare(SCHEMAS)
+
+
+class Written(NamedTuple):
+    reasoning_parser: str
+    thinking: str
+    calls: list[str]
+    between: str = ""
+    section: tuple[str, str] = ("", "")
+
+    def block(self, *calls):
+        return self.section[0] + self.between.join(calls or self.calls) + self.section[1]
+
+    @property
+    def reply(self):
+        return f"{self.thinking}{SAID}\n{self.block()}"
+
+
+_CITY, _ROWS, _THINK = CALLS[0][1]["city"], json.dumps(CALLS[1][1]["rows"]), f"<think>{THOUGHT}</think>"
+_JSON = [json.dumps(arguments, ensure_ascii=False) for _, arguments in CALLS]
+WRITTEN = {
+    "hermes": Written(
+        "qwen3",
+        f"{_THINK}\n\n",
+        [
+            f'<tool_call>\n{{"name": "weather", "arguments": {_JSON[0]}}}\n</tool_call>',
+            f'<tool_call>\n{{"name": "add.all", "arguments": {_JSON[1]}}}\n</tool_call>',
+        ],
+        "\n",
+    ),
+    "qwen3_xml": Written(
+        "qwen3",
+        f"{_THINK}\n\n",
+        [
+            f"<tool_call>\n<function=weather>\n<parameter=city>\n{_CITY}\n</parameter>\n<parameter=days>\n3\n"
+            "</parameter>\n<parameter=unit>\nc\n</parameter>\n<parameter=zip>\n007\n</parameter>\n"
+            "</function>\n</tool_call>",
+            "<tool_call>\n<function=add.all>\n<parameter=exact>\nTrue\n</parameter>\n"
+            f"<parameter=rows>\n{_ROWS}\n</parameter>\n</function>\n</tool_call>",
+        ],
+        "\n",
+    ),
+    "gemma4": Written(
+        "gemma4",
+        f"<|channel>thought\n{THOUGHT}<channel|>",
+        [
+            f"<|tool_call>call:weather{{city:'{_CITY}',days:3,unit:'c',zip:'007'}}<tool_call|>".replace(
+                "'", '<|"|>'
+            ),
+            "<|tool_call>call:add.all{exact:true,rows:[{at:1.5,tags:['a','2']}]}<tool_call|>".replace(
+                "'", '<|"|>'
+            ),
+        ],
+    ),
+    "kimi_k2": Written(
+        "kimi_k2",
+        _THINK,
+        [
+            f"<|tool_call_begin|>functions.weather:0<|tool_call_argument_begin|>{_JSON[0]}<|tool_call_end|>",
+            f"<|tool_call_begin|>functions.add.all:1<|tool_call_argument_begin|>{_JSON[1]}<|tool_call_end|>",
+        ],
+        section=("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"),
+    ),
+    "minimax_m2": Written(
+        "minimax_m2",
+        f"{_THINK}\n\n",
+        [
+            f'<invoke name="weather">\n<parameter name="city">{_CITY}</parameter>\n'
+            '<parameter name="days">3</parameter>\n<parameter name="unit">c</parameter>\n'
+            '<parameter name="zip">007</parameter>\n</invoke>',
+            '<invoke name="add.all">\n<parameter name="exact">true</parameter>\n'
+            f'<parameter name="rows">{_ROWS}</parameter>\n</invoke>',
+        ],
+        "\n",
+        ("<minimax:tool_call>\n", "\n</minimax:tool_call>"),
+    ),
+    "minimax_m3": Written(
+        "minimax_m3",
+        f"<mm:think>{THOUGHT}</mm:think>",
+        [
+            call.replace("~", "]<]minimax[>[")
+            for call in (
+                f'~<invoke name="weather">~<city>{_CITY}~</city>~<days>3~</days>~<unit>c~</unit>'
+                "~<zip>007~</zip>~</invoke>",
+                '~<invoke name="add.all">~<exact>true~</exact>~<rows>~<item>~<at>1.5~</at>~<tags>'
+                "~<item>a~</item>~<item>2~</item>~</tags>~</item>~</rows>~</invoke>",
+            )
+        ],
+        "\n",
+        ("]<]minimax[>[<tool_call>\n", "\n]<]minimax[>[</tool_call>"),
+    ),
+}
+MARKINGS = ["special", "added", "plain"]  # What a tokenizer makes of the markers.
+
+
+@functools.cache
+def tokenizer(name, marking):
+    """Its tokens are learnt without word boundaries, so some straddle the ends of plain markers."""
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE())
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=["<|end|>", "<|turn|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        max_token_length=4,
+        show_progress=False,
+    )
+    inner.train_from_iterator([written.reply for written in WRITTEN.values()], trainer)
+    thinking = THINKING[WRITTEN[name].reasoning_parser]
+    if marking != "plain":
+        markers = thinking.open, thinking.close, *CALL_FORMATS[name].markers
+        inner.add_tokens([tokenizers.AddedToken(text, special=marking == "special") for text in markers])
+    return Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=inner)), inner.get_vocab_size()
+
+
+class Speaker:
+    """An engine's intake, with no model behind it."""
+
+    def __init__(self, name="hermes", marking="special", **settings):
+        self.tokenizer, size = tokenizer(name, marking)
+        parsers = {"tool_call_parser": name, "reasoning_parser": WRITTEN[name].reasoning_parser}
+        loaded = SimpleNamespace(
+            config=EngineConfig(model="none", **parsers | settings),
+            layout=SimpleNamespace(vocab_size=size + 7, max_len=100_000, depth=16),
+            tokenizer=self.tokenizer,
+            eos_token_ids=frozenset([EOS]),
+        )
+        self.inputs = InputProcessor(loaded)
+
+    def encode(self, text):
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def request(self, prompt="<|turn|>", tools=TOOLS, choice=None, parallel=True, on_delta=None, **sampling):
+        params = SamplingParams(**{"max_tokens": None} | sampling)
+        return self.inputs.prepare(
+            self.encode(prompt), params, on_delta, Tools.parse(tools, choice, parallel)
+        )
+
+    def say(self, reply, rng=None, **options):
+        """The completion, if a model wrote `reply`: in one block, or with `rng` in blocks of 1 to 16."""
+        deltas, tokens = [], [*self.encode(reply), EOS] if isinstance(reply, str) else list(reply)
+        [sample] = self.request(on_delta=deltas.append, **options).samples
+        while not sample.completion:
+            size = rng.randint(1, 16) if rng else len(tokens)
+            sample.extend(tokens[:size], 0, 0, None)
+            tokens = tokens[size:]
+        done = sample.completion
+        for part in ("text", "reasoning", "content"):
+            assert "".join(getattr(delta, part) for delta in deltas) == getattr(done, part)
+        assert [call for delta in deltas for call in delta.tool_calls] == done.tool_calls
+        return done
+
+    def allows(self, reply, **options):
+        tokens, matcher = self.encode(reply), self.request(**options).matcher
+        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def parts(done):
+    return done.reasoning, done.content, [(call.name, json.loads(call.arguments)) for call in done.tool_calls]
