@@ -1,4 +1,9 @@
-"""specjax's ops. Each has one signature, a plain-XLA reference, and a faster kernel where it pays."""
+"""The ops that specjax's models are built from, such as matmul, attention and sampling.
+
+Each op has one signature and a reference, which is its version in plain XLA. Where it helps, an op also has a
+faster kernel: Pallas on a GPU, and C++ on a CPU. `select_backend` returns the `Backend` that holds the
+fastest ops for the machine.
+"""
 
 from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS

@@ -1,4 +1,4 @@
-"""The set of ops that a model calls."""
+"""`Backend`, the object through which a model calls its ops and learns about its device."""
 
 from __future__ import annotations
 
@@ -21,16 +21,21 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Backend:
-    """Every op as its reference. A subclass replaces those for which it has a kernel."""
+    """The ops that a model calls, each implemented by its plain-XLA reference.
+
+    A subclass replaces the ops for which it has a kernel. The ops are documented in `reference/`.
+    """
 
     description: str = "XLA reference"
     on_host: bool = True  # Whether the device is the CPU.
-    skips_padding: bool = False  # Whether rows past `live` cost nothing.
-    notice: str | None = None  # Why this is not the fastest path, and the remedy.
-    summary: str | None = None  # Of what the trial of its card chose.
-    # Whether a call may hold conditionals and loops of unknown length. A GPU waits for the host at each.
+    skips_padding: bool = False  # Whether the padding rows, those from `live` on, cost no time.
+    notice: str | None = None  # A warning that says why this is not the fastest backend, and what to do.
+    summary: str | None = None  # One line that says what the trial of the GPU's kernels chose.
+    # Whether a compiled call may contain conditionals and loops of unknown length. It may not on a GPU, which
+    # would wait for the host at each of them.
     branches: bool = True
-    dropped: set[str] = field(default_factory=set, compare=False)  # Kernels whose reference runs instead.
+    # The names of the kernels that are turned off, so that their references run instead.
+    dropped: set[str] = field(default_factory=set, compare=False)
 
     load_weight = staticmethod(rows.load_weight)
     embed = staticmethod(rows.embed)
@@ -60,13 +65,17 @@ class Backend:
         *,
         live: Array,
     ) -> tuple[Array, KVPages]:
-        """Split a fused projection into heads, write its keys and values, and return its queries."""
+        """Split a fused projection into heads, cache its keys and values, and return its queries.
+
+        The updated cache is the second result. `places` is as for `write_cache`.
+        """
         q, k, v = self.heads_of(qkv, positions, heads, live=live)
         return q, self.write_cache(cache, layer, k, v, places)
 
     def heads_of(
         self, qkv: Array, positions: Array, heads: Heads, *, live: Array
     ) -> tuple[Array, Array, Array]:
+        """Split a fused projection into queries, keys and values, with the norms and RoPE of `heads`."""
         options: Any = {"kv_heads": heads.kv_heads, "dim": heads.dim, "norms": heads.norms}
         q, k, v = self.split_heads(qkv, positions, heads.frequencies, live=live, **options)
         if heads.value_norm is not None and heads.kv_heads:
@@ -76,51 +85,57 @@ class Backend:
         return q, k, v
 
     def when(self, needed: Array, work: Callable[[], Result], shortcut: Callable[[], Result]) -> Result:
-        """`work()`, for which `shortcut()` may stand in unless it is `needed`."""
+        """Return `work()`, or the cheaper `shortcut()` if `needed` is false.
+
+        A backend without branches always runs `work`, so `work` must be right in both cases.
+        """
         return jax.lax.cond(needed, work, shortcut) if self.branches else work()
 
     @property
     def compiler_options(self) -> dict[str, Any]:
-        """XLA's settings for the round's calls."""
+        """The XLA options with which the calls of a round are compiled."""
         return {}
 
     @property
     def bandwidth(self) -> float | None:
-        """The vendor's figure for the device's memory, in bytes a second."""
+        """The vendor's figure for the device's memory bandwidth in bytes a second, if it is known."""
         return None
 
     @property
     def wants_trial(self) -> bool:
-        """Whether its kernels and tilings are to be tried on the device before they are used."""
+        """Whether the kernels should be checked and their tile sizes timed on the device before use."""
         return False
 
     def activation_dtype(self, dtype: str) -> jnp.dtype:
+        """Return the dtype of the activations for a model of this dtype. On a CPU it is always float32."""
         return jnp.dtype("float32" if self.on_host else dtype)
 
     def cache_dtype(self, dtype: str) -> jnp.dtype:
+        """Return the dtype in which a KV cache of this dtype is stored."""
         if dtype == "fp8":
             return FP8
-        # XLA's CPU backend copies a bfloat16 array to update it; float16 is also the more precise.
+        # XLA's CPU backend copies a whole bfloat16 array to update it. float16 is also more precise.
         return jnp.dtype("float16" if self.on_host and dtype == "bfloat16" else dtype)
 
     def has_kernel(
         self, op: Literal["attention", "linear", "grouped_linear", "delta_net"], format: str
     ) -> bool:
-        """Whether `op` on a cache or weights of this format runs as something other than its reference."""
+        """Return whether `op` has a kernel for a cache or for weights of this format."""
         return False
 
     def usable_pages(self, pages: int, page_elements: int, itemsize: int) -> int:
-        """At most `pages`: the most that the kernels can address in a cache's array."""
+        """Return the largest number of pages, up to `pages`, that the kernels can address in one array."""
         return pages
 
     def drop_broken_kernels(self) -> list[str]:
-        """After a program failed to compile: stop using the kernels that are to blame, with a notice each."""
+        """Turn off the kernels that made a program fail to compile, and return a notice for each."""
         return []
 
     def memory_budget(self, share: float, devices: Sequence[jax.Device]) -> int:
-        """The bytes that each of `devices` can still give, if it may use `share` of its memory.
+        """Return the bytes still available on each of `devices`, if specjax may use `share` of its memory.
 
-        The host has other users, so there it is a share of what is free, and its devices divide that.
+        The host's memory has other users, so on a CPU `share` applies to the free memory, and the CPU devices
+        divide the result between them.
         """
         if self.on_host:
             return int(psutil.virtual_memory().available * share / len(devices))

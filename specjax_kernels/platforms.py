@@ -1,4 +1,4 @@
-"""Finding the device, and the fastest backend for it."""
+"""Finding the machine's device, and choosing the fastest backend for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS, find_card
 from specjax_kernels.mesh import Placement
 
-# Platform -> its name, the driver's device file, and how to install its JAX plugin.
+# For each GPU platform: its name, its driver's device file, and how to install its JAX plugin.
 _GPUS = {
     "rocm": ("ROCm", "/dev/kfd", "install ROCm 7, then run `pip install '.[rocm]'` in the specjax folder"),
     "cuda": ("CUDA", "/dev/nvidiactl", "run `pip install '.[cuda]'` in the specjax folder"),
@@ -22,7 +22,7 @@ _GPUS = {
 
 
 class PlatformError(RuntimeError):
-    """The device or the kernels that were asked for are not there."""
+    """The device or the kernels that were asked for are not available."""
 
 
 def _find_device() -> jax.Device:
@@ -41,6 +41,7 @@ def _find_device() -> jax.Device:
 
 
 def _unused_gpu_notice() -> str | None:
+    """Return a warning if specjax runs on the CPU although the machine seems to have a GPU."""
     if os.environ.get("JAX_PLATFORMS") == "cpu":
         return None
     for key, (name, device_file, remedy) in _GPUS.items():
@@ -52,7 +53,11 @@ def _unused_gpu_notice() -> str | None:
 
 
 def select_backend(reference: bool = False, memory_share: float | None = None) -> Backend:
-    """Pallas on a GPU, the native kernels on a CPU, and otherwise (or if asked) plain XLA."""
+    """Start JAX and return the Pallas backend on a GPU, or the native backend on a CPU.
+
+    The plain-XLA backend is returned on any other device, if the CPU kernels were not built, or if
+    `reference` is set. `memory_share` is the fraction of a GPU's memory that JAX's pool should take.
+    """
     environment.set_defaults(memory_share)
     device = _find_device()
     on_host = device.platform == "cpu"
@@ -68,8 +73,8 @@ def select_backend(reference: bool = False, memory_share: float | None = None) -
         description = cpu.library.start()
     except cpu.library.NotBuilt as error:
         return Backend(
-            notice=f"The CPU kernels are missing ({error}), so specjax runs on the XLA reference: about 3 "
-            "times slower in bfloat16 and 20 times with quantization, and near-ties may depend on the batch. "
+            notice=f"The CPU kernels are missing ({error}), so specjax runs on the XLA reference, which can "
+            "be several times slower, and on which near-ties may depend on the batch. "
             "Install g++ or clang++, then reinstall specjax with `pip install --force-reinstall --no-deps "
             "--no-cache-dir .`"
         )
@@ -79,19 +84,21 @@ def select_backend(reference: bool = False, memory_share: float | None = None) -
 
 
 def simulate_card(name: str, count: int, devices: Sequence[jax.Device] = ()) -> tuple[Backend, Placement]:
-    """The backend and `count` devices of a kind in `CARDS`, for planning and lowering without them."""
+    """Return a backend and a placement for `count` GPUs of the kind `CARDS[name]`.
+
+    Memory can then be planned and programs lowered on a machine that has no such GPUs.
+    """
     from specjax_kernels.gpu import SimulatedBackend
 
     card = CARDS[name]
-    placement = (
-        Placement.on(devices) if devices else Placement.on_abstract_mesh(count, card.arch, card.platform)
-    )
-    return SimulatedBackend(
-        f"Pallas ({card.arch})", card=card, graphs=bool(environment.graphs_setting())
-    ), placement
+    ops = SimulatedBackend(f"Pallas ({card.arch})", card=card, graphs=bool(environment.graphs_setting()))
+    if devices:
+        return ops, Placement.on(devices)
+    return ops, Placement.on_abstract_mesh(count, card.arch, card.platform)
 
 
 def describe_devices() -> list[str]:
+    """Return the name of the CPU, or the name of each accelerator."""
     if _find_device().platform == "cpu":
         info = Path("/proc/cpuinfo")
         lines = info.read_text().splitlines() if info.exists() else []
@@ -101,6 +108,6 @@ def describe_devices() -> list[str]:
 
 
 def describe_platform() -> str:
-    """`cpu`, or the GPU runtime and its version."""
+    """Return "cpu", or the name and version of the GPU runtime."""
     device = _find_device()
     return "cpu" if device.platform == "cpu" else " ".join(device.client.platform_version.split())

@@ -1,4 +1,4 @@
-"""Weight matrices and their number formats."""
+"""Weight matrices, their number formats, and the conversions between those formats."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from jax import Array
 
 Format = Literal["float32", "float16", "bfloat16", "int8", "mxfp4", "int4", "fp8", "fp8_scaled"]
 FORMATS: tuple[Format, ...] = get_args(Format)
-NIBBLES = "mxfp4", "int4"  # Two weights a byte, the low nibble first.
-BLOCK = 32  # Inputs that share a scale.
+NIBBLES = "mxfp4", "int4"  # The 4-bit formats. A byte holds two weights, the low nibble first.
+BLOCK = 32  # The number of consecutive inputs that share a quantisation scale.
+# The value of each of MXFP4's 16 codes.
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 _BYTES_PER_BLOCK = {
@@ -29,15 +30,15 @@ _BYTES_PER_BLOCK = {
     "fp8": 33,
     "fp8_scaled": 36,
 }
-_CHUNK = 1 << 18  # Weights converted at a time: the temporaries stay in the L2 cache.
+_CHUNK = 1 << 18  # The weights converted at a time, few enough for the temporaries to stay in the L2 cache.
 
-Encoded = tuple[np.ndarray, np.ndarray]
+Encoded = tuple[np.ndarray, np.ndarray]  # A matrix's data and its scales.
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Weight:
-    """An `[outputs, inputs]` matrix, in the layout of the backend that made it."""
+    """An `[outputs, inputs]` matrix on the device, in the layout of the backend that loaded it."""
 
     data: Array
     scales: Array | None
@@ -47,7 +48,7 @@ class Weight:
 
 @dataclass(frozen=True)
 class Packed:
-    """A quantised matrix on the host, in `encode`'s layout. It is sliced like an array."""
+    """A quantised matrix on the host, in the layout that `encode` gives. Indexing it selects rows."""
 
     data: np.ndarray
     scales: np.ndarray
@@ -65,6 +66,7 @@ class Packed:
         return replace(self, data=self.data[rows], scales=self.scales[rows])
 
     def values(self) -> np.ndarray:
+        """Return the dequantised matrix."""
         return np.asarray(_decode(self.data, self.scales, self.format, self.inputs))
 
 
@@ -72,15 +74,18 @@ Matrix = np.ndarray | Packed
 
 
 def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
+    """Return the bytes that a matrix takes in `format`, including its scales."""
     return shape[0] * -(-shape[1] // BLOCK) * _BYTES_PER_BLOCK[format]
 
 
 def encode(rows: Matrix, format: Format) -> Encoded:
-    """Convert rows to `data` and `scales` (of width 0 for floats), padded to whole blocks.
+    """Convert rows of a matrix to `format`, and return their data and their scales.
 
-    int8 is `data * scales` and int4 is `(nibble - 8) * scales`, with float16 scales. mxfp4 and fp8 are
-    OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`. fp8_scaled is e4m3fn codes times
-    float32 scales, which is what FP8 releases come down to.
+    Each row is padded to whole blocks of `BLOCK` inputs. The scales of a float format have width 0.
+
+    An int8 weight is `data * scales` and an int4 weight is `(nibble - 8) * scales`, both with float16 scales.
+    mxfp4 and fp8 are OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`. fp8_scaled is
+    e4m3fn codes times float32 scales, which is the form to which published FP8 checkpoints are brought.
     """
     if isinstance(rows, Packed):
         return (rows.data, rows.scales) if rows.format == format else encode(rows.values(), format)
@@ -102,7 +107,7 @@ def _to_int8(blocks: np.ndarray) -> Encoded:
 
 def _to_mxfp4(blocks: np.ndarray) -> Encoded:
     sizes = np.abs(blocks)
-    # The largest weight lands in (3.5, 7]: clipping it to 6 then costs less than a coarser scale.
+    # The largest weight is scaled into (3.5, 7]. Clipping it to 6 loses less than a coarser scale would.
     exponents = np.ceil(np.log2(np.maximum(sizes.max(axis=0) / 7, 2.0**-120)))
     sizes *= np.exp2(-exponents)
     codes = (blocks < 0).view(np.uint8) << 3
@@ -113,7 +118,8 @@ def _to_mxfp4(blocks: np.ndarray) -> Encoded:
 
 def _to_int4(blocks: np.ndarray) -> Encoded:
     low, high = blocks.min(axis=0), blocks.max(axis=0)
-    scales = (np.where(high > -low, high, low) / -8).astype(np.float16)  # The largest gets the code -8.
+    # The weight of the largest magnitude gets the code -8.
+    scales = (np.where(high > -low, high, low) / -8).astype(np.float16)
     blocks /= np.where(scales == 0, 1, scales).astype(np.float32)
     codes = (np.rint(blocks.clip(-8, 7, out=blocks), out=blocks) + 8).astype(np.uint8)
     return codes[0::2] | codes[1::2] << 4, scales
@@ -140,14 +146,14 @@ _QUANTISERS = {
 
 
 def abstract_weight(shape: tuple[int, int], format: Format) -> Weight:
-    """A weight in `encode`'s layout, with shapes in place of its arrays."""
+    """Return a weight in the layout that `encode` gives, with shapes in place of its arrays."""
     row = encode(np.zeros((1, shape[1]), np.float32), format)
     data, scales = (jax.ShapeDtypeStruct((shape[0], part.shape[1]), part.dtype) for part in row)
     return Weight(cast(Array, data), cast(Array, scales) if scales.size else None, format, shape)
 
 
 def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Array:
-    """The values of rows that `encode` made."""
+    """Return the values of rows that `encode` made, without their padding."""
     if scales is None:
         return data[:, :inputs]
     if format in NIBBLES:
@@ -172,7 +178,11 @@ _decode = jax.jit(decode, static_argnums=(2, 3))
 def convert_in_chunks(
     matrix: Matrix, convert: Callable[[Matrix], Encoded], allocate: Callable[..., np.ndarray], step: int = 1
 ) -> Encoded:
-    """`convert` makes one row of each `step` rows of its chunk."""
+    """Apply `convert` to a matrix in chunks of rows on several threads, and join the results.
+
+    `convert` returns one row for every `step` rows of its chunk. `allocate(shape, dtype)` provides the arrays
+    for the joined results.
+    """
     rows = max(_CHUNK // matrix.shape[1] // step, 1) * step
     results = [
         allocate((len(matrix) // step, *part.shape[1:]), part.dtype) for part in convert(matrix[:step])
@@ -188,5 +198,6 @@ def convert_in_chunks(
 
 
 def on_device(encoded: Encoded) -> tuple[Array, Array | None]:
+    """Put data and scales on the default device. Empty scales become None."""
     data, scales = encoded
     return jax.device_put(data), jax.device_put(scales) if scales.size else None

@@ -1,4 +1,4 @@
-"""Native CPU kernels, called through `jax.ffi`."""
+"""The native CPU kernels, which are written in C++ (see src/) and called through `jax.ffi`."""
 
 from specjax_kernels.backend import Backend
 from specjax_kernels.cpu import library, ops, tiling
@@ -7,6 +7,8 @@ __all__ = ["CpuBackend", "library"]
 
 
 class CpuBackend(Backend):
+    """The backend for a CPU. The ops that are not listed here run as their references."""
+
     load_weight = staticmethod(tiling.load_weight)
     embed = staticmethod(ops.embed)
     rms_norm = staticmethod(ops.rms_norm)

@@ -1,4 +1,4 @@
-"""Opening the compiled kernels, and choosing their instruction set and threads."""
+"""Loading the compiled CPU kernels, and choosing their instruction set and number of threads."""
 
 from __future__ import annotations
 
@@ -29,11 +29,12 @@ _CALLS = (
 
 
 class NotBuilt(Exception):
-    """specjax was installed without its CPU kernels, or they do not load."""
+    """specjax was installed without its CPU kernels, or the kernels' library does not load."""
 
 
 @functools.cache
 def _open() -> ctypes.CDLL:
+    """Load the shared library, and register its custom calls with JAX."""
     path = resources.files(__package__) / "libspecjax_cpu.so"
     if not path.is_file():
         raise NotBuilt("specjax was installed without a C++ compiler")
@@ -49,13 +50,13 @@ def _open() -> ctypes.CDLL:
 
 
 def instruction_sets() -> list[str]:
-    """Those that this CPU can run, best first."""
+    """Return the instruction sets whose kernels this CPU can run, best first."""
     names = map(_open().specjax_instruction_set, itertools.count())
     return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 def thread_count() -> int:
-    """`SPECJAX_NUM_THREADS`, or one for each physical core that this process may use."""
+    """Return `SPECJAX_NUM_THREADS`, or else the number of physical cores that this process may use."""
     if setting := os.environ.get("SPECJAX_NUM_THREADS", "").strip():
         if not setting.isdecimal() or not 1 <= int(setting) <= 1024:
             raise ValueError(f"SPECJAX_NUM_THREADS must be a whole number from 1 to 1024, not {setting!r}.")
@@ -71,7 +72,10 @@ def thread_count() -> int:
 
 
 def start() -> str:
-    """Make the kernels callable, and describe them. `SPECJAX_CPU_ISA` overrides the instruction set."""
+    """Make the kernels callable, and return a description of them.
+
+    The best instruction set is used unless `SPECJAX_CPU_ISA` names another.
+    """
     available, threads = instruction_sets(), thread_count()
     chosen = os.environ.get("SPECJAX_CPU_ISA", "").strip().lower() or available[0]
     if chosen not in available:

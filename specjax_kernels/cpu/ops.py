@@ -1,6 +1,6 @@
-"""The custom calls of src/ffi.cc, under the references' signatures. Activations are float32.
+"""Wrappers that give the custom calls of src/ffi.cc the signatures of their references.
 
-What they do not cover goes to the reference.
+Activations are float32. A case that a kernel does not cover, such as an FP8 cache, goes to the reference.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ from specjax_kernels.reference.rows import Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs
 from specjax_kernels.weights import FORMATS, Weight
 
-_HEAD_MULTIPLE = 16  # Attention reads a head in whole vectors.
+_HEAD_MULTIPLE = 16  # The kernels read a head in whole vectors, so its size must be a multiple of this.
 _NO_WINDOW = 2**30
 
 
 def _call(
     name: str, results: Any, *operands: Array | np.ndarray | None, aliases: int = 0, **attributes: Any
 ) -> Any:
-    """The first `aliases` operands are updated in place."""
+    """Run a custom call. Its first `aliases` operands are updated in place, and None is an empty buffer."""
     call = jax.ffi.ffi_call(f"specjax_{name}", results, input_output_aliases={i: i for i in range(aliases)})
     return call(
         *(np.empty(0, np.float32) if operand is None else operand for operand in operands), **attributes
@@ -74,7 +74,10 @@ def linear(
     residual: Array | None = None,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """With int8 and 4-bit weights, activations are rounded to int8 too, with a scale for every 32."""
+    """Compute the reference's `linear`.
+
+    With int8 and 4-bit weights the activations are rounded to int8 too, with a scale for every 32 inputs.
+    """
     outputs, inputs = weight.shape
     if x.shape[1] != inputs * (1 + gated):
         raise TypeError(f"rows of width {x.shape[1]} do not fit a weight of shape {weight.shape}")
@@ -119,12 +122,14 @@ def _allocate(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
 
 
 def _is_native(shapes: Iterable[tuple[int, ...]], dtype: DTypeLike) -> bool:
+    """Return whether the kernels can read a cache or a state of these shapes and this dtype."""
     return dtype != FP8 and all(
         shape[-1] % _HEAD_MULTIPLE == shape[-2] % _HEAD_MULTIPLE == 0 for shape in shapes
     )
 
 
 def new_cache(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
+    """Allocate a cache. If the kernels can read it, it is uninitialised and takes no memory until used."""
     return _allocate(shapes, dtype) if _is_native(shapes, dtype) else reference.new_cache(shapes, dtype)
 
 
@@ -157,7 +162,7 @@ def paged_attention(
 def delta_net(
     x: Array, params: DeltaParams, state: DeltaState, layer: Array, steps: Steps
 ) -> tuple[Array, DeltaState]:
-    """Row by row, so that no bit depends on how a text is cut into passes."""
+    """Run DeltaNet row by row, so that no bit of the result depends on how a text is cut into passes."""
     if not _is_native([state.matrices.shape], x.dtype):
         return delta.delta_net(x, params, state, layer, steps)
     _, _, heads, _, value_dim = state.matrices.shape

@@ -1,7 +1,8 @@
 """The weight layout that the CPU kernels read (see src/formats.h).
 
-Data is `[tile, block, line, row, lane]`: 16 rows side by side, each with the few inputs that fill one
-lane of a vector. Scales are `[tile, block, row]`.
+A tile is 16 rows of the matrix, and a block is 32 of its inputs. The data has the axes
+`[tile, block, line, row, lane]`: a line holds the tile's 16 rows side by side, each with the few inputs that
+fill one lane of a vector. The scales have the axes `[tile, block, row]`.
 """
 
 from __future__ import annotations
@@ -25,10 +26,11 @@ from specjax_kernels.weights import (
     on_device,
 )
 
-TILE_ROWS, STREAMS = 16, 4
+TILE_ROWS, STREAMS = 16, 4  # These must equal kTileRows and kStreams in src/kernels.h.
 
 
 def _tile(rows: Matrix, format: Format) -> Encoded:
+    """Encode rows in `format`, and rearrange them into tiles."""
     data, scales = encode(rows, format)
     tiles, blocks = len(rows) // TILE_ROWS, -(-rows.shape[1] // BLOCK)
     if format == "int8":
@@ -48,7 +50,7 @@ def _tile(rows: Matrix, format: Format) -> Encoded:
 
 
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    """Page-aligned memory, which JAX adopts without a copy, in huge pages where the system has them."""
+    """Allocate page-aligned memory, which JAX adopts without a copy. It uses huge pages where they exist."""
     count = math.prod(shape)
     memory = mmap.mmap(-1, max(count * dtype.itemsize, 1), flags=mmap.MAP_PRIVATE)
     if hasattr(mmap, "MADV_HUGEPAGE"):
@@ -57,7 +59,11 @@ def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 
 
 def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
-    """Each group gets a whole tile in every stream."""
+    """Convert a matrix to `format` in the tiled layout, and put it on the device.
+
+    The kernel reads a matrix as `STREAMS` equal parts at once, so each of the `groups` matrices is padded
+    until every stream has a whole number of tiles.
+    """
     padding = -(len(matrix) // groups) % (TILE_ROWS * STREAMS)
 
     def pad(rows: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Pallas kernels for ROCm and CUDA."""
+"""The Pallas kernels for ROCm and CUDA. `cards.py` defines the terms program and tile."""
 
 from specjax_kernels.gpu.backend import PallasBackend, SimulatedBackend
 

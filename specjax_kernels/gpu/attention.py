@@ -1,8 +1,8 @@
-"""Ragged paged attention for prefill, decode and verify alike.
+"""The kernels for ragged paged attention, which serve prefill, decoding and verifying alike.
 
-One program takes a tile of (token, query head) pairs that share a KV head, so a block of drafts reads
-each cached byte once. Where that makes too few programs to fill the card, each takes a part of the context,
-and a second kernel joins the parts.
+One program takes a tile of (token, query head) pairs that share a KV head, so a block of drafts reads each
+cached byte once. If that gives too few programs to fill the card, each program takes only a part of the
+context, and a second kernel joins the parts, as in FlashDecoding.
 """
 
 from __future__ import annotations
@@ -23,10 +23,12 @@ from specjax_kernels.paging import CAUSAL, FP8, PAGE_SIZE, KVPages, Mask, Sequen
 from specjax_kernels.reference.attention import MASKED, Softmax, start_softmax
 
 _MOST_PARTS, _SHORTEST_PART, _SLICE = 32, 128, 128
-_PREFILL_TOKENS = 128  # From here on, a second loop for what needs no mask repays its compilation.
+# From this many tokens on, a second loop for the steps that need no mask is worth its compile time.
+_PREFILL_TOKENS = 128
 
 
 def _widen(target: Target, x: Array, like: Any) -> Array:
+    """Convert cached keys or values to the dtype of `like`."""
     if x.dtype != FP8:
         return x.astype(like.dtype)
     values, factor = from_fp8(target.card, x)
@@ -34,11 +36,16 @@ def _widen(target: Target, x: Array, like: Any) -> Array:
 
 
 def _columns(size: int) -> Array:
-    """Padding columns repeat the last real one: q is 0 there, and the caller cuts them from the result."""
+    """Return the column indices of a head, padded to a power of two.
+
+    The padding repeats the last real column. That is harmless, because the queries are 0 there and the caller
+    leaves those columns out of the result.
+    """
     return jnp.arange(size) if padded(size) == size else jnp.minimum(jnp.arange(padded(size)), size - 1)
 
 
 def _read_queries(q_ref: Any, pairs: Array, head: Any, first: Array | int, size: int) -> Array:
+    """Load `size` columns of a tile's queries, from column `first` on, and pad them with zeros."""
     group = q_ref.shape[2]
     q = q_ref[
         jax.lax.div(pairs, group)[:, None],
@@ -50,7 +57,7 @@ def _read_queries(q_ref: Any, pairs: Array, head: Any, first: Array | int, size:
 
 
 def _locate(table_ref: Any, slot: Array, positions: Array, length: Array | None) -> tuple[Array, Array]:
-    """Their pages and offsets. Positions from `length` on get its last page."""
+    """Return the pages and offsets of a slot's positions. Positions from `length` on get its last page."""
     index = positions >> PAGE_SIZE.bit_length() - 1
     if length is not None:
         index = jnp.minimum(index, jax.lax.div(length - 1, PAGE_SIZE))
@@ -58,6 +65,7 @@ def _locate(table_ref: Any, slot: Array, positions: Array, length: Array | None)
 
 
 def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
+    """Attend from one tile of queries to one part of the context of one KV head, with an online softmax."""
     q_ref, pairs_ref, begin_ref, end_ref, slots_ref, table_ref, layer_ref, keys_ref, values_ref = refs[:9]
     out_ref, *mass_ref = refs[9:]
     tile, head, part = (pl.program_id(axis) for axis in range(3))
@@ -65,9 +73,9 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
     pairs, begin, end, slot = (ref[tile] for ref in (pairs_ref, begin_ref, end_ref, slots_ref))
     sizes, lowest, length = jnp.maximum(end - begin, 0).astype(jnp.uint32), begin.min(), end.max()
     layer, is_latent, scale = layer_ref[0], q_ref.shape[3] > dim, scale * math.log2(math.e)
-    # Where the widest part of the queries does not stay in registers, each step reads it again in slices.
+    # If the head is too wide for its queries to stay in registers, each step reads them again in slices.
     in_slices = value_dim > target.card.tiles.widest_head and value_dim % _SLICE == 0
-    # Beside the widest queries and the widening of FP8, a second loop would spill registers.
+    # With the widest queries and an FP8 cache to convert, a second loop would spill registers.
     is_crowded = value_dim == target.card.tiles.widest_head and keys_ref.dtype == FP8
 
     def visit(q: Array | None, latent: Array | None, masked: bool, step: Array, state: Softmax) -> Softmax:
@@ -77,7 +85,7 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
 
         def read_values() -> Array:
             v = values_ref[layer, pages[:, None], head, offsets[:, None], _columns(value_dim)[None, :]]
-            if masked:  # What no row sees may be NaN, which a weight of 0 would not cancel.
+            if masked:  # Values that no row sees may be NaN, which a weight of 0 would not cancel.
                 stored = (positions - lowest).astype(jnp.uint32) < (length - lowest).astype(jnp.uint32)
                 v = jnp.where(stored[:, None], v, 0)
             return _widen(target, v, q_ref)
@@ -101,7 +109,7 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
         if in_slices:
             scores = jax.lax.fori_loop(0, value_dim // _SLICE, add_slice, scores)
         scores *= scale
-        if masked:  # One unsigned comparison checks both ends. Two spill registers on gfx942.
+        if masked:  # One unsigned comparison checks both ends. Two would spill registers on gfx942.
             seen = (positions[None, :] - begin[:, None]).astype(jnp.uint32) < sizes[:, None]
             scores = jnp.where(seen, scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=1))
@@ -123,7 +131,7 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
         state, inner = start_softmax((len(pairs), padded(value_dim))), last
         skipped: Array | int = 0
         if parts == 1 and tokens >= _PREFILL_TOKENS and not is_crowded:
-            # Every row sees the steps from `inner` to `outer` whole.
+            # Every row sees all positions of the steps from `inner` to `outer`, so those need no mask.
             inner = pl.cdiv(jnp.where(end > 0, begin, 0).max(), span)
             outer = jnp.maximum(jax.lax.div(jnp.where(end > 0, end, length).min(), span), inner)
             state = jax.lax.fori_loop(inner, outer, functools.partial(visit, q, latent, False), state)
@@ -145,7 +153,10 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
 
 
 def _join_kernel(parts_ref: Any, mass_ref: Any, out_ref: Any, *, target: Target) -> None:
-    """A part's `mass` is the base-2 logarithm of its weights' sum. An idle part has written nothing else."""
+    """Combine the results of the parts of the context, for one query.
+
+    A part's `mass` is the base-2 logarithm of the sum of its weights. An idle part has written only its mass.
+    """
     row, (_, count, dim) = pl.program_id(0), parts_ref.shape
     parts, columns = jnp.arange(pl.next_power_of_2(count)), jnp.arange(padded(dim))
     mass = load(mass_ref, (row, parts), parts < count, MASKED)
@@ -167,6 +178,7 @@ def paged_attention(
     scale: float,
     mask: Mask = CAUSAL,
 ) -> Array:
+    """Choose the tile sizes and the number of parts, and launch the attention kernels."""
     (tokens, heads, dim), kv_heads, card = q.shape, cache.keys.shape[2], target.card
     group, value_dim = heads // kv_heads, cache.values.shape[4]
     width = padded(value_dim)
@@ -213,6 +225,7 @@ def paged_attention(
 
 
 def _block_kernel(*refs: Any, target: Target, block: int, parts: int) -> None:
+    """Score every `parts`-th block of the context for one tile of queries."""
     q_ref, pairs_ref, end_ref, slots_ref, table_ref, layer_ref, keys_ref, values_ref, out_ref = refs
     tile, part, layer = pl.program_id(0), pl.program_id(1), layer_ref[0]
     pairs, end, slot = (ref[tile] for ref in (pairs_ref, end_ref, slots_ref))

@@ -1,4 +1,4 @@
-"""Which calls go to a Pallas kernel, and the way back to the reference when one does not compile."""
+"""The GPU backend, which sends each op to its Pallas kernel, or to its reference if the kernel fails."""
 
 from __future__ import annotations
 
@@ -26,19 +26,24 @@ from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Best, Filters, TopLogprobs, best_logits, score_tokens
 from specjax_kernels.weights import NIBBLES, Weight
 
-_WIDEST_CHOICE = 16384  # Scores that `best_few` keeps in registers.
+_WIDEST_CHOICE = 16384  # The most scores in a row that the `best_few` kernel can keep in registers.
 
 
 @dataclass(frozen=True)
 class PallasBackend(Backend):
-    """Each op asks `_kernel` first, and falls back on its reference. The threads of replicas share one."""
+    """The backend for a GPU.
+
+    Each op first asks `_kernel` for its kernel, and falls back on its reference if it gets none. The threads
+    of data-parallel replicas share one instance.
+    """
 
     description: str = "Pallas"
     on_host: bool = False
     branches: bool = False
     card: Card = CARDS["r9700"]
-    interpret: bool = False
+    interpret: bool = False  # Whether the kernels run in Pallas's interpreter, which needs no GPU.
     graphs: bool = False  # Whether the round's calls run as HIP graphs.
+    # For each kernel call that has been traced, a function that compiles that call alone.
     _traced: dict[Any, Callable[[], Any]] = field(default_factory=dict, compare=False, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, compare=False, repr=False)
 
@@ -80,7 +85,7 @@ class PallasBackend(Backend):
         return q, k, v
 
     def write_cache(self, cache: KVPages, layer: Array, k: Array, v: Array, places: Array) -> KVPages:
-        return self._either(
+        return self._run_op(
             "cache write", projections.write_cache, Backend.write_cache, cache, layer, k, v, places
         )
 
@@ -88,18 +93,18 @@ class PallasBackend(Backend):
         self, q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float, mask: Mask = CAUSAL
     ) -> Array:
         kernels = attention.paged_attention, Backend.paged_attention
-        return self._either("attention", *kernels, q, cache, layer, seqs, scale=scale, mask=mask)
+        return self._run_op("attention", *kernels, q, cache, layer, seqs, scale=scale, mask=mask)
 
     def block_scores(self, q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, block: int) -> Array:
         kernels = attention.block_scores, Backend.block_scores
-        return self._either("block scoring", *kernels, q, cache, layer, seqs, block=block)
+        return self._run_op("block scoring", *kernels, q, cache, layer, seqs, block=block)
 
     def delta_net(
         self, x: Array, params: DeltaParams, state: DeltaState, layer: Array, steps: Steps
     ) -> tuple[Array, DeltaState]:
         if not delta.fits(state):
             return Backend.delta_net(x, params, state, layer, steps)
-        return self._either("DeltaNet", delta.delta_net, Backend.delta_net, x, params, state, layer, steps)
+        return self._run_op("DeltaNet", delta.delta_net, Backend.delta_net, x, params, state, layer, steps)
 
     def linear(
         self,
@@ -111,7 +116,10 @@ class PallasBackend(Backend):
         norm: Norm | None = None,
         **after: Any,
     ) -> Array:
-        """Unquantised weights go to the vendor's GEMM, unless the card's trial found the kernel faster."""
+        """Compute the reference's `linear`, with the matmul kernel for quantised weights.
+
+        Unquantised weights go to the vendor's GEMM, unless the card's trial found the kernel faster.
+        """
         adds = after.get("bias") is not None or after.get("residual") is not None
         dtype = jnp.dtype(jnp.float32 if adds else after.get("dtype") or x.dtype)
 
@@ -121,10 +129,10 @@ class PallasBackend(Backend):
                 kernel := self._kernel("matmul", matmul.product, x, weight, live, None, dtype=dtype)
             ):
                 return kernel()
-            # For a lone row, XLA would first widen the whole matrix to float32.
+            # A single row is padded to two, or XLA would first widen the whole matrix to float32.
             return rows.product(jnp.pad(x, ((0, int(len(x) == 1)), (0, 0))), weight, live, dtype)[: len(x)]
 
-        # Beside 4-bit weights the rows need a kernel of their own anyway, which gates and normalises.
+        # With 4-bit weights a kernel has to prepare the rows anyway, so it also applies the gate and norm.
         if weight.format in NIBBLES:
             scale, eps = norm or (None, 0.0)
             if fused := self._kernel(
@@ -134,20 +142,20 @@ class PallasBackend(Backend):
         return rows.around_product(multiply, x, weight, live=live, gated=gated, norm=norm, **after)
 
     def grouped_linear(self, x: Array, weight: Weight, counts: Array) -> Array:
-        return self._either(
+        return self._run_op(
             "grouped matmul", matmul.grouped_linear, Backend.grouped_linear, x, weight, counts
         )
 
     def best_few(self, scores: Array, count: int) -> tuple[Array, Array]:
         if scores.shape[-1] > _WIDEST_CHOICE:
             return Backend.best_few(scores, count)
-        return self._either("routing", routing.best_few, Backend.best_few, scores, count=count)
+        return self._run_op("routing", routing.best_few, Backend.best_few, scores, count=count)
 
     def sort_by_group(self, choices: Array, groups: int) -> Sorting:
-        return self._either("routing", routing.sort_by_group, Backend.sort_by_group, choices, groups=groups)
+        return self._run_op("routing", routing.sort_by_group, Backend.sort_by_group, choices, groups=groups)
 
     def longest_match(self, texts: Array, slots: Array, ends: Array, ending: Array) -> Array:
-        return self._either("lookup", lookup.longest_match, Backend.longest_match, texts, slots, ends, ending)
+        return self._run_op("lookup", lookup.longest_match, Backend.longest_match, texts, slots, ends, ending)
 
     def sample(
         self,
@@ -159,7 +167,11 @@ class PallasBackend(Backend):
         split: Split = WHOLE,
         cutoffs: bool = True,
     ) -> tuple[Array, Array]:
-        """A threshold's search cannot wait for other devices, so each takes some of the rows whole."""
+        """Sample with the kernel, after giving each device the whole vocabulary for some of the rows.
+
+        The rows are exchanged first because a kernel cannot wait for other devices while it searches for the
+        top-k or top-p threshold.
+        """
         if "sampling" in self.dropped:
             return Backend.sample(logits, filters, keys, live=live, split=split)
         count = len(logits)
@@ -185,6 +197,7 @@ class PallasBackend(Backend):
         return pages if addressable(array) else (2**31 - 1) // page_elements - 1
 
     def drop_broken_kernels(self) -> list[str]:
+        """Compile each traced kernel call alone, and turn off the kernels that fail other than for memory."""
         notices = []
         with self._lock:
             for (name, *_), compile_alone in self._traced.items():
@@ -204,6 +217,7 @@ class PallasBackend(Backend):
     def _heads_kernel(
         self, cache: Sequence[Array], destination: Sequence[Array], qkv: Array, positions: Array, heads: Heads
     ) -> Callable[[], Any] | None:
+        """Return the call of the kernel behind `store_heads` and `heads_of`, or None if it cannot run."""
         weights, epsilons = zip(
             *(norm or (None, 0.0) for norm in (*(heads.norms or (None, None)), heads.value_norm)), strict=True
         )
@@ -222,7 +236,10 @@ class PallasBackend(Backend):
     def _kernel(
         self, name: str, kernel: Callable[..., Any], *args: Any, **options: Any
     ) -> Callable[[], Any] | None:
-        """The call, if this kernel can make it. `args` are arrays, and `options` static."""
+        """Return a function that runs `kernel`, or None if the kernel is turned off or cannot address `args`.
+
+        `args` are arrays, and `options` are static.
+        """
         if name in self.dropped or not all(map(addressable, jax.tree.leaves(args))):
             return None
         leaves, structure = jax.tree.flatten(args)
@@ -234,22 +251,23 @@ class PallasBackend(Backend):
             ).compile()
         return functools.partial(call, *args)
 
-    def _either(
+    def _run_op(
         self, name: str, kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, **options: Any
     ) -> Any:
+        """Run `kernel` if it can take this call, and otherwise run `reference`."""
         call = self._kernel(name, kernel, *args, **options)
         return call() if call else reference(*args, **options)
 
 
 @functools.cache
 def _jitted(kernel: Callable[..., Any], target: Target, *options: tuple[str, Any]) -> Any:
-    """So that the layers of a model share one trace and one lowering."""
+    """Jit a kernel once for each set of options, so that a model's layers share a trace and a lowering."""
     return jax.jit(functools.partial(kernel, target, **dict(options)))
 
 
 @dataclass(frozen=True)
 class SimulatedBackend(PallasBackend):
-    """For planning on a card that is not there."""
+    """The backend for a card that the machine does not have, for planning memory and lowering programs."""
 
     @property
     def wants_trial(self) -> bool:

@@ -1,8 +1,9 @@
-"""Gated DeltaNet for prefill, decode and verify alike, in chunks of 16 positions.
+"""The kernels for Gated DeltaNet, which serve prefill, decoding and verifying alike.
 
-A program keeps some columns of one head's matrix in registers, so a pass reads and writes it once. Within a
-chunk, the corrections solve one triangular system (Yang et al., 2024). The convolution has a
-launch of its own.
+The first kernel computes the convolution and the gates. The second runs the recurrence in chunks of 16
+positions. Each of its programs keeps some columns of one head's state matrix in registers, so a pass reads
+and writes the matrix once. Within a chunk, the corrections are the solution of one triangular system (Yang et
+al., 2024). `reference/delta.py` explains the state and the term settled.
 """
 
 from __future__ import annotations
@@ -26,11 +27,15 @@ _CHUNK = MIN_SIDE
 
 
 def fits(state: DeltaState) -> bool:
+    """Return whether the kernels can handle this state: each side must be a power of two, from 16 up."""
     return all(size >= MIN_SIDE and size == pl.next_power_of_2(size) for size in state.matrices.shape[3:])
 
 
 def _dot_in_halves(a: Array, b: Array) -> Array:
-    """To 16 bits, on the bfloat16 matrix units. RDNA has none for float32, and CDNA's are far slower."""
+    """Multiply to 16 bits of precision on the bfloat16 matrix units, by splitting each float32 input in two.
+
+    RDNA has no matrix units for float32, and CDNA's are far slower than those for bfloat16.
+    """
 
     def halves(x: Array) -> list[Array]:
         high = x.astype(jnp.bfloat16)
@@ -41,7 +46,11 @@ def _dot_in_halves(a: Array, b: Array) -> Array:
 
 
 def _invert(dot: Dot, lower: Array) -> Array:
-    """The inverse of 1 + `lower`, from blocks that double. A power series would cancel badly."""
+    """Invert the identity plus the strictly lower-triangular `lower`.
+
+    The inverse is built from diagonal blocks that double in size. A power series would lose too much
+    precision to cancellation.
+    """
     i, j = jnp.arange(_CHUNK)[:, None], jnp.arange(_CHUNK)[None, :]
 
     def double(level: Array, inverse: Array) -> Array:
@@ -51,25 +60,28 @@ def _invert(dot: Dot, lower: Array) -> Array:
 
 
 def _run_chunk(
-    dot: Dot, matrix: Array, q: Array, k: Array, v: Array, strength: Array, fade: Array
+    dot: Dot, matrix: Array, q: Array, k: Array, v: Array, strength: Array, log_decay: Array
 ) -> tuple[Array, Array]:
-    """`fade` is the log of each position's decay. A row whose strength and fade are 0 changes nothing."""
+    """Advance a state matrix over one chunk, and return the new matrix and the chunk's outputs.
+
+    A row whose `strength` and `log_decay` are both 0 leaves the matrix unchanged.
+    """
     i, j = jnp.arange(_CHUNK)[:, None], jnp.arange(_CHUNK)[None, :]
-    faded = jnp.where(j <= i, fade[None, :], 0).sum(axis=1)
-    between = jnp.where(j <= i, jnp.exp(jnp.minimum(faded[:, None] - faded[None, :], 0)), 0)
-    left, total = jnp.exp(faded)[:, None], fade.sum()
+    cumulative = jnp.where(j <= i, log_decay[None, :], 0).sum(axis=1)
+    between = jnp.where(j <= i, jnp.exp(jnp.minimum(cumulative[:, None] - cumulative[None, :], 0)), 0)
+    left, total = jnp.exp(cumulative)[:, None], log_decay.sum()
     overlaps, matches, rounded = dot(k, k.T), dot(q, k.T), matrix.astype(k.dtype)
     recalled, asked = dot(k, rounded), dot(q, rounded)
     solve = _invert(dot, jnp.where(j < i, strength[:, None] * between * overlaps, 0))
     corrections = dot(solve, strength[:, None] * (v - left * recalled))
     out = left * asked + dot(between * matches, corrections)
     return jnp.exp(total) * matrix + dot(
-        k.T, (jnp.exp(total - faded)[:, None] * corrections).astype(k.dtype)
+        k.T, (jnp.exp(total - cumulative)[:, None] * corrections).astype(k.dtype)
     ), out
 
 
 def _prepare_kernel(*refs: Any, target: Target) -> None:
-    """As the reference's `prepare`. A program takes some rows of one head's channels, or of the gates."""
+    """Compute the reference's `prepare`. A program takes 16 rows of one head's channels, or of the gates."""
     (
         x_ref,
         history_ref,
@@ -115,16 +127,17 @@ def _prepare_kernel(*refs: Any, target: Target) -> None:
             inputs(taps - 1, channels + i * heads + head, head < heads) for i in range(2)
         )
         step += load(biases_ref, (head,), head < heads, 0)
-        fade = load(rates_ref, (head,), head < heads, 0) * (
+        log_decay = load(rates_ref, (head,), head < heads, 0) * (
             jnp.maximum(step, 0) + jnp.log1p(jnp.exp(-jnp.abs(step)))
         )
-        for index, value in enumerate((jax.nn.sigmoid(strength), fade)):
+        for index, value in enumerate((jax.nn.sigmoid(strength), log_decay)):
             target.store(
                 gates_ref, (index, rows, head), jnp.where(there, value, 0), (rows < count) & (head < heads)
             )
 
 
 def _kernel(*refs: Any, target: Target, width: int) -> None:
+    """Run the recurrence for `width` columns of the state matrix of one head of one sequence."""
     before_ref, _, qk_ref, v_ref, gates_ref, steps_ref, layer_ref, after_ref, _, out_ref = refs
     head, first_column, layer = pl.program_id(1), pl.program_id(2) * width, layer_ref[0]
     slot, start, certain, count, settled, replayed, out_start = (
@@ -134,7 +147,8 @@ def _kernel(*refs: Any, target: Target, width: int) -> None:
     key_head = jax.lax.div(head, v_ref.shape[1] // key_heads)
     multiply = dot if qk_ref.dtype == jnp.float32 else _dot_in_halves
 
-    # Chunks are counted from the last certain row, so that one ends there.
+    # The first `certain` rows are to be settled. Chunks are numbered from there, so that chunk -1 ends
+    # exactly where the matrix has to be stored.
     def visit(chunk: Array, matrix: Array) -> Array:
         index = certain + chunk * _CHUNK + jnp.arange(_CHUNK)
         rows = jnp.where((index >= 0) & (index < count), start + index, qk_ref.shape[0] - 1)
@@ -156,7 +170,11 @@ def _kernel(*refs: Any, target: Target, width: int) -> None:
 
 
 def _sources(steps: Steps, ends: Array, rows: int, taps: int, ring: int) -> Array:
-    """For each tap of each prepared row: its row of `x`, its slot, and its place in the history, or -1."""
+    """Locate the input of each tap of the convolution, for each prepared row.
+
+    The result stacks the input's row in `x`, its slot and its index in the history. The row or the index is
+    -1 if the input is not there.
+    """
     row = jnp.arange(rows)
     slots = (row[:, None] >= ends[:-1]).sum(axis=1)
     at = row + (steps.lengths - ends)[slots] + jnp.arange(1 - taps, 1)[:, None]
@@ -171,7 +189,10 @@ def _sources(steps: Steps, ends: Array, rows: int, taps: int, ring: int) -> Arra
 def delta_net(
     target: Target, x: Array, params: DeltaParams, state: DeltaState, layer: Array, steps: Steps
 ) -> tuple[Array, DeltaState]:
-    """A row is prepared for every position after the settled ones, and a last one of zeros."""
+    """Launch the two DeltaNet kernels.
+
+    The first prepares a row for every position after the settled ones, and a last row of zeros for padding.
+    """
     (heads, dim, value_dim), slots, ring = state.matrices.shape[2:], len(steps.counts), state.history.shape[2]
     (taps, channels), busy, runs = params.taps.shape, min(len(x), slots), steps.counts > 0
     counts = jnp.where(runs, steps.lengths - steps.settled, 0)
@@ -200,7 +221,7 @@ def delta_net(
         functools.partial(_kernel, target=target, width=width),
         (busy, heads, value_dim // width),
         [*(Shape(array.shape, array.dtype) for array in state), Shape((len(x), heads, value_dim), x.dtype)],
-        # The history only passes through, so that XLA updates it afterwards and in place.
+        # The kernel passes the history through unchanged, so that XLA updates it afterwards and in place.
         [*state, qk, v.reshape(rows, heads, value_dim), gates, fields[:, active], layer.reshape(1)],
         aliases=2,
     )

@@ -1,4 +1,7 @@
-"""The one place that uses Pallas's Triton backend, which is deprecated but alone reaches AMD's GPUs."""
+"""Launching Pallas kernels, and the small helpers that the kernels share.
+
+No other module uses Pallas's Triton backend. That backend is deprecated, but no other supports AMD's GPUs.
+"""
 
 from __future__ import annotations
 
@@ -13,18 +16,21 @@ from jax.experimental import pallas as pl
 
 from specjax_kernels.cards import Card
 
-MIN_SIDE = 16  # A dot with a shorter side loses AMD's matrix instructions.
+MIN_SIDE = 16  # A dot with a side shorter than this cannot use AMD's matrix instructions.
 
 warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
 
 
 def _triton() -> Any:
-    from jax.experimental.pallas import triton  # Here, so that its removal is a kernel that fails.
+    # The import is here so that a JAX without this backend makes the kernels fail, and not the package.
+    from jax.experimental.pallas import triton
 
     return triton
 
 
 class Target(NamedTuple):
+    """The compilation target of a kernel: a card, and whether Pallas interprets the kernel instead."""
+
     card: Card
     interpret: bool = False
 
@@ -39,7 +45,10 @@ class Target(NamedTuple):
         warps: int | None = None,
         stages: int = 1,
     ) -> Any:
-        """Each program sees the whole of every array. The first `aliases` inputs are updated in place."""
+        """Run `kernel` once for each point of `grid`, and return its outputs.
+
+        Each program sees the whole of every array. The first `aliases` inputs are updated in place.
+        """
         call = pl.pallas_call(
             kernel,
             outputs,
@@ -54,34 +63,49 @@ class Target(NamedTuple):
         return call(*inputs)
 
     def store(self, ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
-        """Write where `mask` is set. Each of `index` is a scalar, or an array of the value's rank."""
+        """Write `value` to `ref[index]` where `mask` is set.
+
+        Each element of `index` is a scalar, or an array of the same rank as `value`.
+        """
         mask = jnp.broadcast_to(mask, value.shape)
-        if self.interpret:  # It would write masked elements back, perhaps over others, if they were in range.
+        # The interpreter writes masked elements back, perhaps over others, unless they are out of range.
+        if self.interpret:
             index = *index[:-1], jnp.where(mask, index[-1], ref.shape[-1])
         _triton().store(ref.at[index], value.astype(ref.dtype), mask=mask)
 
 
 def load(ref: Any, index: tuple[Any, ...], mask: Array, other: float) -> Array:
-    """`other` where `mask` is not set. There `index` may be out of range."""
+    """Read `ref[index]` where `mask` is set.
+
+    Elsewhere the result is `other`, and `index` may be out of range.
+    """
     view = ref.at[index]
     return _triton().load(view, mask=jnp.broadcast_to(mask, view.shape), other=other)
 
 
 def constant(value: float) -> Array:
-    """A computed scalar, since the lowering can neither bitcast a literal nor yield it from a branch."""
+    """Return `value` as a computed scalar.
+
+    The lowering can neither bitcast a literal nor return a literal from a branch.
+    """
     return jax.lax.max(jnp.float32(value), jnp.float32(value))
 
 
 def padded(size: int) -> int:
-    """A value's sides must be powers of two."""
+    """Round `size` up to a power of two, which Triton requires of a side, and to at least `MIN_SIDE`."""
     return max(pl.next_power_of_2(size), MIN_SIDE)
 
 
 def dot(a: Array, b: Array) -> Array:
+    """Multiply two matrices, accumulating in float32. Float32 inputs keep their full precision."""
     precision = "highest" if a.dtype == jnp.float32 else None
     return jnp.dot(a, b, precision=precision, preferred_element_type=jnp.float32)
 
 
 def addressable(array: Any) -> bool:
-    """Pallas indexes up to 4 GiB with signed 32-bit offsets, which a one-byte array can overflow."""
+    """Return whether a kernel can index all of `array`.
+
+    Pallas uses signed 32-bit offsets for arrays of up to 4 GiB. An array of one-byte elements overflows them
+    from 2 GiB on.
+    """
     return array.size < 2**31 or array.size * array.dtype.itemsize > 2**32

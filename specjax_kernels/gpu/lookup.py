@@ -1,4 +1,7 @@
-"""The lookup's search. Its loop follows the live context, which inside a kernel costs no wait."""
+"""The kernel for the lookup's search (see `reference/lookup.py`).
+
+Its loop runs only as far as the text goes. Inside a kernel, such a loop causes no wait for the host.
+"""
 
 from __future__ import annotations
 
@@ -16,6 +19,7 @@ _WINDOW, _MOST_PARTS = 1024, 32
 
 
 def _kernel(texts_ref: Any, slots_ref: Any, ends_ref: Any, ending_ref: Any, out_ref: Any) -> None:
+    """Find the best match in every `parts`-th window of one text."""
     row, part, parts = pl.program_id(0), pl.program_id(1), out_ref.shape[1]
     slot, limit, longest = slots_ref[row], ends_ref[row], ending_ref.shape[1]
 

@@ -1,8 +1,8 @@
-"""Products with matrices that stay packed in memory, and are widened in registers.
+"""The matmul kernel, whose weights stay quantised in memory and are widened to floats in registers.
 
-A plain product is a grouped one with a single group. A program takes a tile of rows, some of its group's
-outputs and, where that makes too few programs to fill the card, a part of the inputs. Each warp has
-outputs of its own, so that no weight is widened twice.
+A plain product is a grouped product with a single group. A program takes a tile of rows and some of their
+group's outputs. If that gives too few programs to fill the card, each program also takes only a part of the
+inputs (split-K). Each warp has outputs of its own, so that no weight is widened twice.
 """
 
 from __future__ import annotations
@@ -22,14 +22,17 @@ from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot, load, padded
 from specjax_kernels.gpu.numbers import from_fp8, narrow, power_of_two
 from specjax_kernels.weights import BLOCK, NIBBLES, Format, Weight
 
-FEW_ROWS = 64  # Up to here one tile holds all the rows.
+FEW_ROWS = 64  # Up to this many rows, one tile holds them all.
 _MOST_PARTS = 8
 
 
 def _widen(
     card: Card, data: Array, scales: Array | None, format: Format, dtype: Any, zero: Array
 ) -> list[Array]:
-    """A matrix for each plane of the rows."""
+    """Convert a tile of weights to `dtype`, and return one matrix for each plane of the activations.
+
+    With 4-bit weights there are two planes, the even inputs and the odd inputs. Otherwise there is one.
+    """
     if scales is None:
         return [data.astype(dtype)]
     if format in NIBBLES:
@@ -41,7 +44,7 @@ def _widen(
 
 
 def _find_tile(counts_ref: Any, tile: Array, rows: int) -> tuple[Array, Array, Array]:
-    """Its group, its first row, and the end of its group's rows. No tile holds two groups."""
+    """Return a tile's group, its first row, and the end of its group's rows. No tile spans two groups."""
     if (groups := counts_ref.shape[0]) == 1:
         return jnp.int32(0), tile * rows, counts_ref[0]
     index = jnp.arange(padded(groups))
@@ -54,9 +57,9 @@ def _find_tile(counts_ref: Any, tile: Array, rows: int) -> tuple[Array, Array, A
 
 
 def _kernel(*refs: Any, target: Target, format: Format, rows: int, tiles: MatmulTiles) -> None:
-    x_ref, lacking_ref, counts_ref, data_ref, scales_ref, out_ref = refs
+    x_ref, row_scales_ref, counts_ref, data_ref, scales_ref, out_ref = refs
     (parts, _, outputs), (planes, count, inputs) = out_ref.shape, x_ref.shape
-    # Tiles of rows come first, so that programs which run together share their weights.
+    # The tiles of rows are the grid's first axis, so that programs which run together read the same weights.
     tile, column, part = (pl.program_id(axis) for axis in range(3))
     group, start, end = _find_tile(counts_ref, tile, rows)
     own_rows, columns = start + jnp.arange(rows), column * tiles.outputs + jnp.arange(tiles.outputs)
@@ -80,34 +83,34 @@ def _kernel(*refs: Any, target: Target, format: Format, rows: int, tiles: Matmul
 
         steps, blank = planes * inputs // tiles.depth // parts, jnp.zeros((rows, tiles.outputs), jnp.float32)
         total = jax.lax.fori_loop(part * steps, (part + 1) * steps, visit, blank)
-        if lacking_ref is not None:
-            total *= lacking_ref[x_rows]
+        if row_scales_ref is not None:
+            total *= row_scales_ref[x_rows]
         inside = (own_rows < end)[:, None] & (columns < outputs)[None, :]
         target.store(out_ref, (part, own_rows[:, None], columns[None, :]), total, inside)
 
 
 def tiles_for(card: Card, rows: int) -> MatmulTiles:
-    """For groups of about so many rows."""
+    """Return the tile sizes for groups of about `rows` rows each."""
     few = card.tiles.few_rows
     if rows > FEW_ROWS:
         return card.tiles.many_rows
-    # Triton gives the warps different rows, and so the same weights, unless the tile is wide for its height.
+    # Unless a tile is wide for its height, Triton divides its rows among the warps, and they all widen the
+    # same weights.
     return few if rows <= MIN_SIDE else few._replace(outputs=2 * few.outputs, depth=few.depth // 2)
 
 
 def _multiply(target: Target, x: Array, weight: Weight, counts: Array, dtype: Any, **before: Any) -> Array:
+    """Choose the tile sizes, launch the kernel, and add up the results of the parts of the inputs."""
     card, groups, count = target.card, len(counts), len(x)
     if weight.format in NIBBLES:
-        x, lacking = nibbles.prepare_rows(target, x, weight.format, **before)
+        x, row_scales = nibbles.prepare_rows(target, x, weight.format, **before)
     else:
-        x, lacking = jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK)))[None], None
+        x, row_scales = jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK)))[None], None
     inputs, outputs, each = x.size // count, weight.shape[0] // groups, pl.cdiv(count, groups)
     tiles = tiles_for(card, each)
-    rows, busy = (
-        min(padded(each), tiles.rows),
-        min(count, groups),
-    )  # Each busy group may leave a tile part empty.
-    # A tile's bytes in LDS follow those of the activations.
+    rows = min(padded(each), tiles.rows)
+    busy = min(count, groups)  # The most groups that can have rows. Each may leave one tile partly empty.
+    # A tile's size in shared memory grows with the activations' dtype, so a wider dtype gets fewer inputs.
     tiles = tiles._replace(depth=min(inputs & -inputs, max(tiles.depth * 2 // x.dtype.itemsize, BLOCK)))
     columns = pl.cdiv(outputs, tiles.outputs)
     wanted = tiles.programs_per_unit * card.units // (columns * busy * pl.cdiv(each, tiles.rows))
@@ -117,7 +120,7 @@ def _multiply(target: Target, x: Array, weight: Weight, counts: Array, dtype: An
         functools.partial(_kernel, target=target, format=weight.format, rows=rows, tiles=tiles),
         (busy + (count - busy) // rows, columns, parts),
         Shape((parts, count, outputs), dtype if parts == 1 else jnp.float32),
-        [x, lacking, counts, weight.data, weight.scales],
+        [x, row_scales, counts, weight.data, weight.scales],
         warps=tiles.warps,
         stages=tiles.stages,
     )
@@ -134,11 +137,14 @@ def product(
     dtype: Any,
     **before: Any,
 ) -> Array:
-    """For 4-bit weights, `norm_weight` and `before` are the options of `nibbles.prepare_rows`."""
+    """Return `x @ weight.T` for the first `live` rows.
+
+    With 4-bit weights, `norm_weight` and `before` are passed on to `nibbles.prepare_rows`.
+    """
     counts = jnp.minimum(live, len(x)).reshape(1)
     return _multiply(target, x, weight, counts, dtype, norm_weight=norm_weight, **before)
 
 
 def grouped_linear(target: Target, x: Array, weight: Weight, counts: Array) -> Array:
-    """A group without rows has no tile, so its matrix is never read."""
+    """Multiply each group of rows by its matrix. An empty group has no tile, so its matrix is not read."""
     return _multiply(target, x, weight, counts, x.dtype)

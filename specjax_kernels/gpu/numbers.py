@@ -1,4 +1,4 @@
-"""Conversions between number formats inside kernels, from bits where a card has no instruction for them."""
+"""Conversions between number formats inside kernels. Bit operations stand in for missing instructions."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from specjax_kernels.cards import Card
 
 
 def power_of_two(exponents: Array) -> Array:
-    """`2 ** (exponents - 127)`, as float32."""
+    """Return `2 ** (exponents - 127)` as float32."""
     return bitcast(exponents.astype(jnp.int32) << 23, jnp.float32)
 
 
 def from_fp8(card: Card, codes: Array) -> tuple[Array, float]:
-    """e4m3fn bytes as float32, and a power of two that those lack.
+    """Convert e4m3fn bytes to float32. Return the values, and a power of two by which to multiply them.
 
-    Their fields only have to be moved to where float16 has them.
+    On a card without an instruction for this, the sign, exponent and mantissa bits are moved to their places
+    in a float16. The factor makes up for the different exponent bias.
     """
     if card.widens_fp8:
         return bitcast(codes, jnp.float8_e4m3fn).astype(jnp.float32), 1.0
@@ -28,20 +29,22 @@ def from_fp8(card: Card, codes: Array) -> tuple[Array, float]:
 
 
 def to_fp8(x: Array) -> Array:
-    """Float32 as e4m3fn bytes. It rounds to even, and saturates."""
+    """Convert float32 values to e4m3fn bytes, rounding ties to even and saturating at 448."""
     size = jnp.minimum(jnp.abs(x), 448.0)
     bits = bitcast(size, jnp.int32)
     normal = (bits + 0x7FFFF + (bits >> 20 & 1) - (120 << 23)) >> 20
-    subnormal = bitcast(size + 2.0**14, jnp.int32) & 15  # The sum's last place is the smallest code's.
+    # The last bit of this sum is worth as much as the smallest subnormal code.
+    subnormal = bitcast(size + 2.0**14, jnp.int32) & 15
     return (jnp.where(size < 2.0**-6, subnormal, normal) | bitcast(x, jnp.int32) >> 24 & 0x80).astype(
         jnp.uint8
     )
 
 
 def narrow(card: Card, x: Array, dtype: Any, exact: bool = False) -> Array:
-    """Finite float32 values in `dtype`. `exact` promises that they need no rounding.
+    """Convert finite float32 values to `dtype`. `exact` promises that they need no rounding.
 
-    Without an instruction for bfloat16, Triton spends five on each value, for ties and NaNs.
+    On a card that cannot round to bfloat16, Triton's own conversion takes five instructions for each value,
+    because it handles ties and NaNs.
     """
     if dtype != jnp.bfloat16 or card.rounds_bfloat16:
         return x.astype(dtype)
@@ -50,10 +53,11 @@ def narrow(card: Card, x: Array, dtype: Any, exact: bool = False) -> Array:
 
 
 def to_order(x: Array) -> Array:
-    """Integers that are ordered as these float32 values are, and next to each other where those are."""
+    """Map float32 values to integers in the same order. Neighbouring floats become neighbouring integers."""
     bits = bitcast(x, jnp.int32)
     return bits ^ (bits >> 31 & 0x7FFFFFFF)
 
 
 def from_order(order: Array) -> Array:
+    """Invert `to_order`."""
     return bitcast(order ^ (order >> 31 & 0x7FFFFFFF), jnp.float32)

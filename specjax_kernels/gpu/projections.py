@@ -1,4 +1,7 @@
-"""From a fused projection to queries and the cache in one launch: head norms, RoPE and the write."""
+"""The kernels that split a fused QKV projection into heads and write to the KV cache.
+
+The norms of the heads, RoPE and the cache write take one launch together.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from specjax_kernels.gpu.launch import Target, load, padded
 from specjax_kernels.gpu.numbers import to_fp8
 from specjax_kernels.paging import FP8, PAGE_SIZE, KVPages
 
-_TILE = 2048  # Elements.
+_TILE = 2048  # The elements that one program handles.
 
 
 def _tile_rows(tokens: int, dim: int) -> int:
@@ -26,7 +29,7 @@ def _tile_rows(tokens: int, dim: int) -> int:
 
 
 def _own_rows(rows: int, count: int) -> tuple[Array, Array]:
-    """A program's tokens, and whether each is there, as columns."""
+    """Return a program's token indices, and whether each is below `count`, as two column vectors."""
     tokens = pl.program_id(0) * rows + jnp.arange(rows)[:, None]
     return tokens, tokens < count
 
@@ -34,6 +37,7 @@ def _own_rows(rows: int, count: int) -> tuple[Array, Array]:
 def _write(
     target: Target, ref: Any, layer: Array, places: Array, head: Array, x: Array, is_key: bool
 ) -> None:
+    """Convert one head's keys or values to the cache's dtype, and store them at `places`."""
     columns, dim = jnp.arange(x.shape[1])[None, :], ref.shape[3 if is_key else 4]
     page, offset = jax.lax.div(places, PAGE_SIZE), jax.lax.rem(places, PAGE_SIZE)
     x = x.astype(jnp.float32)
@@ -72,7 +76,8 @@ def write_cache(target: Target, cache: KVPages, layer: Array, k: Array, v: Array
 def _heads_kernel(
     *refs: Any, target: Target, rows: int, pairs: int, kv_heads: int, epsilons: Sequence[float]
 ) -> None:
-    _, destination, qkv_ref, turns_ref, norm_refs, (*cache_refs, out_ref) = *refs[:5], refs[5:]
+    """Normalise, rotate and store one head of `rows` tokens."""
+    _, destination, qkv_ref, rotation_ref, norm_refs, (*cache_refs, out_ref) = *refs[:5], refs[5:]
     (count, heads, dim), head = qkv_ref.shape, pl.program_id(1)
     (tokens, there), columns = _own_rows(rows, count), jnp.arange(padded(dim))[None, :]
     inside = there & (columns < dim)
@@ -81,7 +86,7 @@ def _heads_kernel(
     )
 
     def finish(kind: int, first: int) -> None:
-        """Kinds 0, 1 and 2 are queries, keys and values. The last do not rotate."""
+        """Handle a head of queries (`kind` 0), keys (1) or values (2). Values are not rotated."""
         order = [columns, partners][: 1 + (kind < 2)]
         terms = [load(qkv_ref, (tokens, head, at), inside, 0).astype(jnp.float32) for at in order]
         if (norm_ref := norm_refs[kind]) is not None:
@@ -90,7 +95,7 @@ def _heads_kernel(
                 x * scale * load(norm_ref, (at,), at < dim, 0) for x, at in zip(terms, order, strict=True)
             ]
         if kind < 2:
-            terms = [x * load(turns_ref, (tokens, i, columns), inside, 0) for i, x in enumerate(terms)]
+            terms = [x * load(rotation_ref, (tokens, i, columns), inside, 0) for i, x in enumerate(terms)]
         x = sum(terms[1:], terms[0]).astype(qkv_ref.dtype)
         if kind and cache_refs:
             layer, places = destination[0][0], load(destination[1], (tokens,), there, -1)
@@ -117,15 +122,18 @@ def split_heads(
     kv_heads: int,
     epsilons: Sequence[float],
 ) -> list[Array]:
-    """The cache's arrays, then the heads. The norms are those of queries, keys and values.
+    """Normalise and rotate the heads of `qkv`. Return the updated arrays of `cache`, followed by the heads.
 
-    With a `cache`, keys and values go to the layer and places of `destination`, and queries are returned.
+    With a `cache`, the keys and values are written to the layer and the places in `destination`, and only the
+    query heads are returned. If `cache` is empty, all heads are returned. `norm_weights` and `epsilons` have
+    an entry each for the queries, the keys and the values.
     """
     (tokens, heads, dim), pairs = qkv.shape, len(frequencies)
     rows, kept = _tile_rows(tokens, dim), heads - 2 * kv_heads * bool(cache)
-    # What an element and its partner are multiplied by. XLA computes this once for all the layers.
+    # RoPE multiplies an element by the cosine and its partner by the sine. XLA computes these factors once
+    # for all layers.
     angles = positions[:, None] * jnp.concatenate([-frequencies, frequencies, jnp.zeros(dim - 2 * pairs)])
-    turns = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+    rotation = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
     *written, out = target.launch(
         "store_heads" if cache else "split_heads",
         functools.partial(
@@ -136,7 +144,7 @@ def split_heads(
             *(Shape(array.shape, array.dtype) for array in cache),
             Shape((tokens, max(kept, 1), dim), qkv.dtype),
         ],
-        [cache, destination, qkv, turns, norm_weights],
+        [cache, destination, qkv, rotation, norm_weights],
         aliases=len(cache),
         warps=4,
     )

@@ -1,4 +1,4 @@
-"""Routing in two launches: each row's best few, and the rows grouped by their choices."""
+"""The two routing kernels. One finds each row's top k, and the other groups the rows by their choices."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ from specjax_kernels.gpu.launch import Target, load, padded
 from specjax_kernels.gpu.numbers import from_order, to_order
 from specjax_kernels.reference.routing import Sorting
 
-TAKEN = -(2**31)  # Below the order of every number.
+TAKEN = -(2**31)  # This marks an entry that is already chosen. It is below `to_order` of every number.
 _CHOICES_AT_A_TIME = 1024
 
 
 def take_best(orders: Array, count: Array | int, room: int) -> tuple[Array, Array, Array]:
-    """The indices and values of the `count` highest, in vectors of size `room`, and `orders` without them."""
+    """Take the `count` highest of `orders`, which are scores that went through `to_order`.
+
+    Return their indices and their values, in vectors of size `room`, and `orders` with them set to `TAKEN`.
+    """
 
     def take(turn: Array, found: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         ids, best, left = found
@@ -49,7 +52,7 @@ def best_few(target: Target, scores: Array, *, count: int) -> tuple[Array, Array
         (len(rows),),
         [Shape((len(rows), count), dtype) for dtype in (scores.dtype, jnp.int32)],
         [rows],
-        warps=1 if rows.shape[1] <= 1024 else 8,  # A lone warp reduces without LDS.
+        warps=1 if rows.shape[1] <= 1024 else 8,  # A single warp reduces without shared memory.
     )
     return values.reshape(*scores.shape[:-1], count), ids.reshape(*scores.shape[:-1], count)
 
@@ -83,7 +86,7 @@ def _sort_kernel(*refs: Any, target: Target, choices_each: int) -> None:
 
 
 def sort_by_group(target: Target, choices: Array, *, groups: int) -> Sorting:
-    """A program finds the choices of one group."""
+    """Sort the rows' choices by group. Each program finds and places the choices of one group."""
     rows, counts, places = target.launch(
         "sort_by_group",
         functools.partial(_sort_kernel, target=target, choices_each=choices.shape[1]),

@@ -1,7 +1,10 @@
-"""Sampling and log-probabilities in two launches each, with their branches and loops inside the kernels.
+"""The kernels for sampling and log-probabilities. All their branches and loops are inside the kernels.
 
-The first launch spreads over the card and summarises each segment of 128 tokens. The second has a program
-for each row, which seldom reads more than the few segments with the highest peaks.
+Each op takes two launches. The first spreads over the whole card and summarises each segment of 128 tokens of
+the vocabulary. The second has one program for each row. It usually reads only a shortlist of segments: those
+with the highest peaks, where a peak is a largest logit.
+
+`reference/sampling.py` explains the race of arrival times by which a token is drawn.
 """
 
 from __future__ import annotations
@@ -24,17 +27,18 @@ from specjax_kernels.reference.sampling import Best, Filters, arrival_times
 Carry = TypeVar("Carry")
 
 _SEGMENT, _SEGMENTS_A_PROGRAM, _SHORTLIST = 128, 16, 64
-_LANES = 512  # Of a row's program. With fewer, a shortlist does not fit their registers.
-_LOWEST = -3e38  # In place of a peak of -inf, from which nothing can be subtracted.
+_LANES = 512  # The threads in a row's program. With fewer, a shortlist would not fit in their registers.
+_LOWEST = -3e38  # This stands in for a peak of -inf, which would give NaN when subtracted from -inf.
 
 
 def _read(logits_ref: Any, row: Array, segments: Array) -> tuple[Array, Array]:
-    """The logits of some segments, and their ids. Past the vocabulary they are -inf."""
+    """Return the logits of some segments, and their token ids. Logits past the vocabulary are -inf."""
     ids = segments[:, None] * _SEGMENT + jnp.arange(_SEGMENT)[None, :]
     return load(logits_ref, (row, ids), ids < logits_ref.shape[1], -jnp.inf), ids
 
 
 def _first_lowest(values: Array, ids: Array, axis: int | None = None) -> tuple[Array, Array]:
+    """Return the lowest of `values`, and the lowest id that has that value."""
     lowest = values.min(axis=axis)
     return lowest, jnp.where(values == (lowest if axis is None else lowest[:, None]), ids, 2**30).min(
         axis=axis
@@ -49,7 +53,8 @@ def _summary_kernel(*refs: Any) -> None:
     @pl.when(wanted_ref[row] >= 0)
     def summarise() -> None:
         values, ids = _read(logits_ref, row, first + jnp.arange(_SEGMENTS_A_PROGRAM))
-        peaks_ref[here] = peaks = jnp.where(values < jnp.inf, values, jnp.inf).max(axis=1)  # NaN too.
+        # A NaN counts as +inf.
+        peaks_ref[here] = peaks = jnp.where(values < jnp.inf, values, jnp.inf).max(axis=1)
         temperature = temperature_ref[row]
 
         def race() -> Array:
@@ -64,7 +69,11 @@ def _summary_kernel(*refs: Any) -> None:
 
 
 def _summarise(target: Target, logits: Array, wanted: Array, temperature: Array, *keys: Array) -> list[Array]:
-    """For rows where `wanted` is not negative: each segment's peak, its mass below that, and its winner."""
+    """Return each segment's peak, mass and winner, for the rows where `wanted` is not negative.
+
+    The mass is the sum of `exp((logit - peak) / temperature)`. The winner is the token that wins the race
+    within the segment, or its argmax at temperature 0 or without `keys`.
+    """
     programs = pl.cdiv(logits.shape[1], _SEGMENT * _SEGMENTS_A_PROGRAM)
     shape = len(logits), programs * _SEGMENTS_A_PROGRAM
     outputs = [Shape(shape, dtype) for dtype in (jnp.float32, jnp.float32, jnp.int32)]
@@ -75,7 +84,7 @@ def _summarise(target: Target, logits: Array, wanted: Array, temperature: Array,
 
 
 class _Row:
-    """A program's row of logits. Lives only while tracing."""
+    """One row of logits and its segments' peaks, as a program sees them. It exists only during tracing."""
 
     def __init__(self, index: Array, logits_ref: Any, peaks_ref: Any) -> None:
         self.index, self._logits, self._segments = index, logits_ref, peaks_ref.shape[1]
@@ -83,19 +92,24 @@ class _Row:
         self.peak = self.peaks.max()
 
     def summary(self, ref: Any, padding: float) -> Array:
+        """Load this row's value for each segment from one of the results of `_summarise`."""
         segments = jnp.arange(padded(self._segments))
         return load(ref, (self.index, segments), segments < self._segments, padding)
 
     def shortlist(self, count: Array | int) -> Array:
-        """Note the `count` segments with the highest peaks, and return the lowest of those peaks."""
+        """Put the `count` segments with the highest peaks on the shortlist, and return their lowest peak."""
         ids, best, left = take_best(to_order(self.peaks), count, _SHORTLIST)
         self._shortlist = jnp.where(best > TAKEN, ids, self._segments)
-        self.rest = from_order(jnp.maximum(left.max(), to_order(constant(-jnp.inf))))  # The others' peak.
+        # The highest logit outside the shortlist.
+        self.rest = from_order(jnp.maximum(left.max(), to_order(constant(-jnp.inf))))
         last = jnp.where(jnp.arange(_SHORTLIST) < count, best, 2**31 - 1).min()
         return jnp.where(last > TAKEN, from_order(last), constant(-jnp.inf))
 
     def fold(self, edge: Array, visit: Callable[[Carry, Array, Array], Carry], start: Carry) -> Carry:
-        """Visit tiles of logits and their ids, among which are all that reach `edge`."""
+        """Reduce with `visit` over tiles of logits and ids that include every logit at or above `edge`.
+
+        Only the shortlist is read if no other segment reaches `edge`. Otherwise the whole row is read.
+        """
         is_short = edge > self.rest
 
         def step(index: Array, carry: Carry) -> Carry:
@@ -106,7 +120,7 @@ class _Row:
         return jax.lax.fori_loop(0, steps, step, start)
 
     def total(self, edge: Array, weigh: Callable[[Array], Any]) -> Array:
-        """Of the logits that reach `edge`."""
+        """Return the sum of `weigh` over the logits at or above `edge`."""
 
         def add(total: Array, values: Array, _: Array) -> Array:
             return total + jnp.where(values >= edge, weigh(values), 0.0).sum()
@@ -116,7 +130,7 @@ class _Row:
     def first_lowest(
         self, edge: Array, rank: Callable[[Array, Array], tuple[Array, Array]]
     ) -> tuple[Array, Array]:
-        """`_first_lowest` of `rank(logits, ids)`, over the logits that reach `edge` and perhaps others."""
+        """Return `_first_lowest` of `rank(logits, ids)`, over at least the logits at or above `edge`."""
 
         def better(best: tuple[Array, Array], values: Array, ids: Array) -> tuple[Array, Array]:
             value, token = _first_lowest(*rank(values, ids))
@@ -126,9 +140,9 @@ class _Row:
         return self.fold(edge, better, (jnp.float32(jnp.inf), jnp.int32(2**30)))
 
     def threshold(self, lowest: Array, weigh: Callable[[Array], Any], needed: Array, enough: Array) -> Array:
-        """Raise `lowest` as far as the logits that reach it still weigh `needed`, by bisection.
+        """Find by bisection the highest threshold, from `lowest` up, that keeps a total weight of `needed`.
 
-        It stops early once the result is known to be at most `enough`.
+        The search stops early once the result is known to be at most `enough`.
         """
         settled, shortlisted = to_order(enough) + 1, to_order(self.rest) + 1
 
@@ -148,6 +162,7 @@ class _Row:
 
 
 def _draw_kernel(*refs: Any, cutoffs: bool) -> None:
+    """Sample one row's token from the winners of its segments, and find the row's cutoff."""
     (
         logits_ref,
         wanted_ref,
@@ -180,7 +195,10 @@ def _draw_kernel(*refs: Any, cutoffs: bool) -> None:
             return jax.lax.cond(filters, lambda: apply_filters(token, logit), lambda: (token, never))
 
         def apply_filters(token: Array, logit: Array) -> tuple[Array, Array]:
-            """If the winner of the whole race is kept, it has won that of the kept tokens too."""
+            """Find the cutoff of the filters, and draw again only if they remove `token`.
+
+            If the winner among all tokens is kept, it is also the winner among the kept tokens.
+            """
             row.shortlist(jnp.where(top_k > 0, jnp.minimum(top_k, _SHORTLIST), jnp.int32(_SHORTLIST)))
             cutoff, enough = row.peak + temperature * jnp.log(min_p), never if cutoffs else logit
             by_count = jnp.where(top_k == 0, row.peak, jnp.where(top_p < 1, never, enough))
@@ -222,6 +240,7 @@ def sample(
 
 
 def _top_kernel(*refs: Any, target: Target, top: int) -> None:
+    """Find one row's `top` highest logits, its logsumexp, and how many logits exceed the given token's."""
     logits_ref, tokens_ref, own_ref, peaks_ref, mass_ref, values_ref, ids_ref, total_ref, above_ref = refs
     index, ranks, room = pl.program_id(0), jnp.arange(padded(top)), jnp.zeros(padded(top), jnp.int32)
 
@@ -261,7 +280,7 @@ def _top_kernel(*refs: Any, target: Target, top: int) -> None:
 
 
 def best_logits(target: Target, logits: Array, tokens: Array, own: Array, *, top: int) -> Best:
-    """It skips the rows whose token is negative."""
+    """Compute the reference's `best_logits`, skipping the rows whose token is negative."""
     rows = len(logits)
     peaks, mass, _ = _summarise(target, logits, tokens, jnp.ones(rows))
     found = target.launch(

@@ -1,4 +1,8 @@
-"""What a card's trial runs: each kernel on made-up inputs, with each tiling that is worth timing."""
+"""The cases of a card's trial, which checks and times the kernels when a GPU is first used.
+
+Each kernel runs on random inputs beside its reference, once for each tiling (a set of tile sizes) that is
+worth timing. `specjax.engine.startup.trial` runs these cases and acts on the results.
+"""
 
 from __future__ import annotations
 
@@ -22,22 +26,30 @@ from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Filters
 from specjax_kernels.weights import Format, Weight
 
-Case = tuple[Callable[..., Any], tuple[Any, ...]]  # A function of a backend and of these arrays.
+# A function that takes a backend and some arrays, and those arrays.
+Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _QUANTISED: list[Format] = ["int8", "fp8", "fp8_scaled", "int4", "mxfp4"]
-_COPIES = 4  # A timed call runs on so many copies of its inputs, which then do not all stay in a cache.
-_QUEUED = 8  # Calls that are launched without a wait, since a wait takes longer than most kernels.
+# A timed call runs on this many copies of its inputs, so that they do not all stay in the GPU's cache.
+_COPIES = 4
+_QUEUED = 8  # The calls launched between two waits, since a wait takes longer than most kernels.
 _REPEATS = 4
 
 
 class Trial(NamedTuple):
-    kernels: tuple[str, ...]  # As `Backend.dropped` names them.
-    cases: Callable[[int], list[Case]]  # Given a number by which to divide the sizes.
-    tilings: Callable[[Tiles], list[dict[str, Any]]] = lambda tiles: []  # Changes to the card's listed tiles.
+    """The check of one op: the kernels that it covers, its cases, and the tilings to time."""
+
+    # The kernels to turn off if the trial fails, by their names in `Backend.dropped`.
+    kernels: tuple[str, ...]
+    cases: Callable[[int], list[Case]]  # The argument is a number by which to divide the sizes.
+    # The alternatives to time, each as a change to the card's listed tiles.
+    tilings: Callable[[Tiles], list[dict[str, Any]]] = lambda tiles: []
 
 
 class Measurement(NamedTuple):
-    error: float  # The largest relative one, against the reference.
+    """The outcome of a trial with one tiling. The times are summed over the trial's cases."""
+
+    error: float  # The largest relative error against the reference.
     seconds: float
     reference_seconds: float
 
@@ -75,7 +87,7 @@ def _few_rows(shrink: int) -> list[Case]:
 def _pages(
     count: int, rows: int, length: int, *head: int, dtype: Any = jnp.bfloat16
 ) -> tuple[KVPages, Array, Sequences]:
-    """`count` sequences of `length` positions, of which the last `rows` are new."""
+    """Make a random cache for `count` sequences of `length` positions, of which the last `rows` are new."""
     pages, each = count * length // PAGE_SIZE, np.ones(count, np.int32)
     stored = jnp.float8_e4m3fn if dtype == FP8 else dtype
     cache = KVPages(*(_normal(*shape, dtype=stored).view(dtype) for shape in KVPages.shapes(1, pages, *head)))
@@ -213,7 +225,7 @@ TRIALS = {
     "prefill matmul": Trial(
         ("matmul",), lambda n: _products(n, _QUANTISED, max(1024 // n, 80)), _many_row_tilings
     ),
-    # The listed tiles leave these to the vendor's GEMM.
+    # With the listed tiles, unquantised weights go to the vendor's GEMM, so there is no kernel to turn off.
     "unquantised matmul": Trial(
         (), lambda n: _products(n, ["bfloat16"], 8, 64), lambda _: [{"dense_rows": 16}, {"dense_rows": 64}]
     ),
@@ -228,16 +240,17 @@ TRIALS = {
 
 
 def tilings(name: str, tiles: Tiles) -> list[dict[str, Any]]:
-    """The first changes nothing."""
+    """Return the tilings that a trial times, as changes to `tiles`. The first one changes nothing."""
     return [{}, *TRIALS[name].tilings(tiles)]
 
 
 def with_tiles(ops: PallasBackend, changes: dict[str, Any], **fields: Any) -> PallasBackend:
+    """Return a copy of `ops` with `changes` applied to its card's tiles and with `fields` replaced."""
     return replace(ops, card=ops.card._replace(tiles=ops.card.tiles._replace(**changes)), **fields)
 
 
 def _run(ops: Backend, case: Case, timed: bool) -> tuple[list[np.ndarray], float]:
-    """The results, and the best time of the queued calls."""
+    """Run a case, and return its results and the shortest time that a batch of queued calls took."""
     function, args = case
     copies = [jax.tree.map(jnp.copy, args) for _ in range(_COPIES if timed else 1)]
     call = jax.jit(
@@ -252,7 +265,7 @@ def _run(ops: Backend, case: Case, timed: bool) -> tuple[list[np.ndarray], float
 
 
 def _error(actual: np.ndarray, right: np.ndarray) -> float:
-    """Integers must be equal."""
+    """Return the relative error of `actual`. For integers, any difference counts as an error of 1."""
     if np.issubdtype(right.dtype, np.integer):
         return float((actual != right).any())
     actual, right = actual.astype(np.float32), right.astype(np.float32)
@@ -261,13 +274,16 @@ def _error(actual: np.ndarray, right: np.ndarray) -> float:
 
 @functools.lru_cache(maxsize=1)
 def expected(name: str, interpret: bool) -> list[tuple[Case, list[np.ndarray], float]]:
-    """Each case, with the reference's results and time."""
+    """Return each case of a trial, together with the reference's results and time."""
     cases = TRIALS[name].cases(64 if interpret else 1)
     return [(case, *_run(Backend(on_host=False), case, not interpret)) for case in cases]
 
 
 def measure(ops: PallasBackend, name: str, tiling: int) -> Measurement:
-    """Interpreted kernels get small inputs."""
+    """Run a trial with one of its tilings, and compare the results with the reference's.
+
+    Interpreted kernels get small inputs.
+    """
     ops = with_tiles(ops, tilings(name, ops.card.tiles)[tiling])
     error = seconds = reference_seconds = 0.0
     for case, right, reference in expected(name, ops.interpret):

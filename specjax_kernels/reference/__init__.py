@@ -1,5 +1,7 @@
-"""The ops in plain XLA. These define the results, run on any device, and are the kernels' oracle.
+"""The references: every op in plain XLA.
 
-`live` is the number of leading rows that matter. The others hold anything on the way in, and may hold
-anything on the way out: a kernel is free to skip them.
+A reference defines the op's result and runs on any device. The kernels are tested against it.
+
+Many ops take `live`, the number of leading rows that hold real tokens. The other rows are padding. They may
+hold anything in the inputs and in the results, so a kernel is free to skip them.
 """

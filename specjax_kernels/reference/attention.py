@@ -1,4 +1,4 @@
-"""The paged cache and attention over it."""
+"""The references for writing to the paged KV cache and for attention over it."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from jaxtyping import Float, Int
 
 from specjax_kernels.paging import CAUSAL, FP8, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
 
-MASKED = -1e30
+MASKED = -1e30  # The score of a position that a query does not see.
 _TILE_ROWS, _PAGES_PER_STEP = 32, 4
 
-Softmax = tuple[Array, Array, Array]  # A running softmax: the peak, the sum of weights, the weighted sum.
+# The state of an online softmax: the highest score, the sum of the weights, and the weighted sum of values.
+Softmax = tuple[Array, Array, Array]
 
 
 def new_cache(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
-    """`shapes` come from `KVPages.shapes`."""
+    """Allocate a cache with the `shapes` that `KVPages.shapes` gave."""
     return KVPages(*(jnp.zeros(shape, dtype) for shape in shapes))
 
 
@@ -28,7 +29,10 @@ def write_cache(
     v: Float[Array, "T kv_heads dim"],
     places: Int[Array, " T"],
 ) -> KVPages:
-    """Store row `t` at `places[t]`, which is `page * PAGE_SIZE + offset`, or negative to skip it."""
+    """Store row `t` of `k` and `v` at `places[t]`, which is `page * PAGE_SIZE + offset`.
+
+    A row whose place is negative is skipped.
+    """
     page, offset, zero = places // PAGE_SIZE, places % PAGE_SIZE, jnp.zeros_like(places)
     # Indexing all five axes in order keeps XLA from transposing, and so copying, the cache.
     axes = jax.lax.ScatterDimensionNumbers((1, 2, 3, 4, 5), (), (0, 1, 2, 3, 4))
@@ -47,10 +51,12 @@ def write_cache(
 
 
 def start_softmax(shape: tuple[int, ...]) -> Softmax:
+    """Return the state of an online softmax that has seen no position. `shape` is that of its output."""
     return jnp.full(shape[:-1], MASKED, jnp.float32), jnp.zeros(shape[:-1]), jnp.zeros(shape)
 
 
 def _read_pages(cache: KVPages, layer: Array, pages: Array, q: Array) -> tuple[Array, Array]:
+    """Gather the keys and values of `pages` in the dtype of `q`. A latent cache's keys include its values."""
     k, v = (array[layer, pages] for array in cache)
     k, v = ((x.view(jnp.float8_e4m3fn) if x.dtype == FP8 else x).astype(q.dtype) for x in (k, v))
     return jnp.concatenate([k, v.swapaxes(-1, -2)], axis=-2) if cache.is_latent(q) else k, v
@@ -71,7 +77,7 @@ def paged_attention(
     by_pair = q.reshape(tokens, kv_heads, -1, dim).swapaxes(1, 2).reshape(-1, kv_heads, dim)
     tiled = by_pair[tiles.pairs].swapaxes(1, 2)
     span = _PAGES_PER_STEP * PAGE_SIZE
-    first = tiles.begin[:, :1] // span  # Each tile starts at its own window.
+    first = tiles.begin[:, :1] // span  # Each tile starts at the first span that its sliding window reaches.
 
     def visit(step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
@@ -85,7 +91,8 @@ def paged_attention(
         new_peak = jnp.maximum(peak, scores.max(axis=-1))
         weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
         by_page = weights.astype(q.dtype).reshape(*peak.shape, -1, PAGE_SIZE)
-        v = jnp.where(seen.any(axis=1).reshape(len(v), -1, 1, PAGE_SIZE, 1), v, 0)  # The rest may be NaN.
+        # Values that no row sees may be NaN, which a weight of 0 would not cancel.
+        v = jnp.where(seen.any(axis=1).reshape(len(v), -1, 1, PAGE_SIZE, 1), v, 0)
         update = jnp.einsum("nhrps,nphsd->nhrd", by_page, v, **options)
         return new_peak, total * decay + weights.sum(axis=-1), out * decay[..., None] + update
 
@@ -98,9 +105,10 @@ def paged_attention(
 def block_scores(
     q: Float[Array, "T heads dim"], cache: KVPages, layer: Int[Array, ""], seqs: Sequences, *, block: int
 ) -> Float[Array, "T heads blocks"]:
-    """Each query's best score in every `block` positions of a latent cache with one head, up to its own.
+    """Return each query's highest score within each run of `block` positions, for block-sparse attention.
 
-    Later blocks hold anything.
+    The cache is a latent cache with one head. A query scores only the positions up to its own, and its
+    entries for later blocks may hold anything.
     """
     (tokens, heads, dim), pages = q.shape, block // PAGE_SIZE
     tiles = tile_queries(tokens, heads, seqs, _TILE_ROWS, CAUSAL)

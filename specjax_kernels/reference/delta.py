@@ -1,8 +1,12 @@
-"""Gated DeltaNet: a short convolution, then a matrix for each head that every position decays and corrects.
+"""The reference for Gated DeltaNet, the linear attention of Qwen3.5.
 
-A matrix cannot be rolled back, so it takes in only positions that are certain. The inputs of those after
-them wait in a short history. The next pass runs the accepted ones again, which costs no further read or write
-of the matrix.
+The inputs go through a short causal convolution. Each head then keeps a state matrix, which every position
+decays and corrects.
+
+A state matrix cannot be rolled back when a draft is rejected, so the stored matrix takes in only the
+positions that are certain to stay. Those positions are called settled. The inputs of later positions wait in
+a short history. The next pass replays the ones that were accepted, which costs no further read or write of
+the matrix.
 """
 
 from __future__ import annotations
@@ -16,28 +20,35 @@ from jaxtyping import Float, Int
 
 
 class DeltaParams(NamedTuple):
-    taps: Float[Array, "taps channels"]  # The convolution's, oldest first.
-    rates: Float[Array, " heads"]  # Negative: the log of the decay for a step of 1.
-    biases: Float[Array, " heads"]  # Of the step.
+    """The weights that the DeltaNet op needs besides its projected inputs."""
+
+    taps: Float[Array, "taps channels"]  # The convolution's weights, oldest position first.
+    rates: Float[Array, " heads"]  # The logarithm of the decay for a time step of 1, so it is negative.
+    biases: Float[Array, " heads"]  # The bias of the time step.
 
 
 class DeltaState(NamedTuple):
-    """Neither needs clearing for a new sequence. There may be more rows than sequences."""
+    """The recurrent state of all DeltaNet layers, with one row for each sequence.
+
+    There may be more rows than sequences. Neither array has to be cleared for a new sequence.
+    """
 
     matrices: Float[Array, "layers rows heads dim value_dim"]
-    history: Float[
-        Array, "layers rows ring width"
-    ]  # Position p's inputs are at p % ring. The caller writes it.
+    # A ring buffer that holds the inputs of position p at p % ring. The caller writes it.
+    history: Float[Array, "layers rows ring width"]
 
 
 class Steps(NamedTuple):
-    """As `Sequences`. A sequence without rows is left alone."""
+    """The rows of each sequence in a pass, and how far its state matrices advance.
+
+    The first three fields are as in `Sequences`. The state of a sequence without rows is left unchanged.
+    """
 
     starts: Int[Array, " S"]
     counts: Int[Array, " S"]
     lengths: Int[Array, " S"]
-    settled: Int[Array, " S"]  # The positions that the matrices hold.
-    settles: Int[Array, " S"]  # Those that they are to hold afterwards.
+    settled: Int[Array, " S"]  # The number of positions that the matrices hold before the pass.
+    settles: Int[Array, " S"]  # The number of positions that the matrices are to hold after the pass.
 
 
 def prepare(
@@ -49,7 +60,11 @@ def prepare(
     slots: Array,
     positions: Array,
 ) -> tuple[Array, Array, Array, Array, Array]:
-    """Queries and keys of length 1, values, write strengths and log decays, at these places."""
+    """Compute the inputs of the recurrence at one position of each of `slots`.
+
+    The results are the queries and the keys, both of unit length, the values, the write strengths (beta) and
+    the logarithms of the decays.
+    """
     (taps, channels), (heads, dim, value_dim) = params.taps.shape, state.matrices.shape[2:]
     first_new, keys = (steps.lengths - steps.counts)[slots], (channels - heads * value_dim) // 2
 
@@ -66,22 +81,26 @@ def prepare(
     mixed = sum(inputs(positions + 1 - taps + tap)[:, :channels] * params.taps[tap] for tap in range(taps))
     q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], axis=1)
     strength, step = jnp.split(inputs(positions)[:, channels:], 2, axis=1)
-    fade = params.rates * jax.nn.softplus(step + params.biases)
-    return unit(q), unit(k), v.reshape(len(slots), heads, value_dim), jax.nn.sigmoid(strength), fade
+    log_decay = params.rates * jax.nn.softplus(step + params.biases)
+    return unit(q), unit(k), v.reshape(len(slots), heads, value_dim), jax.nn.sigmoid(strength), log_decay
 
 
 def delta_net(
     x: Float[Array, "T width"], params: DeltaParams, state: DeltaState, layer: Int[Array, ""], steps: Steps
 ) -> tuple[Float[Array, "T heads value_dim"], DeltaState]:
-    """A row of `x` is the channels (queries, keys, values), the heads' write strengths, and their steps."""
+    """Run a DeltaNet layer over the rows of a pass, and return their outputs and the new state.
+
+    A row of `x` holds the convolution's channels (queries, keys and values), then each head's write strength,
+    then each head's time step.
+    """
     slots, (heads, dim, value_dim) = len(steps.counts), state.matrices.shape[2:]
     first_new = steps.lengths - steps.counts
 
     def visit(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         (matrix, kept, out), position = carry, steps.settled + index
-        q, k, v, strength, fade = prepare(x, params, state, layer, steps, jnp.arange(slots), position)
+        q, k, v, strength, log_decay = prepare(x, params, state, layer, steps, jnp.arange(slots), position)
         q, k = (y.repeat(heads // y.shape[1], axis=1)[..., None] for y in (q, k))
-        matrix *= jnp.exp(fade)[..., None, None]
+        matrix *= jnp.exp(log_decay)[..., None, None]
         matrix += k * (strength[..., None] * (v - (k * matrix).sum(axis=2)))[:, :, None]
         is_new = (position >= first_new) & (position < steps.lengths)
         row = jnp.where(is_new, steps.starts + position - first_new, len(x))

@@ -1,4 +1,7 @@
-"""Finding where a text's ending has occurred before."""
+"""The reference for the lookup's search, which finds where the end of a text has occurred before.
+
+The lookup drafts by copying the tokens that followed that earlier occurrence.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-_WINDOW = 256  # Positions that are searched at a time, so that the cost follows the live context.
+_WINDOW = 256  # The positions searched at a time, so that the cost grows with the actual context length.
 
 
 def longest_match(
     texts: Int[Array, "S L"], slots: Int[Array, " R"], ends: Int[Array, " R"], ending: Int[Array, "R M"]
 ) -> Int[Array, " R"]:
-    """`size * L + end` of the longest tail of `ending` in `texts[slots]`, or 0. The latest wins a tie.
+    """Find the longest suffix of each row of `ending` that occurs in the same row of `texts[slots]`.
 
-    A match ends before a position `end` that is below `ends` and holds a token. Padding is -1.
+    The result is `size * L + end`, or 0 if nothing matches. `size` is the length of the match and `end` is
+    the position after it, which must be below `ends` and must hold a token. Of equally long matches the
+    latest wins. Padding in the inputs is -1.
     """
     (count, longest), width = ending.shape, texts.shape[1]
     window = min(_WINDOW, width)
@@ -23,7 +28,8 @@ def longest_match(
     def scan(index: Array, best: Array) -> Array:
         positions = index * window + jnp.arange(-longest, window)
         stretch = jnp.where((positions >= 0) & (positions < width), texts[slots[:, None], positions], -1)
-        stretch, last = jax.lax.optimization_barrier((stretch, ending))  # Or each comparison gathers anew.
+        # Without the barrier, XLA would repeat the gather for each comparison.
+        stretch, last = jax.lax.optimization_barrier((stretch, ending))
         size, end = jnp.full((count, window), longest), positions[longest:]
         for offset in range(longest):
             differs = stretch[:, offset : offset + window] != last[:, offset : offset + 1]

@@ -1,4 +1,4 @@
-"""Choosing a few of many, such as a token's experts, and grouping the rows by their choices."""
+"""The references for routing: choosing each row's top k, such as its experts, and grouping rows by choice."""
 
 from __future__ import annotations
 
@@ -11,21 +11,21 @@ from jaxtyping import Float, Int
 
 
 class Sorting(NamedTuple):
-    """Rows in the order that `grouped_linear` wants, one for each choice of a group."""
+    """The choices of all rows sorted by group, which is the order that `grouped_linear` needs."""
 
-    rows: Int[Array, " T*k"]
-    counts: Int[Array, " groups"]
-    places: Int[Array, "T k"]  # Where each choice went.
+    rows: Int[Array, " T*k"]  # The row that made each choice, in sorted order.
+    counts: Int[Array, " groups"]  # How often each group was chosen.
+    places: Int[Array, "T k"]  # The index of each choice in the sorted order.
 
 
 def best_few(scores: Float[Array, "*B E"], count: int) -> tuple[Float[Array, "*B k"], Int[Array, "*B k"]]:
-    """The highest scores, best first, and their indices. Of equal scores the first comes first."""
+    """Return the `count` highest scores, best first, and their indices. The lower index wins a tie."""
     values, ids = jax.lax.top_k(scores, count)
     return values, ids
 
 
 def sort_by_group(choices: Int[Array, "T k"], groups: int) -> Sorting:
-    """A choice of `groups` is none. Those come last."""
+    """Sort the rows' choices by group. The value `groups` stands for no choice, and sorts last."""
     order = jnp.argsort(choices.ravel())
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order)), unique_indices=True)
     counts = jnp.zeros(groups, jnp.int32).at[choices.ravel()].add(1, mode="drop")

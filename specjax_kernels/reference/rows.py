@@ -1,4 +1,4 @@
-"""The ops that treat each token by itself."""
+"""The references for the ops that treat each row by itself: embedding, norm, matmul and RoPE."""
 
 from __future__ import annotations
 
@@ -24,19 +24,22 @@ class Norm(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """How a fused projection becomes queries, keys and values. It may lack the first, or the other two."""
+    """How a fused QKV projection is split into heads, normalised and rotated.
+
+    The projection may lack the queries, or it may lack both the keys and the values.
+    """
 
     dim: int
     kv_heads: int
     frequencies: Float[np.ndarray, " pairs"]
-    norms: tuple[Norm, Norm] | None = None  # Of queries and keys.
+    norms: tuple[Norm, Norm] | None = None  # The norm of the queries and the norm of the keys.
     value_norm: Norm | None = None
 
 
 def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
     """Convert an `[outputs, inputs]` matrix to `format` and put it on the device.
 
-    `groups` is how many matrices `grouped_linear` is to find in it.
+    For `grouped_linear`, `groups` is the number of matrices that are stacked in `matrix`.
     """
     data, scales = on_device(convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty))
     return Weight(data, scales, format, matrix.shape)
@@ -55,8 +58,8 @@ def rms_norm(x: Float[Array, "T D"], norm: Norm, *, live: Array) -> Float[Array,
 
 def _product(x: Array, matrix: Array, dtype: DTypeLike = jnp.float32) -> Array:
     if x.dtype == jnp.float32 and matrix.dtype == jnp.bfloat16:
-        # Two bfloat16 rows carry a float32 one to 16 bits. On a CPU that is several times faster than
-        # widening the matrix, and than a product with a single row.
+        # A float32 row is split into two bfloat16 rows, whose sum keeps 16 bits of precision. On a CPU that
+        # is several times faster than widening the matrix, and also faster than a product with a single row.
         high = jax.lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
         both = _product(jnp.concatenate([high, x - high]).astype(matrix.dtype), matrix)
         return both[: len(x)] + both[len(x) :]
@@ -69,14 +72,15 @@ def _product(x: Array, matrix: Array, dtype: DTypeLike = jnp.float32) -> Array:
 def product(
     x: Float[Array, "T D"], weight: Weight, live: Array, dtype: DTypeLike = jnp.float32
 ) -> Float[Array, "T O"]:
-    """`x @ weight.T`, summed in float32."""
+    """Return `x @ weight.T`, accumulated in float32."""
     return _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]), dtype)
 
 
 def grouped_linear(x: Float[Array, "T D"], weight: Weight, counts: Int[Array, " G"]) -> Float[Array, "T O"]:
-    """`weight` is G matrices, one below the other. The first `counts[0]` rows meet the first, and so on.
+    """Multiply each group of rows by its own matrix, as a mixture of experts does.
 
-    Rows past the sum of the counts are padding.
+    `weight` is G matrices stacked along the outputs. The first `counts[0]` rows are multiplied by the first
+    matrix, the next `counts[1]` by the second, and so on. Rows past the sum of the counts are padding.
     """
     matrices = decode(weight.data, weight.scales, weight.format, weight.shape[1]).astype(x.dtype)
     matrices = matrices.reshape(len(counts), -1, x.shape[1]).swapaxes(1, 2)
@@ -96,9 +100,10 @@ def around_product(
     residual: Float[Array, "T O"] | None = None,
     dtype: DTypeLike | None = None,
 ) -> Float[Array, "T O"]:
-    """`norm(gate(x)) @ weight.T + bias + residual`, in `dtype` or that of `x`.
+    """Return `norm(gate(x)) @ weight.T + bias + residual`, in `dtype` or else in the dtype of `x`.
 
-    A gated `x` is twice as wide: `silu` of its first half times its second half.
+    This is the `linear` op, with the matrix product left to `multiply`. If `gated` is set, `x` is twice as
+    wide, and `gate(x)` is `silu` of its first half times its second half.
     """
     if gated:
         gate, up = jnp.split(x, 2, axis=-1)
@@ -124,9 +129,10 @@ def split_heads(
     dim: int,
     norms: tuple[Norm, Norm] | None = None,
 ) -> tuple[Array, Array, Array]:
-    """Cut a fused projection into heads, and normalise and rotate the queries and keys.
+    """Split a fused projection into heads, then normalise the queries and keys and apply RoPE to them.
 
-    Element `i` of a head turns with element `pairs + i`. Those after the pairs stay as they are.
+    Element `i` of a head is rotated together with element `pairs + i`. The elements from `2 * pairs` on are
+    not rotated.
     """
     heads, pairs = qkv.reshape(len(qkv), -1, dim), len(frequencies)
     q, k, v = jnp.split(heads, [heads.shape[1] - 2 * kv_heads, heads.shape[1] - kv_heads], axis=1)

@@ -1,6 +1,10 @@
-"""Sampling by keyed Gumbel noise, and log-probabilities.
+"""The references for sampling and for log-probabilities.
 
-With a `split`, each device has its run of the vocabulary, and they exchange a few numbers a row.
+A token is sampled as the argmax of the logits plus Gumbel noise. The noise is a hash of a key and the token
+id, so a drafter that has the same key can add the same noise.
+
+With a `split`, each device holds a shard of the vocabulary, and the devices exchange only a few numbers for
+each row.
 """
 
 from __future__ import annotations
@@ -20,7 +24,10 @@ from specjax_kernels.reference.routing import best_few
 
 
 class Filters(NamedTuple):
-    """Each row's settings. Temperature 0 is greedy; 0, 1 and 0 turn the other three off."""
+    """Each row's sampling settings.
+
+    A temperature of 0 is greedy. `top_k=0`, `top_p=1` and `min_p=0` turn those filters off.
+    """
 
     temperature: Float[Array, " R"]
     top_k: Int[Array, " R"]
@@ -29,56 +36,65 @@ class Filters(NamedTuple):
 
 
 class TopLogprobs(NamedTuple):
-    """Column 0 is the given token; the likeliest tokens follow, best first."""
+    """The log-probabilities of each row's given token (column 0) and its likeliest tokens, best first."""
 
     ids: Int[Array, "R 1+top"]
     logprobs: Float[Array, "R 1+top"]
-    ranks: Int[Array, " R"]  # Of the given token, from 1.
+    ranks: Int[Array, " R"]  # The rank of the given token, counted from 1.
 
 
 class Best(NamedTuple):
-    """Of each row, within one device's run of the vocabulary."""
+    """Each row's highest logits and two statistics, over one device's shard of the vocabulary."""
 
     values: Float[Array, "R top"]
     ids: Int[Array, "R top"]
-    log_mass: Float[Array, " R"]
-    above: Int[Array, " R"]  # The logits that exceed the given token's.
+    log_mass: Float[Array, " R"]  # The logsumexp of the logits.
+    above: Int[Array, " R"]  # The number of logits that exceed the given token's.
 
 
 def _scramble(x: Array) -> Array:
-    """MurmurHash3's 32-bit finaliser."""
+    """Mix the bits of `x` with MurmurHash3's 32-bit finaliser."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
     return x ^ x >> 16
 
 
 def _hash(first: Array, second: Array, counter: ArrayLike) -> Array:
-    """`first` and `second` are a key's words."""
+    """Hash `counter` under the key whose two words are `first` and `second`."""
     return _scramble(_scramble(jnp.asarray(counter).astype(jnp.uint32) ^ first) + second)
 
 
 def derive_keys(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> UInt32[Array, "*B 2"]:
-    """An independent key for each value of `counter`."""
+    """Derive an independent key for each value of `counter`."""
     first, second = keys[..., 0], keys[..., 1]
     return jnp.stack([_hash(first, second, counter), _hash(~second, ~first, counter)], axis=-1)
 
 
 def _fraction(bits: Array) -> Array:
+    """Turn 32 random bits into a number that lies strictly between 0 and 1."""
     return jnp.minimum(((bits >> 1).astype(jnp.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
 
 
 def uniform(keys: UInt32[Array, "*B 2"], counter: ArrayLike) -> Float[Array, "*B"]:
-    """A number in (0, 1) that depends on the key and the counter alone."""
+    """Return a uniform random number in (0, 1) that depends only on the key and the counter."""
     return _fraction(_hash(keys[..., 0], keys[..., 1], counter))
 
 
 def arrival_times(first: Array, second: Array, ids: Array, weights: Array) -> Array:
-    """A race of tokens, whose first arrival is the Gumbel argmax, with one logarithm fewer."""
+    """Return an exponential random time for each token, divided by the token's weight.
+
+    This is an exponential race: the token with the lowest time is the Gumbel argmax, and finding it this way
+    takes one logarithm fewer. `first` and `second` are the words of the key.
+    """
     return -jnp.log1p(-_fraction(_hash(first, second, ids))) / weights
 
 
 def _threshold(logits: Array, weights: ArrayLike, needed: Array, split: Split) -> Array:
-    """The largest value at which the logits that reach it weigh `needed`. A pass finds four of its bits."""
+    """Return the highest threshold that keeps logits whose total weight is at least `needed`.
+
+    A threshold keeps the logits at or above it. The search needs no sort: each pass over the logits finds
+    four bits of the threshold.
+    """
     sign = np.uint32(1 << 31)
 
     def as_float(order: Array) -> Array:
@@ -94,13 +110,13 @@ def _threshold(logits: Array, weights: ArrayLike, needed: Array, split: Split) -
 
 
 def _gather(values: Array, ids: Array, split: Split) -> tuple[Array, Array]:
-    """Every device's candidates, in one exchange."""
+    """Gather the candidate values and ids of all devices, in one all-gather."""
     both = split.gather(jnp.stack([values.view(jnp.int32), ids]))
     return both[0].view(jnp.float32), both[1]
 
 
 def _best(values: Array, split: Split) -> tuple[Array, Array]:
-    """Each row's largest value, and the first token that has it."""
+    """Return each row's largest value, and the first token that has it."""
     peak, best = values.max(axis=1), split.first(values.shape[1]) + values.argmax(axis=1)
     if split.count == 1:
         return peak, best
@@ -109,7 +125,7 @@ def _best(values: Array, split: Split) -> tuple[Array, Array]:
 
 
 def top_k(logits: Float[Array, "R V"], count: int, split: Split = WHOLE) -> tuple[Array, Array]:
-    """The values and ids of each row's best tokens."""
+    """Return the values and the ids of each row's `count` highest logits, over all shards."""
     values, ids = jax.lax.top_k(logits, min(count, logits.shape[1]))
     if split.count == 1:
         return values, ids
@@ -127,11 +143,15 @@ def sample(
     split: Split = WHOLE,
     cutoffs: bool = True,
 ) -> tuple[Int[Array, " R"], Float[Array, " R"]]:
-    """Return `argmax(filtered logits / temperature + noise(key, token))`, and the lowest logit kept.
+    """Sample a token for each row, and return the tokens and the rows' cutoffs.
 
-    The filters apply in the order min_p, top_k, top_p. Tokens tied at the edge are all kept. Without
-    `cutoffs`, a kernel may stop once it knows the token, and return any lower cutoff. The cutoff is NaN
-    just for rows that have no distribution: those with a NaN or +inf, and those with nothing but -inf.
+    The token is `argmax(filtered logits / temperature + noise(key, token))`. The filters apply in the order
+    min_p, top_k, top_p. The cutoff is the threshold at or above which they keep a logit, so tokens that tie
+    at the cutoff are all kept.
+
+    If `cutoffs` is false, a kernel may stop as soon as it knows the token, and return any lower cutoff. The
+    cutoff is NaN exactly for the rows that have no distribution: rows that contain a NaN or +inf, and rows
+    that contain only -inf.
     """
     peak, best = _best(jnp.where(jnp.isnan(logits), jnp.inf, logits), split)
     random = (filters.temperature > 0) & (jnp.arange(len(logits)) < live)
@@ -160,6 +180,7 @@ def sample(
 
 
 def best_logits(logits: Float[Array, "R V"], own: Float[Array, " R"], top: int) -> Best:
+    """Return the `Best` of one shard of the logits. `own` is the logit of each row's given token."""
     return Best(*best_few(logits, top), jax.nn.logsumexp(logits, axis=1), (logits > own[:, None]).sum(axis=1))
 
 
@@ -171,7 +192,10 @@ def score_tokens(
     find_best: Callable[[Array, Array, int], Best] = best_logits,
     merge: Callable[[Array, int], tuple[Array, Array]] = best_few,
 ) -> TopLogprobs:
-    """`top_logprobs` without its branch: each device finds its best, and those are merged."""
+    """Compute `top_logprobs` without its conditional.
+
+    Each device applies `find_best` to its own shard, and `merge` picks the best of all their candidates.
+    """
     width, given = logits.shape[1], tokens.clip(0)[:, None]
     own = split.sum(jnp.take_along_axis(logits, split.local(given, width), axis=1, mode="fill", fill_value=0))
     values, ids, log_mass, above = find_best(logits, own[:, 0], min(top, width))
@@ -193,7 +217,10 @@ def score_tokens(
 def top_logprobs(
     logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: int, split: Split = WHOLE
 ) -> TopLogprobs:
-    """Score each row's token and its `top` likeliest ones. A negative token skips its row."""
+    """Return the log-probabilities of each row's token and of its `top` likeliest tokens.
+
+    A row whose token is negative may be skipped.
+    """
     rows = len(logits)
 
     def skip() -> TopLogprobs:

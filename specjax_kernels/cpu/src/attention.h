@@ -1,7 +1,7 @@
-// Attention over the paged cache, and the writes to it.
+// Attention over the paged KV cache, and the writes to that cache.
 //
-// The cache starts uninitialised: keys past a sequence's end are read but masked, and values
-// past it are never read.
+// The cache starts uninitialised. That is safe because keys past a sequence's end are read but masked, and
+// values past its end are never read.
 #pragma once
 
 #include "kernels.h"
@@ -11,8 +11,8 @@
 namespace specjax {
 namespace {
 
-constexpr int kQueryRows = 24;  // (token, head) pairs that share one pass over a head's pages.
-constexpr int kSpan = kColumns * kLanes;
+constexpr int kQueryRows = 24;  // The (token, query head) pairs that share one read of a KV head's pages.
+constexpr int kSpan = kColumns * kLanes;  // The positions or value columns in a register tile.
 static_assert(kSpan % kPage == 0);
 
 INLINE F load_cached(const float* from) { return load<F>(from); }
@@ -39,12 +39,12 @@ void write_cache(const WriteArgs& a) {
                [&](int head) { a.cache.half ? write_head<Half>(a, head) : write_head<float>(a, head); });
 }
 
-// One KV head of one sequence.
+// The cached keys and values of one KV head of one sequence.
 template <class Stored>
 struct HeadPages {
   const Stored *keys, *values;
   const int32_t* table;
-  int64_t page_step;  // In positions.
+  int64_t page_step;  // The distance from one page to the next, in positions.
   int last_page, dim, value_dim, query_dim;
 
   INLINE int64_t find(int position) const { return table[min(position / kPage, last_page)] * page_step; }
@@ -52,14 +52,14 @@ struct HeadPages {
   INLINE const Stored* value_page(int position) const { return values + find(position) * value_dim; }
 };
 
-// scores[t][start .. start + kSpan) = q[t] . keys, for T rows.
+// Computes scores[t][start .. start + kSpan) = q[t] . keys, for T rows.
 template <int T, class Stored>
 INLINE void score_span(const HeadPages<Stored>& pages, int start, const float* q, float* scores, int stride) {
   const Stored *keys[kColumns], *next[kColumns];
   UNROLL for (int c = 0; c < kColumns; ++c) {
     const int position = start + c * kLanes;
     keys[c] = pages.key_page(position) + position % kPage;
-    // The last span fetches the first values instead.
+    // Each span prefetches the next span's keys. The last span prefetches the first values instead.
     next[c] = (position + kSpan) / kPage <= pages.last_page ? pages.key_page(position + kSpan) : pages.value_page(c * kLanes);
   }
   F tile[T][kColumns] = {};
@@ -78,7 +78,7 @@ INLINE void score_span(const HeadPages<Stored>& pages, int start, const float* q
   }
 }
 
-// scores[position] += q . value, for each of a latent cache's first `length` positions.
+// Adds q . value to scores[position], for each of a latent cache's first `length` positions.
 template <class Stored>
 INLINE void score_values(const HeadPages<Stored>& pages, int length, int rows, const float* q, float* scores, int stride) {
   for (int position = 0; position < length; ++position) {
@@ -92,7 +92,7 @@ INLINE void score_values(const HeadPages<Stored>& pages, int length, int rows, c
   }
 }
 
-// sums[t][first .. first + kSpan) += weights[t] . values, over positions start .. end of one page.
+// Adds weights[t] . values to sums[t][first .. first + kSpan), over positions start .. end of one page.
 template <int T, class Stored>
 INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int first, const float* weights,
                      int stride, float* sums) {
@@ -119,7 +119,8 @@ INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int fir
   }
 }
 
-// Turns scores begin .. end into unnormalised weights, the rest into 0. Returns their sum.
+// Turns scores begin .. end into unnormalised softmax weights and the others into 0. Returns the weights'
+// sum.
 INLINE float soften(float* scores, int begin, int end, int padded) {
   for (int i = 0; i < begin; ++i) scores[i] = -kInfinity;
   for (int i = end; i < padded; ++i) scores[i] = -kInfinity;
@@ -133,7 +134,8 @@ INLINE float soften(float* scores, int begin, int end, int padded) {
   return sum_lanes(total);
 }
 
-// Rows first .. first + kQueryRows of a sequence's (token, query head) pairs on one KV head.
+// Computes attention for rows first .. first + kQueryRows of a sequence's (token, query head) pairs on one KV
+// head.
 template <class Stored>
 void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
   const int dim = a.query_dim, value_dim = a.cache.value_dim, group = a.heads / a.cache.kv_heads;

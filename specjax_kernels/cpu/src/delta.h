@@ -1,4 +1,4 @@
-// Gated DeltaNet, one position after another.
+// Gated DeltaNet, computed one position after another. reference/delta.py explains the state.
 #pragma once
 
 #include "kernels.h"
@@ -8,13 +8,13 @@
 namespace specjax {
 namespace {
 
-// A position's inputs, from this pass or from the history.
+// Returns a position's inputs, from this pass or from the history.
 INLINE const float* delta_inputs(const DeltaArgs& a, int64_t slot, int position) {
   const int64_t offset = position - (a.lengths[slot] - a.counts[slot]), width = a.channels + 2 * a.heads;
   return offset >= 0 ? a.x + (a.starts[slot] + offset) * width : a.history + (slot * a.ring + position % a.ring) * width;
 }
 
-// silu of the convolution, for `count` channels from `first` on. Returns the sum of the squares.
+// Writes silu of the convolution for `count` channels from `first` on, and returns the sum of their squares.
 INLINE float convolve(const DeltaArgs& a, int slot, int position, int first, int count, float* to) {
   std::memset(to, 0, count * sizeof(float));
   for (int tap = max(a.tap_count - 1 - position, 0); tap < a.tap_count; ++tap) {
@@ -31,6 +31,8 @@ INLINE float convolve(const DeltaArgs& a, int slot, int position, int first, int
   return sum_lanes(squares);
 }
 
+// Runs one head of one sequence from its first unsettled position to its last position. Positions from
+// `settles` on update a spare copy of the state matrix, so the stored matrix never holds a draft.
 void run_head(const DeltaArgs& a, int slot, int head) {
   const int dim = a.dim, wide = a.value_dim, key_channels = (a.channels - a.heads * wide) / 2;
   const int first_key = head / (a.heads * dim / key_channels) * dim;
@@ -48,7 +50,7 @@ void run_head(const DeltaArgs& a, int slot, int head) {
     const float strength = 1 / (1 + __builtin_expf(-gates[0])), step = gates[a.heads] + a.biases[head];
     const float decay = __builtin_expf(a.rates[head] * (step > 20 ? step : __builtin_log1pf(__builtin_expf(step))));
 
-    std::memset(recalled, 0, 2 * wide * sizeof(float));  // And the result.
+    std::memset(recalled, 0, 2 * wide * sizeof(float));  // This also clears `result`, which follows it.
     for (int i = 0; i < dim; ++i) {
       const F key = splat(k[i] * k_scale);
       for (int d = 0; d < wide; d += kLanes) store(recalled + d, fma(key, load<F>(from + i * wide + d), load<F>(recalled + d)));

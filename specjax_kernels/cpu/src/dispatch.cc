@@ -1,3 +1,4 @@
+// Detects the instruction sets that this CPU supports, and holds the kernels of the chosen one.
 #include "dispatch.h"
 
 #include <vector>

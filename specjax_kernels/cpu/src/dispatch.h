@@ -1,4 +1,4 @@
-// Which instruction set's kernels run.
+// The choice, at run time, of the instruction set whose kernels are used.
 #pragma once
 
 #include "kernels.h"
@@ -11,7 +11,8 @@ const Kernels& active_kernels();
 
 }  // namespace specjax
 
-// The index-th instruction set that this CPU can run, best first; null after the last.
+// Returns the name of the index-th instruction set that this CPU can run, best first, or null after the last.
 SPECJAX_EXPORT const char* specjax_instruction_set(int index);
 
+// Selects an instruction set by its index, and sets the number of threads.
 SPECJAX_EXPORT void specjax_configure(int instruction_set, int threads);

@@ -1,6 +1,7 @@
-// The XLA custom calls: unpack buffers, call the active kernel. ops.py is the other side.
+// The XLA custom calls, which unpack their buffers and call the kernel of the active instruction set. ops.py
+// makes these calls from Python.
 //
-// An absent optional operand arrives as an empty buffer. `live` counts the rows to compute.
+// An absent optional operand arrives as an empty buffer. `live` is the number of rows to compute.
 #include "xla/ffi/api/ffi.h"
 
 #include <algorithm>
@@ -99,7 +100,7 @@ ffi::Error split_heads(Floats qkv, Ints positions, Floats frequencies, Floats q_
   return ffi::Error::Success();
 }
 
-// Leaves its results untouched, so the system backs a page of the cache only once it is used.
+// Allocates a cache without touching it, so the system provides a page's memory only once the page is used.
 ffi::Error allocate(Out<Any>, Out<Any>) { return ffi::Error::Success(); }
 
 // The results alias the first two operands.

@@ -1,5 +1,7 @@
-// How each weight format is read. One block of a tile (kTileRows x kBlock weights) is kLines
-// lines; a line holds the same few inputs for each of the tile's rows, side by side.
+// How the kernels read each weight format. tiling.py writes this layout.
+//
+// A tile is kTileRows rows of the matrix. One block of a tile (kTileRows x kBlock weights) is stored as
+// kLines lines. A line holds the same few inputs for each of the tile's rows, side by side.
 #pragma once
 
 #include "kernels.h"
@@ -8,7 +10,7 @@
 namespace specjax {
 namespace {
 
-// Float formats give the weights of input `i` of a line.
+// For the float formats, weights(line, i) returns the weights of the line's input `i`.
 struct Float32 {
   static constexpr bool kQuantised = false;
   static constexpr int kLaneBytes = 4, kLines = 32, kScaleBytes = 0;
@@ -30,7 +32,7 @@ struct Bfloat16 {
   }
 };
 
-// e4m3fn, with activations that stay float32.
+// FP8 (e4m3fn) counts as a float format, because its activations stay float32.
 template <class Scale>
 struct Fp8 {
   static constexpr bool kQuantised = false;
@@ -44,7 +46,8 @@ struct Fp8 {
   static INLINE F scales(const uint8_t* from) { return sizeof(Scale) == 1 ? (F)(widen_bytes(from) << 23) : load<F>(from); }
 };
 
-// Quantised formats give inputs 4i .. 4i + 3 of a line, as bytes offset by 128.
+// For the quantised formats, weights(line, i) returns the weights of the line's inputs 4i .. 4i + 3, as bytes
+// that are offset by 128.
 struct Int8 {
   static constexpr bool kQuantised = true;
   static constexpr int kLaneBytes = 4, kLines = 8, kScaleBytes = 2;
@@ -55,7 +58,7 @@ struct Int8 {
 struct Mxfp4 {
   static constexpr bool kQuantised = true;
   static constexpr int kLaneBytes = 4, kLines = 4, kScaleBytes = 1;
-  // Twice each e2m1 value is an integer; the scale is halved to match.
+  // The table holds twice each e2m1 value, which is an integer. The scale is halved to match.
   static constexpr uint8_t kDoubled[16] = {128, 129, 130, 131, 132, 134, 136, 140,
                                            128, 127, 126, 125, 124, 122, 120, 116};
   static INLINE U weights(const uint8_t* line, int i) {
@@ -77,10 +80,11 @@ constexpr int kLineBytes = Fmt::kLaneBytes * kTileRows;
 template <class Fmt>
 constexpr int kBlockBytes = kLineBytes<Fmt> * Fmt::kLines;
 
-// Calls of weights() that one line answers.
+// The number of calls of weights() that it takes to read one line.
 template <class Fmt>
 constexpr int kPerLine = kBlock / Fmt::kLines / (Fmt::kQuantised ? 4 : 1);
 
+// Calls body with a value of the format's type, so that the format is known when compiling.
 template <class Body>
 INLINE void with_format(Format format, const Body& body) {
   switch (format) {

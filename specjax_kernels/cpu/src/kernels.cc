@@ -1,4 +1,4 @@
-// Compiled once for each instruction set, which SPECJAX_ISA names.
+// The table of kernels. This file is compiled once for each instruction set, which SPECJAX_ISA names.
 #include "attention.h"
 #include "delta.h"
 #include "linear.h"

@@ -1,19 +1,19 @@
 // The arguments of each CPU kernel, and the table of kernels that each instruction set provides.
 //
-// Every kernel sums a token's terms in an order that does not depend on the other tokens of the
-// call. That is what makes a verified block bit-identical to one token at a time.
+// Every kernel sums a token's terms in an order that does not depend on the other tokens of the call.
+// Verifying a block of drafts therefore gives the same bits as decoding one token at a time.
 #pragma once
 
 #include <cstdint>
 
 namespace specjax {
 
-constexpr int kTileRows = 16;  // Output rows that are interleaved in memory.
-constexpr int kStreams = 4;    // Tiles read at once: one stream alone cannot fill the memory bus.
-constexpr int kBlock = 32;     // Inputs that share a quantisation scale.
-constexpr int kPage = 16;      // Tokens in a page of the KV cache.
+constexpr int kTileRows = 16;  // The rows of a weight matrix that are interleaved in memory, as one tile.
+constexpr int kStreams = 4;    // The tiles read at once, since one stream cannot fill the memory bus.
+constexpr int kBlock = 32;     // The inputs that share a quantisation scale.
+constexpr int kPage = 16;      // The positions in a page of the KV cache.
 
-// In the order of FORMATS in weights.py.
+// The order must match FORMATS in weights.py.
 enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kMxfp4, kInt4, kFp8, kFp8Scaled };
 
 // A weight matrix as laid out by tiling.py.
@@ -75,11 +75,12 @@ struct AttentionArgs {
   const int32_t *table, *starts, *counts, *lengths;
   float scale;
   bool causal;
-  int window, slots, table_width, heads, query_dim;  // Queries wider than the keys meet the values too.
+  // Queries that are wider than the keys mean a latent cache, whose values are the rest of the keys.
+  int window, slots, table_width, heads, query_dim;
   float* out;
 };
 
-// One layer. reference/delta.py describes the arrays.
+// The arguments for one DeltaNet layer. reference/delta.py describes the arrays.
 struct DeltaArgs {
   float* matrices;
   const float *history, *x, *taps, *rates, *biases;

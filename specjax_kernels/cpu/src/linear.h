@@ -1,7 +1,9 @@
-// x @ weight.T for any number of rows, with the norm or gate before it and the sums after it.
+// The matmul kernel: x @ weight.T for any number of rows, with an optional gate and norm before the product,
+// and an optional bias and residual after it.
 //
-// The weights stream past once. Each block meets every token of a panel while it is in the L1
-// cache, so a few more tokens add arithmetic but no memory traffic.
+// The weights are streamed from memory once. The tokens are processed in panels of up to kPanelTokens. Each
+// block of weights is multiplied by every token of a panel while it is in the L1 cache, so a few more tokens
+// add arithmetic but no memory traffic.
 #pragma once
 
 #include <type_traits>
@@ -12,23 +14,24 @@
 namespace specjax {
 namespace {
 
-constexpr int kPanelTokens = 48;  // Their running sums and one block of weights fit in L1.
+constexpr int kPanelTokens = 48;  // The running sums of this many tokens and one block of weights fit in L1.
 constexpr int kPanelWidth = kStreams * kTileRows;
 
-// How far ahead to fetch the weights, when `groups` groups of tokens read each block.
+// Returns how far ahead to prefetch the weights, when `groups` groups of tokens read each block.
 INLINE int prefetch_bytes([[maybe_unused]] int groups) {
 #if defined(__AVX512F__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
-  // Zen 4, where the longer distance costs a pass over a few tokens a fifth of its speed.
+  // On Zen 4 the longer distance makes a pass over a few tokens lose a fifth of its speed.
   if (groups == 1 && __builtin_cpu_is("amdfam19h")) return 256;
 #endif
   return 2048;
 }
 
-// One token's inputs to one block.
+// One token's activations for one block of weights.
 struct FloatInputs {
   float values[kBlock];
 };
 
+// The same activations rounded to int8, for the quantised formats.
 struct QuantisedInputs {
   int8_t values[kBlock];
   float scale;
@@ -56,7 +59,7 @@ INLINE void convert(const float* x, QuantisedInputs& to) {
   to.offset = Dot::kKeepsOffset ? -128 * static_cast<int32_t>(sum_lanes(sum)) : 0;
 }
 
-// Writes a row's blocks `stride` apart.
+// Applies the gate and the norm to a row, converts it, and writes its blocks `stride` apart.
 template <class In>
 void prepare_row(const LinearArgs& a, int row, In* to, int stride) {
   const int width = a.weight.inputs, padded = a.weight.blocks * kBlock;
@@ -75,11 +78,11 @@ void prepare_row(const LinearArgs& a, int row, In* to, int stride) {
   for (int block = 0; block < a.weight.blocks; ++block) convert(ready + block * kBlock, to[block * stride]);
 }
 
-// One block of kColumns vectors of output rows.
+// The address of one block of weights, for kColumns vectors of outputs.
 struct Columns {
   const uint8_t *data, *scales;
-  int64_t data_gap, scale_gap;  // From one stream to the next.
-  int ahead, ahead_step;        // What to prefetch, relative to `data`.
+  int64_t data_gap, scale_gap;  // The distance from one stream to the next.
+  int ahead, ahead_step;        // The distance from `data` to prefetch at, and its step for each line.
 
   template <int LaneBytes>
   static INLINE const uint8_t* at(const uint8_t* base, int64_t gap, int column) {
@@ -87,7 +90,7 @@ struct Columns {
   }
 };
 
-// sums[t][..] += the block's weights x inputs[t], for T tokens.
+// Adds the product of the block's weights and inputs[t] to sums[t], for T tokens.
 template <class Fmt, int T>
 INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*sums)[kPanelWidth], int first) {
   std::conditional_t<Fmt::kQuantised, I, F> tile[T][kColumns];
@@ -101,7 +104,7 @@ INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*
     }
   }
   const uint8_t *line = w.data, *ahead = w.data + w.ahead;
-#pragma GCC unroll 1  // Unrolled, GCC shuffles the tile between registers at half the speed.
+#pragma GCC unroll 1  // If this is unrolled, GCC shuffles the tile between registers and halves the speed.
   for (int l = 0; l < Fmt::kLines; ++l, line += kLineBytes<Fmt>, ahead += w.ahead_step) {
     UNROLL for (int s = 0; s < kColumns * kLanes / kTileRows; ++s) __builtin_prefetch(ahead + s * w.data_gap);
     UNROLL for (int i = 0; i < kPerLine<Fmt>; ++i) {
@@ -141,7 +144,7 @@ INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*
   }
 }
 
-// Tile `tile` of each stream, for `tokens` rows from `row` on. Stream s is the s-th quarter of the
+// Multiplies tile `tile` of each stream by `tokens` rows from `row` on. Stream s is the s-th quarter of the
 // matrix, so consecutive calls continue each stream where it stopped.
 template <class Fmt>
 void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Inputs<Fmt>* inputs) {
@@ -151,7 +154,7 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const In
   alignas(64) float sums[kPanelTokens][kPanelWidth];
   std::memset(sums, 0, tokens * sizeof sums[0]);
 
-  // The groups of tokens share out the prefetching, which keeps memory busy throughout.
+  // Each group of tokens does a part of the prefetching, which keeps the memory busy throughout.
   const int groups = divide_up(tokens, kTokens), group_size = divide_up(tokens, groups);
   const int ahead = prefetch_bytes(groups), ahead_step = divide_up(kLineBytes<Fmt>, groups);
   for (int block = 0; block < m.blocks; ++block, inputs += tokens) {
@@ -191,7 +194,7 @@ void linear_in(const LinearArgs& a) {
   const int64_t blocks = a.weight.blocks;
   const int panels = divide_up(a.rows, kPanelTokens);
   const int panel_size = min(round_up(divide_up(a.rows, panels), kTokens), kPanelTokens);
-  // [panel, block, token]: the order in which multiply_panel reads them.
+  // The inputs are stored as [panel, block, token], the order in which multiply_panel reads them.
   auto* inputs = static_cast<Inputs<Fmt>*>(scratch(Scope::kCall, a.rows * blocks * sizeof(Inputs<Fmt>)));
   parallel_for(a.rows, [&](int row) {
     const int first = row - row % panel_size;

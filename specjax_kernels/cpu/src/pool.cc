@@ -1,3 +1,4 @@
+// The thread pool behind parallel_for, and each thread's scratch memory.
 #include "pool.h"
 
 #include <atomic>
@@ -13,9 +14,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Long enough to bridge the gap between two kernels or two rounds; an idle engine sleeps.
+// A worker spins for long enough to bridge the gap between two kernels or two rounds. Then it sleeps, so an
+// idle engine uses no CPU.
 constexpr auto kWorkerSpin = 1000us;
-// A worker that takes much longer over its last item has lost its core, and may have ours.
+// A worker that takes much longer than this over its last item has lost its core. The caller then sleeps, so
+// that the worker can have the caller's core.
 constexpr auto kCallerSpin = 200us;
 
 void relax() {
@@ -26,7 +29,7 @@ void relax() {
 #endif
 }
 
-// A condition that is awaited by spinning first and sleeping later.
+// A condition variable whose waiters spin for a while before they sleep.
 class Signal {
  public:
   template <class Ready>
@@ -58,13 +61,14 @@ class Signal {
   std::atomic<int> sleepers_{0};
 };
 
+// Worker threads that run one job at a time, together with the thread that submitted the job.
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
     for (int id = 1; id < threads; ++id) std::thread([this, id] { serve(id); }).detach();
   }
 
-  // False if another caller has the pool.
+  // Runs all items of a job. Returns false, having run nothing, if another caller is using the pool.
   bool try_run(int items, void (*run)(const void*, int), const void* context) {
     std::unique_lock lock(owner_, std::try_to_lock);
     if (!lock) return false;
@@ -84,11 +88,13 @@ class Pool {
   }
 
  private:
+  // The range of items that one thread starts on.
   struct alignas(64) Share {
     std::atomic<int> next;
     int end;
   };
 
+  // Runs the items of thread `id`'s own share, then whatever is left of the other shares.
   void drain(size_t id) {
     for (size_t i = 0; i < shares_.size(); ++i) {
       Share& share = shares_[(id + i) % shares_.size()];
@@ -116,7 +122,7 @@ class Pool {
   alignas(64) std::atomic<uint64_t> epoch_{0};  // Odd while a job is open.
   void (*run_)(const void*, int) = nullptr;
   const void* context_ = nullptr;
-  alignas(64) std::atomic<int> inside_{0};
+  alignas(64) std::atomic<int> inside_{0};  // The number of workers that have entered the job.
 };
 
 int thread_count = 1;
@@ -126,7 +132,8 @@ int thread_count = 1;
 void set_thread_count(int count) { thread_count = count; }
 
 void run_items(int items, void (*run)(const void*, int), const void* context) {
-  static Pool* const pool = new Pool(thread_count);  // Never freed: its threads outlive main.
+  // The pool is never freed, because its threads outlive main.
+  static Pool* const pool = new Pool(thread_count);
   if (items > 1 && pool->try_run(items, run, context)) return;
   for (int item = 0; item < items; ++item) run(context, item);
 }

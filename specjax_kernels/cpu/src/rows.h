@@ -1,4 +1,4 @@
-// The small kernels that treat each token by itself: embedding, norm, and rotary heads.
+// The small kernels that treat each token by itself: embedding, RMS norm, and splitting heads with RoPE.
 #pragma once
 
 #include "formats.h"
@@ -7,7 +7,8 @@
 namespace specjax {
 namespace {
 
-// Handing a few short rows to another thread costs more than doing them.
+// Calls body for each row. Threads take four rows at a time, because handing over fewer short rows costs more
+// than computing them.
 template <class Body>
 void for_rows(int rows, const Body& body) {
   constexpr int kRowsPerItem = 4;
@@ -16,6 +17,7 @@ void for_rows(int rows, const Body& body) {
   });
 }
 
+// Dequantises one row of a tiled matrix.
 template <class Fmt>
 void read_row(const Matrix& m, int row, float* out) {
   const int lane = row % kLanes, first = row % kTileRows - lane;

@@ -8,13 +8,15 @@
 namespace specjax {
 namespace {
 
+// MurmurHash3's 32-bit finaliser.
 INLINE U scramble(U x) {
   x = (x ^ x >> 16) * 0x85ebca6bu;
   x = (x ^ x >> 13) * 0xc2b2ae35u;
   return x ^ x >> 16;
 }
 
-// The largest threshold at which the logits that reach it weigh `needed`, found bit by bit.
+// Returns the highest threshold such that the logits at or above it have a total weight of `needed` or more.
+// Each pass over the logits finds one bit.
 template <class Weigh>
 float find_threshold(const float* logits, int padded, float needed, const Weigh& weigh) {
   const auto as_float = [](uint32_t order) {
@@ -34,7 +36,7 @@ float find_threshold(const float* logits, int padded, float needed, const Weigh&
   return found ? as_float(found) : -kInfinity;
 }
 
-// The lowest logit that min_p, top_k and top_p keep.
+// Returns the threshold at or above which min_p, top_k and top_p keep a logit.
 float find_cutoff(const SampleArgs& a, int row, const float* logits, float peak) {
   const float temperature = a.temperature[row];
   const bool by_count = a.top_k[row] > 0 && a.top_k[row] < a.vocab, by_mass = a.top_p[row] < 1;
@@ -59,8 +61,9 @@ float find_cutoff(const SampleArgs& a, int row, const float* logits, float peak)
   return min(cutoff, peak);
 }
 
-// argmax(logits / temperature + Gumbel noise), as a race: token i arrives at E_i / weight_i, with
-// E_i = -log(1 - u_i). Since E_i >= u_i, most tokens are out without taking a logarithm.
+// Returns argmax(logits / temperature + Gumbel noise), computed as an exponential race: token i arrives at
+// time E_i / weight_i, with E_i = -log(1 - u_i), and the earliest token wins. Since E_i >= u_i, most tokens
+// can be ruled out without taking a logarithm.
 int draw(const SampleArgs& a, int row, const float* logits, float peak, float cutoff) {
   const uint32_t* key = a.keys + 2 * row;
   float earliest = 1e30f;
@@ -79,6 +82,7 @@ int draw(const SampleArgs& a, int row, const float* logits, float peak, float cu
   return winner;
 }
 
+// Returns the first token whose logit equals `value`.
 int find_first(const float* logits, int vocab, float value) {
   constexpr int kStretch = 16 * kLanes;
   int i = 0;
@@ -87,7 +91,7 @@ int find_first(const float* logits, int vocab, float value) {
   return i;
 }
 
-// A NaN counts as +inf.
+// Returns the largest logit. A NaN counts as +inf.
 float find_peak(const float* logits, int vocab) {
   F peak = splat(-kInfinity);
   for (int i = 0; i < vocab; i += kLanes) {
@@ -111,6 +115,7 @@ void sample(const SampleArgs& a) {
   });
 }
 
+// Computes one row's log-probabilities: those of its given token and of its `top` likeliest tokens.
 void score_row(const LogprobsArgs& a, int64_t row) {
   const float* logits = a.logits + row * a.vocab;
   int32_t* ids = a.ids + row * (a.top + 1);
@@ -124,7 +129,7 @@ void score_row(const LogprobsArgs& a, int64_t row) {
   }
   a.ranks[row] = 1 + static_cast<int>(sum_lanes(above));
 
-  for (int token = 0, held = 0; token < a.vocab && a.top > 0; ++token) {  // Insertion into ids[1..].
+  for (int token = 0, held = 0; token < a.vocab && a.top > 0; ++token) {  // An insertion sort into ids[1..].
     if (held == a.top && !(logits[token] > logits[ids[held]])) continue;
     int at = held = min(held + 1, a.top);
     for (; at > 1 && logits[token] > logits[ids[at - 1]]; --at) ids[at] = ids[at - 1];

@@ -1,8 +1,9 @@
-// A thin vector type: all that differs between instruction sets.
+// A thin vector type, which holds all that differs between the instruction sets.
 //
-// Each set provides kLanes; a register tile of kTokens x kColumns vectors; fma; load_half;
-// to_half; widen_bytes; lookup (of bytes in a 16-byte table); and Dot, which multiplies groups of four weight
-// bytes, stored with an offset of 128, by four signed activation bytes.
+// Each instruction set provides kLanes, the floats in a vector; the size of a register tile, kTokens x
+// kColumns vectors; the functions fma, load_half, to_half, widen_bytes and lookup (of bytes in a 16-byte
+// table); and Dot. Dot multiplies groups of four weight bytes, which are stored with an offset of 128, by
+// four signed activation bytes.
 #pragma once
 
 #include <cstdint>
@@ -96,8 +97,9 @@ INLINE U widen_bytes(const void* from) { return (U)_mm256_cvtepu8_epi32(_mm_cvts
 INLINE U lookup(const uint8_t* table, U index) {
   return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)index);
 }
-// maddubs adds neighbouring products in 16 bits. That cannot overflow while the two activations add
-// up to at most 128, so their sum counts as a size too.
+// maddubs adds neighbouring products in 16 bits. That cannot overflow as long as the magnitude of the two
+// activations' sum is at most 128. The choice of the activations' scale therefore also looks at x +
+// neighbour(x).
 INLINE F neighbour(F x) { return _mm256_permute_ps(x, 0xb1); }
 struct Dot {
   static constexpr bool kKeepsOffset = true;
@@ -131,12 +133,12 @@ struct Dot {
 #else
 
 INLINE F fma(F a, F b, F c) { return a * b + c; }
-// Finite values only. The product moves the exponent's bias.
+// This handles finite values only. The multiplication corrects the exponent's bias.
 INLINE F load_half(const void* from) {
   using Halves = Half __attribute__((vector_size(2 * kLanes)));
   const U bits = __builtin_convertvector(load<Halves>(from), U);
   const I fraction = (I)(bits & 0x7fff);
-  // XLA runs kernels with subnormals flushed, so those take the way through integers.
+  // XLA runs kernels with subnormals flushed to zero, so subnormals are converted through integers.
   const F size = fraction < 0x400 ? to_float(fraction) * 0x1p-24f : (F)(fraction << 13) * 0x1p112f;
   return (F)((U)size | (bits & 0x8000) << 16);
 }

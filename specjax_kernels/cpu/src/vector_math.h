@@ -45,7 +45,7 @@ INLINE float max_lanes(F x) {
   return fold_lanes(x, [](float a, float b) { return max(a, b); });
 }
 
-// The first `count` floats at `from`, then `fill`.
+// Loads the first `count` floats at `from`, and sets the remaining lanes to `fill`.
 INLINE F load_first(const float* from, int count, float fill = 0) {
   if (count >= kLanes) return load<F>(from);
   F x = splat(fill);
@@ -58,14 +58,14 @@ INLINE void store_first(float* to, int count, F x) {
   for (int i = 0; i < count; ++i) to[i] = x[i];
 }
 
-// To the nearest integer, for sizes under 2^22: the sum has no bits left for a fraction.
+// Rounds to the nearest integer, for magnitudes under 2^22. The sum has no bits left for a fraction.
 INLINE I round_to_int(F x) { return (I)(x + 0x1.8p23f) - (I)splat(0x1.8p23f); }
 
-// Within 2 ulp; exactly 0 below -87.
+// Computes e^x to within 2 ulp. The result is exactly 0 below -87.
 INLINE F exp(F x) {
   const F bounded = min(max(x, splat(-87.0f)), splat(88.0f));
   const I power = round_to_int(bounded * 1.44269504f);
-  // ln 2 in two parts, the first short enough for its product to be exact.
+  // ln 2 is split in two parts, of which the first is short enough for its product to be exact.
   const F rest = fma(to_float(power), splat(-1.42860677e-6f), fma(to_float(power), splat(-0x1.62e4p-1f), bounded));
   constexpr float kTaylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 0.5f, 1, 1};
   F series = splat(1 / 5040.0f);
@@ -79,6 +79,7 @@ INLINE float largest(const float* x, int count) {
   return max_lanes(peak);
 }
 
+// Applies an RMS norm to one row.
 INLINE void normalise(const float* x, const float* weight, float eps, int width, float* out) {
   F squares{};
   for (int i = 0; i < width; i += kLanes) {
