@@ -1,4 +1,4 @@
-"""Grouped-query attention."""
+"""Grouped-query attention, and the interface through which attention reaches its keys and values."""
 
 from __future__ import annotations
 
@@ -18,30 +18,36 @@ from specjax_kernels import CAUSAL, Heads, Mask, Norm
 
 
 class Pass(Protocol):
-    """What a forward pass's rows are, and what they attend to: a cache, or a training batch."""
+    """One forward pass, as a layer sees it: the positions of its rows, and the context that they attend to.
+
+    The context is a KV cache in inference (`CachePass`), and a batch of texts in training (see `dense.py`).
+    """
 
     positions: Int[Array, " T"]
     live: Int[Array, ""]
 
     def store(self, place: Place, k: Array, v: Array) -> None:
-        """Keep the rows as context, without attending."""
+        """Store the rows' keys and values as context, without attending."""
 
     def store_heads(self, place: Place, fused: Array, heads: Heads) -> Array:
-        """`store` the keys and values of a fused projection, and return its queries."""
+        """Split a fused projection into heads, `store` its keys and values, and return its queries."""
 
     def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        """Attend to the rows that are stored."""
+        """Attend from the queries to the keys and values that have been stored."""
 
 
 def pages_of(scope: Scope, config: DecoderConfig, window: int | None = None) -> Group:
+    """Return the cache group that an attention layer with this config needs on one device."""
     return Group(config.kv_heads_on(scope.split.count), config.head_size, config.head_size, window)
 
 
 class Attention(nnx.Module):
-    """One device's heads.
+    """Grouped-query attention over the heads that one device holds.
 
-    `projections` says which of q, k and v it has, and which of them run as one matrix. With `gated`, each
-    head's query is followed by a gate on its output.
+    `projections` says which of q, k and v the layer has, and which of them run as one matrix. For example,
+    `("q", "kv")` is one matrix for the queries and another for the keys and values. With `gated`, the
+    projection of each head's query is followed by that of a gate on the head's output. `inputs` is the width
+    of the layer's input, if that is not the hidden size.
     """
 
     def __init__(
@@ -79,28 +85,31 @@ class Attention(nnx.Module):
     def __call__(
         self, x: Array, step: Pass, norm: Norm | None = None, residual: Array | None = None
     ) -> Array:
+        """Return `residual + attention(norm(x))`, and store the rows' keys and values."""
         fused = jnp.concatenate([part(x, step.live, norm=norm) for part in self.projections], axis=1)
-        fused, gate = self._part_gate(fused)
+        fused, gate = self._split_gate(fused)
         mixed = self.mix(fused, step).reshape(len(x), -1)
         return self.o_proj(
             mixed if gate is None else mixed * jax.nn.sigmoid(gate), step.live, residual=residual
         )
 
     def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
-        """Store keys and values alone."""
-        fused, _ = self._part_gate(self.projections[-1](x, step.live, norm=norm))
+        """Store the keys and values of `x` as context, without attending."""
+        fused, _ = self._split_gate(self.projections[-1](x, step.live, norm=norm))
         step.store_heads(self.place, fused, self.head_layout)
 
     def mix(self, fused: Array, step: Any) -> Array:
+        """Store the keys and values of a fused projection, and attend from its queries."""
         return step.read(self.place, self.queries(fused, step), self.scale, self.mask)
 
     @property
     def head_layout(self) -> Heads:
+        """How the fused projection is split into heads, normalised and rotated."""
         norms = (self.q_norm.params, (self.k_norm or self.q_norm).params) if self.q_norm else None
         return Heads(self.dim, self.kv_heads, self.rope.frequencies(self.dim), norms)
 
     def queries(self, fused: Array, step: Pass) -> Array:
-        """Keys and values go to the cache."""
+        """Store the keys and values of a fused projection, and return its queries with YaRN's scaling."""
         heads = self.head_layout
         q = step.store_heads(self.place, fused, heads)
         if self.rope.score_factor == 1:
@@ -108,7 +117,8 @@ class Attention(nnx.Module):
         rotates = np.arange(self.dim) < 2 * len(heads.frequencies)
         return (q * np.where(rotates, self.rope.score_factor, 1)).astype(q.dtype)
 
-    def _part_gate(self, fused: Array) -> tuple[Array, Array | None]:
+    def _split_gate(self, fused: Array) -> tuple[Array, Array | None]:
+        """Separate the output gates from a fused projection. The gates are None unless the layer is gated."""
         if not self.gated:
             return fused, None
         both, rest = jnp.split(fused, [2 * self.heads * self.dim], axis=1)

@@ -1,7 +1,11 @@
-"""Linear maps, embeddings and norms, built with placeholders for the checkpoint's tensors.
+"""Linear layers, embeddings and norms.
 
-They are written for one device of a mesh. Between a projection that splits its outputs and the next, which
-splits its inputs, a device has its own columns; everywhere else all have the same rows.
+A layer is built with placeholders (`Stored`) that name the checkpoint's tensors, and the weights are loaded
+into it afterwards.
+
+The layers are written for one device of a tensor-parallel mesh. Between a column-parallel projection and the
+row-parallel projection that follows it, each device has its own columns of the activations. Everywhere else
+all devices have the same activations.
 """
 
 from __future__ import annotations
@@ -20,15 +24,19 @@ from specjax_kernels import WHOLE, Backend, Norm, Split
 
 @dataclass(frozen=True)
 class Scope:
-    """Where a module's tensors lie in the checkpoint, and what it runs on."""
+    """What a layer is built with: the prefix of its tensors' names, its ops, its dtypes and its sharding.
+
+    `scope / "name"` is the scope of a submodule.
+    """
 
     ops: Backend
     dtype: str
     kv_cache_dtype: str = "auto"
-    split: Split = WHOLE  # Of heads and MLPs.
-    vocab_split: Split = WHOLE  # Always the engine's, so that all logits are split alike.
+    split: Split = WHOLE  # How heads and MLPs are split over the devices.
+    # How the vocabulary is split. A drafter uses the target's split, so that all logits are split alike.
+    vocab_split: Split = WHOLE
     prefix: str = ""
-    centred_norms: bool = False  # Whether a norm's weight is stored less 1.
+    centred_norms: bool = False  # Whether the checkpoint stores each norm's weight minus 1.
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -40,7 +48,10 @@ class Scope:
     def param(
         self, role: Role, shapes: Mapping[str, tuple[int, ...]], cut: Cut | None = None, **details: Any
     ) -> nnx.Param[Any]:
-        """`details` are further fields of `Stored`."""
+        """Return a placeholder for the weight that is joined from the tensors named in `shapes`.
+
+        `cut` says how the tensors are split over the devices. `details` are further fields of `Stored`.
+        """
         parts = {self.prefix + name: shape for name, shape in shapes.items()}
         return nnx.Param(Stored(parts, role, cut if cut and max(cut.pieces) > 1 else None, **details))
 
@@ -50,7 +61,7 @@ def _plus_one(weight: Any) -> Any:
 
 
 class RMSNorm(nnx.Module):
-    """Where a product follows, that op applies its `params`."""
+    """An RMS norm. If a matmul follows, pass `params` to it instead, so that one op does both."""
 
     def __init__(self, scope: Scope, width: int, eps: float) -> None:
         self.weight = scope.param(
@@ -63,16 +74,19 @@ class RMSNorm(nnx.Module):
         return Norm(self.weight.get_value(), self.eps)
 
     def __call__(self, x: Array, live: Array) -> Array:
-        """Along the last axis, of rows or of their heads."""
+        """Normalise the last axis of `x`, which is `[rows, width]` or `[rows, heads, width]`."""
         rows, live = x.reshape(-1, x.shape[-1]), live if x.ndim == 2 else live * x.shape[1]
         return self.ops.rms_norm(rows, self.params, live=live).reshape(x.shape)
 
 
 class Linear(nnx.Module):
-    """One or more projections of the same input (name -> width), run as one matrix.
+    """One or more projections of the same input, which run as one matrix.
 
-    `pieces` splits each projection's outputs, or the `sections` of a single one. With `sums`, the inputs
-    are split, and the devices add up.
+    `outputs` maps each projection's name to its width.
+
+    `pieces` makes the layer column-parallel. It gives the number of shards for the outputs of each
+    projection, or for each of the `sections` of a single projection. `sums` makes the layer row-parallel: the
+    inputs are split, and the devices add up their results.
     """
 
     def __init__(
@@ -103,6 +117,10 @@ class Linear(nnx.Module):
         norm: Norm | None = None,
         residual: Array | None = None,
     ) -> Array:
+        """Return `norm(gate(x)) @ weight.T + bias + residual`.
+
+        If `gated` is set, `gate` is SwiGLU over the two halves of `x`. A row-parallel layer takes no `norm`.
+        """
         bias = None if self.bias is None else self.bias.get_value()
         weight = self.weight.get_value()
         if self.split.count == 1:
@@ -111,12 +129,15 @@ class Linear(nnx.Module):
         return sum((term for term in (bias, residual) if term is not None), total).astype(x.dtype)
 
     def share(self, x: Array, live: Array, **options: Any) -> Array:
-        """This device's product alone, without the bias."""
+        """Return this device's product, without the bias and before any sum over the devices."""
         return self.ops.linear(x, self.weight.get_value(), live=live, **options)
 
 
 class Vocabulary(nnx.Module):
-    """A row for each token: an embedding table, an output head, or both. A device has a run of the rows."""
+    """A matrix with a row for each token: an embedding table, an output head, or both.
+
+    Each device holds a contiguous shard of the tokens.
+    """
 
     def __init__(self, scope: Scope, size: int, width: int) -> None:
         self.ops, self.dtype = scope.ops, scope.ops.activation_dtype(scope.dtype)
@@ -132,6 +153,6 @@ class Vocabulary(nnx.Module):
         return self.split.sum(jnp.where(index[:, None] < rows, found, 0))
 
     def logits(self, hidden: Array, live: Array) -> Array:
-        """Those of this device's tokens."""
+        """Return the float32 logits of this device's shard of the vocabulary."""
         logits = self.ops.linear(hidden, self.weight.get_value(), live=live, dtype=jnp.float32)
         return self.split.hide_padding(logits, self.size)

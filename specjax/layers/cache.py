@@ -1,4 +1,8 @@
-"""A model's cache on the device: a pass adds rows, and the round commits the accepted ones."""
+"""A model's cache on the device, and the forward pass that reads and extends it.
+
+A pass writes all its rows to the cache. The round then commits the accepted rows, which only means advancing
+each slot's length. A slot is a request's place in the batch.
+"""
 
 from __future__ import annotations
 
@@ -26,11 +30,14 @@ from specjax_kernels import (
 
 
 class Cache(NamedTuple):
-    pages: tuple[KVPages, ...]  # These two have an entry for each group.
+    """The KV pages, the page tables and the recurrent state of one model, for all slots."""
+
+    pages: tuple[KVPages, ...]  # `pages` and `tables` have an entry for each group of the `CacheSpec`.
     tables: tuple[Int[Array, "S table_width"], ...]
-    length: Int[Array, " S"]  # Positions that are committed.
+    length: Int[Array, " S"]  # The number of committed positions in each slot.
     recurrent: DeltaState | None
-    settled: Int[Array, " S"]  # Those of them that the recurrent layers' matrices have taken in.
+    # How many of those positions the recurrent layers' state matrices have taken in.
+    settled: Int[Array, " S"]
 
     @classmethod
     def empty(
@@ -42,7 +49,11 @@ class Cache(NamedTuple):
         max_drafts: int = 0,
         snapshots: int = 0,
     ) -> Cache:
-        """Page 0 is extra: table entries that were never set point to it."""
+        """Allocate a cache with `pages[g]` usable pages in group g.
+
+        Each group also has a page 0, to which the unset entries of its table point. The recurrent state has a
+        row for each slot, and `snapshots` further rows for the states that the prefix cache keeps.
+        """
         arrays = tuple(
             ops.new_cache(group.shapes(count + 1), spec.dtype)
             for group, count in zip(spec.groups, pages, strict=True)
@@ -54,16 +65,18 @@ class Cache(NamedTuple):
 
     @classmethod
     def for_one(cls, ops: Backend, spec: CacheSpec, length: int, max_drafts: int = 0) -> Cache:
-        """A single slot, which has the pages for `length` positions."""
+        """Allocate a cache with a single slot, whose table already has the pages for `length` positions."""
         pages = pages_for(length)
         cache = cls.empty(ops, spec, 1, [pages] * len(spec.groups), max_drafts)
         return cache._replace(tables=(jnp.arange(1, pages + 1)[None],) * len(spec.groups))
 
 
 class CachePass:
-    """One forward pass, whose rows follow what `cache` has committed. Lives only while tracing.
+    """One forward pass over a cache. It implements `Pass`, and exists only during tracing.
 
-    `settles` is how many positions of each slot are sure to stand; by default, all.
+    Each slot's rows follow the positions that `cache` has committed. `settles` is the number of positions in
+    each slot that are certain to be kept, which leaves out drafts. Only those positions enter the recurrent
+    layers' stored state. By default all positions are certain.
     """
 
     def __init__(self, ops: Backend, cache: Cache, rows: Ragged, settles: Array | None = None) -> None:
@@ -78,7 +91,7 @@ class CachePass:
         self._steps = Steps(rows.starts, rows.counts, lengths, cache.settled, settles)
 
     def view(self, place: Place) -> tuple[KVPages, Array, Sequences]:
-        """What an attention op takes besides its queries."""
+        """Return the pages, the layer index and the sequences that an attention op takes for this layer."""
         sequences = Sequences(self._cache.tables[place.group], *self._steps[:3])
         return self._cache.pages[place.group], jnp.int32(place.layer), sequences
 
@@ -88,7 +101,8 @@ class CachePass:
         )
 
     def store_heads(self, place: Place, fused: Array, heads: Heads) -> Array:
-        if not heads.kv_heads:  # The pages may be another model's.
+        # A layer with only queries writes nothing, and may read another model's pages.
+        if not heads.kv_heads:
             return self._ops.heads_of(fused, self.positions, heads, live=self.live)[0]
         places = self._places[place.group]
         q, pages = self._ops.store_heads(
@@ -98,13 +112,14 @@ class CachePass:
         return q
 
     def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        """Attend to rows that are there already."""
+        """Attend from the queries to the keys and values that are in the cache."""
         return self._ops.paged_attention(q, *self.view(place), scale=scale, mask=mask)
 
     def recur(self, layer: int, x: Array, params: DeltaParams) -> Array:
+        """Run a DeltaNet layer over the rows, and keep the inputs that the next pass will need."""
         assert self._cache.recurrent is not None
         out, state = self._ops.delta_net(x, params, self._cache.recurrent, jnp.int32(layer), self._steps)
-        # The next pass starts at `settles`, and its convolution looks back from there.
+        # The next pass resumes at `settles`, and its convolution also reads the positions just before that.
         rows, (_, count, ring, _) = self.rows, state.history.shape
         needed = rows.mask & (self.positions > self._steps.settles[rows.slots] - len(params.taps))
         at = layer, jnp.where(needed, rows.slots, count), self.positions % ring
@@ -114,7 +129,10 @@ class CachePass:
         return out
 
     def commit(self, kept: Int[Array, " S"]) -> Cache:
-        """Keep each slot's first `kept` rows. The rest lie past its length, and get overwritten."""
+        """Return the cache with each slot's first `kept` rows committed.
+
+        The other rows lie past the slot's new length, where a later pass overwrites them.
+        """
         return self._cache._replace(length=self._cache.length + kept, settled=self._steps.settles)
 
     def _replace_pages(self, place: Place, new: KVPages) -> None:

@@ -1,4 +1,4 @@
-"""The part of a `config.json` that shapes a decoder."""
+"""The fields of a Hugging Face `config.json` that define a decoder, and their validation."""
 
 from __future__ import annotations
 
@@ -14,19 +14,21 @@ from specjax.layers.rope import RopeConfig
 
 
 class DecoderConfig(BaseModel):
-    """The defaults are Llama's; a family's subclass gives its own."""
+    """The config fields that all families have. The defaults are Llama's, and a subclass may give its own."""
 
     model_config = ConfigDict(frozen=True)
 
-    # Options that change the math, with the values that are implemented besides null. [] is any.
+    # The options that change the computation, each with the values that are implemented. Null is always
+    # allowed, and an empty list allows any value.
     implemented: ClassVar[dict[str, list[Any]]] = {
         "hidden_act": ["silu", "swish"],
         "use_sliding_window": [False],
         "partial_rotary_factor": [1],
         "rope_interleaved": [False],
     }
-    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention",)
-    keeps_null: ClassVar[frozenset[str]] = frozenset()  # Keys whose null is not their default.
+    layer_kinds: ClassVar[tuple[str, ...]] = ("full_attention",)  # The values that `layer_types` may hold.
+    # The keys for which null has a meaning of its own. For any other key, null means the default.
+    keeps_null: ClassVar[frozenset[str]] = frozenset()
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt
@@ -45,6 +47,7 @@ class DecoderConfig(BaseModel):
 
     @classmethod
     def read(cls, checkpoint: Checkpoint) -> Self:
+        """Read a checkpoint's config, or raise `CheckpointError` with the reason why it cannot run."""
         try:
             return cls.model_validate(checkpoint.text_config)
         except ValidationError as error:
@@ -66,25 +69,27 @@ class DecoderConfig(BaseModel):
 
     @property
     def divided(self) -> dict[str, int]:
-        """What devices share out evenly."""
+        """The counts that a tensor-parallel size must divide, by their names in an error message."""
         return {"heads": self.num_attention_heads, "rows in an MLP": self.intermediate_size}
 
     @property
     def kv_head_counts(self) -> set[int]:
+        """The different numbers of KV heads that the model's layers have."""
         return {self.kv_heads}
 
     @property
     def parallel_sizes(self) -> list[int]:
-        """The numbers of devices that can share it. More devices than KV heads hold copies of those."""
+        """The tensor-parallel sizes that work. With more devices than KV heads, the heads are replicated."""
         common = math.gcd(*self.divided.values())
         even = (n for n in range(1, common + 1) if common % n == 0)
         return [n for n in even if all(count % n == 0 or n % count == 0 for count in self.kv_head_counts)]
 
     def kv_heads_on(self, devices: int) -> int:
-        """On each of them."""
+        """Return the number of KV heads that each of `devices` devices holds."""
         return max(self.kv_heads // devices, 1)
 
     def check_split(self, name: str, size: int) -> None:
+        """Raise `InputError` unless the model called `name` can be split over `size` devices."""
         if size not in self.parallel_sizes:
             counts = ", ".join(f"{count} {what}" for what, count in self.divided.items())
             raise InputError(
@@ -94,11 +99,11 @@ class DecoderConfig(BaseModel):
 
     @classmethod
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """A family's keys, in either of their spellings, as this class's fields."""
+        """Translate a family's config keys, in whichever spelling they come, into this class's fields."""
         return given
 
     def problems(self) -> dict[str, bool]:
-        """What may be wrong between the fields, and whether it is."""
+        """Return the message for each possible conflict between fields, mapped to whether it occurs."""
         heads, size, kinds = (
             self.num_attention_heads,
             self.head_size,
@@ -117,6 +122,7 @@ class DecoderConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _gather(cls, raw: dict[str, Any]) -> dict[str, Any]:
+        """Drop null keys, collect the RoPE settings under `rope`, and refuse unimplemented options."""
         try:
             given = cls.respell(
                 {key: value for key, value in raw.items() if value is not None or key in cls.keeps_null}

@@ -1,4 +1,4 @@
-"""The pre-norm decoder layer: something that mixes positions, then something that treats each by itself."""
+"""The pre-norm decoder layer that most families use."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ from specjax.layers.config import DecoderConfig
 
 
 class DecoderLayer(nnx.Module):
-    """`mixer` is called like `Attention`, and `mlp` like `GatedMLP`."""
+    """A mixer and then an MLP, each with a norm before it and a residual connection around it.
+
+    The mixer is the part that combines positions, such as attention or DeltaNet. `mixer` is called like
+    `Attention`, and `mlp` like `GatedMLP`.
+    """
 
     def __init__(self, scope: Scope, config: DecoderConfig, mixer: Any, mlp: Any) -> None:
         width, eps = config.hidden_size, config.rms_norm_eps
@@ -25,7 +29,7 @@ class DecoderLayer(nnx.Module):
     def __call__(
         self, x: Float[Array, "T D"], step: Pass, inputs: Array | None = None
     ) -> Float[Array, "T D"]:
-        """`inputs` stands in for the normalised `x` as what the mixer reads."""
+        """Run the layer. If `inputs` is given, the mixer reads it instead of the normalised `x`."""
         if inputs is None:
             x = self.mixer(x, step, self.input_layernorm.params, x)
         else:

@@ -1,4 +1,4 @@
-"""The Gated DeltaNet layer of Qwen3.5."""
+"""The Gated DeltaNet layer, which is the linear attention of Qwen3.5."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from specjax_kernels import DeltaParams, Norm
 
 
 class DeltaConfig(DecoderConfig):
+    """The config fields of a model with DeltaNet layers."""
+
     linear_conv_kernel_dim: PositiveInt = 4
     linear_key_head_dim: PositiveInt = 128
     linear_value_head_dim: PositiveInt = 128
@@ -43,6 +45,11 @@ def _as_rates(logs: Any) -> Any:
 
 
 class GatedDeltaNet(nnx.Module):
+    """The projections and the output norm around the `delta_net` op, for the heads that one device holds.
+
+    `specjax_kernels.reference.delta` explains the op and how its state copes with rejected drafts.
+    """
+
     def __init__(self, scope: Scope, config: DeltaConfig, claims: CacheClaims) -> None:
         heads, dim, value_dim = (
             config.linear_num_value_heads,

@@ -1,4 +1,8 @@
-"""Mixtures of experts. Each device has a run of whole experts, and the devices add up what theirs gave."""
+"""Mixture-of-experts layers and their routers.
+
+The experts are split by expert parallelism: each device holds a contiguous range of whole experts, and the
+devices add up their results.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ from specjax_kernels import Backend, Norm
 
 
 class ExpertsConfig(DecoderConfig):
-    """The families have their own names for the first two."""
+    """The config fields of a mixture of experts. The families have different names for the first two."""
 
     num_experts: int = Field(
         0, ge=0, validation_alias=AliasChoices("num_experts", "n_routed_experts", "num_local_experts")
@@ -49,7 +53,7 @@ class ExpertsConfig(DecoderConfig):
 
 
 def _add_up(terms: Array) -> Array:
-    """Along the second axis, in an order that does not depend on the batch."""
+    """Sum along the second axis, in an order that does not depend on the batch."""
     first, *rest = jnp.unstack(terms, axis=1)
     return sum(rest, first)
 
@@ -60,7 +64,7 @@ def _swiglu(both: Array) -> Array:
 
 
 def route_by_softmax(ops: Backend, logits: Float[Array, "T E"], config: ExpertsConfig) -> tuple[Array, Array]:
-    """The chosen experts, and their weights."""
+    """Return each row's top-k experts and their softmax weights."""
     best, ids = ops.best_few(logits, config.num_experts_per_tok)
     weights = jnp.exp(best - best[:, :1])
     total = _add_up(weights) if config.norm_topk_prob else jnp.exp(logits - best[:, :1]).sum(axis=1)
@@ -70,17 +74,21 @@ def route_by_softmax(ops: Backend, logits: Float[Array, "T E"], config: ExpertsC
 def route_by_sigmoid(
     ops: Backend, logits: Float[Array, "T E"], bias: Array, config: ExpertsConfig
 ) -> tuple[Array, Array]:
-    """The bias only steers the choice, which is among the groups whose best two experts score highest."""
+    """Return each row's experts and their weights, as DeepSeek-V3's router chooses them.
+
+    The bias affects which experts are chosen, but not their weights. The choice is limited to the
+    `topk_group` groups whose best two experts have the highest total score.
+    """
     scores = jax.nn.sigmoid(logits)
-    merits = (scores + bias).reshape(len(scores), config.n_group, -1)
+    biased = (scores + bias).reshape(len(scores), config.n_group, -1)
     if config.topk_group < config.n_group:
         _, groups = ops.best_few(
-            ops.best_few(merits, min(2, merits.shape[2]))[0].sum(axis=2), config.topk_group
+            ops.best_few(biased, min(2, biased.shape[2]))[0].sum(axis=2), config.topk_group
         )
-        merits = jnp.where(
-            (groups[..., None] == jnp.arange(config.n_group)).any(axis=1)[..., None], merits, -jnp.inf
+        biased = jnp.where(
+            (groups[..., None] == jnp.arange(config.n_group)).any(axis=1)[..., None], biased, -jnp.inf
         )
-    _, ids = ops.best_few(merits.reshape(scores.shape), config.num_experts_per_tok)
+    _, ids = ops.best_few(biased.reshape(scores.shape), config.num_experts_per_tok)
     weights = jnp.take_along_axis(scores, ids, axis=1)
     if config.norm_topk_prob:
         weights /= _add_up(weights)[:, None] + 1e-20
@@ -88,6 +96,8 @@ def route_by_sigmoid(
 
 
 class Experts(nnx.Module):
+    """The routed experts that one device holds, as two stacks of matrices for `grouped_linear`."""
+
     def __init__(self, scope: Scope, config: ExpertsConfig, gate: Gate | None = None) -> None:
         count, width, hidden = config.num_experts, config.hidden_size, config.moe_intermediate_size
         self.ops, self.split, self.gate, self.count = (
@@ -108,7 +118,7 @@ class Experts(nnx.Module):
         )
 
     def __call__(self, x: Array, ids: Int[Array, "T k"], weights: Float[Array, "T k"], live: Array) -> Array:
-        """This device's term of the weighted sum."""
+        """Return the weighted sum of the chosen experts' outputs, over the experts on this device."""
         own = jnp.where(jnp.arange(len(x))[:, None] < live, self.split.local(ids, self.count), self.count)
         rows, counts, places = self.ops.sort_by_group(own, self.count)
         hidden = self.gate(self.ops.grouped_linear(x[rows], self.gate_up_proj.get_value(), counts))
@@ -119,7 +129,11 @@ class Experts(nnx.Module):
 
 
 class MixtureMLP(nnx.Module):
-    """Routed experts beside a `shared` one. `biased` is DeepSeek's router, and `shared_gate` Qwen3.5's."""
+    """A router and its experts, with an optional `shared` expert that every token uses.
+
+    `biased` selects DeepSeek's sigmoid router. `shared_gate` puts Qwen3.5's sigmoid gate on the shared
+    expert.
+    """
 
     def __init__(
         self,
@@ -144,10 +158,10 @@ class MixtureMLP(nnx.Module):
         self.experts = Experts(scope / "experts", config, gate)
 
     def __call__(self, x: Array, norm: Norm, live: Array) -> Array:
-        """`x + mlp(norm(x))`."""
+        """Return `x + mlp(norm(x))`."""
         normed, config = self.ops.rms_norm(x, norm, live=live), self.config
         routed = normed.astype(jnp.float32) if self.float32_router else normed
-        logits, opening = jnp.split(
+        logits, shared_gate = jnp.split(
             self.router.share(routed, live, dtype=jnp.float32), [config.num_experts], axis=1
         )
         if self.bias is None:
@@ -158,5 +172,5 @@ class MixtureMLP(nnx.Module):
             )
         if self.shared:
             shared = self.shared.share(normed, live)
-            total += (shared * jax.nn.sigmoid(opening)).astype(x.dtype) if opening.size else shared
+            total += (shared * jax.nn.sigmoid(shared_gate)).astype(x.dtype) if shared_gate.size else shared
         return x + self.split.sum(total)

@@ -1,4 +1,4 @@
-"""Gemma 4's config and layer, which its assistant has too."""
+"""Gemma 4's config and decoder layer, which both the target and its assistant drafter use."""
 
 from __future__ import annotations
 
@@ -28,7 +28,11 @@ _ROPES = {
 
 
 class GemmaConfig(ExpertsConfig):
-    """The inherited sizes and RoPE are the sliding layers'."""
+    """The config fields of Gemma 4.
+
+    The inherited head sizes and RoPE settings are those of the sliding-window layers. The fields with
+    `global` in their names are those of the full-attention layers.
+    """
 
     implemented = DecoderConfig.implemented | {
         "hidden_activation": ["gelu_pytorch_tanh"],
@@ -46,7 +50,7 @@ class GemmaConfig(ExpertsConfig):
     num_global_key_value_heads: PositiveInt | None = None
     attention_k_eq_v: bool = False
     final_logit_softcapping: PositiveFloat | None = None
-    # The small models'.
+    # Only the small models use the remaining fields.
     num_kv_shared_layers: NonNegativeInt = 0
     use_double_wide_mlp: bool = False
     hidden_size_per_layer_input: NonNegativeInt = 256
@@ -65,7 +69,7 @@ class GemmaConfig(ExpertsConfig):
             if given.get("attention_k_eq_v")
             else None,
         }
-        if "per_layer_config" in given:  # transformers' spelling.
+        if "per_layer_config" in given:  # This is how transformers writes the full layers' heads.
             changes = {int(index): change for index, change in given["per_layer_config"].items()}
             wide = changes.get(len(kinds) - 1, {})
             expected: list[dict[str, Any]] = [wide if kind == _FULL else {} for kind in kinds]
@@ -91,12 +95,15 @@ class GemmaConfig(ExpertsConfig):
 
     @property
     def first_shared_layer(self) -> int:
+        """The index from which layers read an earlier layer's keys and values, and have none of their own."""
         return self.num_hidden_layers - self.num_kv_shared_layers
 
     def window(self, index: int) -> int | None:
+        """Return the sliding window of layer `index`, or None if it has full attention."""
         return self.sliding_window if self.layer_types[index] == _SLIDING else None
 
     def of_layer(self, index: int) -> Self:
+        """Return a config whose inherited head sizes and RoPE settings are those of layer `index`."""
         if self.window(index):
             return self
         heads = {
@@ -106,6 +113,7 @@ class GemmaConfig(ExpertsConfig):
         return self.model_copy(update=heads | {"rope": self.global_rope})
 
     def pages(self, scope: Scope, index: int) -> Group:
+        """Return the cache group of layer `index`."""
         return pages_of(scope, self.of_layer(index), self.window(index))
 
 
@@ -115,7 +123,7 @@ def gelu_gate(both: Array) -> Array:
 
 
 class GemmaAttention(Attention):
-    """A layer that `shares` another's keys and values has only queries."""
+    """Gemma's attention. A layer that `shares` another layer's keys and values projects only queries."""
 
     def __init__(self, scope: Scope, config: GemmaConfig, index: int, place: Place, shares: bool) -> None:
         window = config.window(index)
@@ -126,7 +134,7 @@ class GemmaAttention(Attention):
         self.scale, self.eps = 1.0, config.rms_norm_eps
 
     def mix(self, fused: Array, step: CachePass) -> Array:
-        if self.kinds == "qk":  # The values are the keys before their norm and rotation.
+        if self.kinds == "qk":  # The values are the keys' projection, taken before the keys' norm and RoPE.
             fused = jnp.concatenate([fused, fused[:, self.heads * self.dim :]], axis=1)
         return super().mix(fused, step)
 
@@ -136,7 +144,7 @@ class GemmaAttention(Attention):
 
 
 class GemmaExperts(nnx.Module):
-    """They run beside the dense MLP, and each of the two results has its own norm."""
+    """Gemma's routed experts, which run beside the dense MLP. Each of the two results has its own norm."""
 
     def __init__(self, scope: Scope, config: GemmaConfig) -> None:
         width, eps, router = config.hidden_size, config.rms_norm_eps, scope / "router"
@@ -151,7 +159,7 @@ class GemmaExperts(nnx.Module):
         self.after = nnx.List(RMSNorm(scope / f"post_feedforward_layernorm_{i}", width, eps) for i in (1, 2))
 
     def __call__(self, x: Array, dense: Array, live: Array) -> Array:
-        """`dense` is this device's term of the dense MLP."""
+        """Return the sum of both results. `dense` is this device's partial result of the dense MLP."""
         norm = Norm(self.router_scale.get_value(), self.config.rms_norm_eps)
         ids, weights = route_by_softmax(
             self.ops, self.router.share(x, live, norm=norm, dtype=jnp.float32), self.config
@@ -162,7 +170,11 @@ class GemmaExperts(nnx.Module):
 
 
 class GemmaLayer(nnx.Module):
-    """A layer from `first_shared_layer` on reads the last of its kind in `claims`."""
+    """One decoder layer of Gemma 4.
+
+    A layer from `first_shared_layer` on has no cache of its own. It reads the cache of the last layer in
+    `claims` that has the same kind of attention.
+    """
 
     def __init__(self, scope: Scope, config: GemmaConfig, claims: CacheClaims, index: int) -> None:
         width, eps, extra = config.hidden_size, config.rms_norm_eps, config.hidden_size_per_layer_input
@@ -185,7 +197,7 @@ class GemmaLayer(nnx.Module):
             self.extra_norm = RMSNorm(scope / "post_per_layer_input_norm", width, eps)
 
     def __call__(self, x: Array, step: CachePass, extra: Array | None = None) -> Array:
-        """`extra` is this layer's own embedding of the tokens."""
+        """Run the layer. `extra` is this layer's own embedding of the tokens, which the small models have."""
         (before_attention, after_attention, before_mlp, after_mlp), live = self.norms, step.live
         x += after_attention(self.attention(x, step, before_attention.params), live)
         dense = self.mlp.share(x, live, before_mlp.params)

@@ -1,6 +1,8 @@
-"""Multi-head latent attention (DeepSeek's). Only the latent and one rotated key are cached for a position.
+"""DeepSeek's multi-head latent attention (MLA).
 
-The matrix that would expand a latent into each head's key and value is applied to queries and results.
+The cache holds only a low-rank latent and one rotated key for each position. The matrix that would expand a
+latent into each head's key and value is applied to the queries and to the results instead, which is known as
+weight absorption.
 """
 
 from __future__ import annotations
@@ -22,6 +24,8 @@ from specjax_kernels import CAUSAL, Mask, Norm
 
 
 class LatentConfig(DecoderConfig):
+    """The config fields of latent attention."""
+
     keeps_null = frozenset({"q_lora_rank"})
 
     max_position_embeddings: PositiveInt = 4096
@@ -38,11 +42,12 @@ class LatentConfig(DecoderConfig):
 
     @property
     def head_size(self) -> int:
+        """The size of the part of a head that RoPE rotates."""
         return self.qk_rope_head_dim
 
 
 class LatentAttention(nnx.Module):
-    """Each device has its own heads, and the whole latent."""
+    """Latent attention over the heads that one device holds. Every device caches the whole latent."""
 
     def __init__(
         self,
@@ -53,31 +58,31 @@ class LatentAttention(nnx.Module):
         inputs: int | None = None,
     ) -> None:
         total, rank, q_rank = config.num_attention_heads, config.kv_lora_rank, config.q_lora_rank
-        plain, turned, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+        nope_dim, rope_dim, value_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
         inputs, by_head, bias = inputs or config.hidden_size, (scope.split.count,), config.attention_bias
         self.ops, self.config, self.mask = scope.ops, config, mask
         self.heads = heads = total // scope.split.count
-        self.place = claims.claim(Group(1, turned, rank))
+        self.place = claims.claim(Group(1, rope_dim, rank))
         stretch = (config.rope.mscale_all_dim or 0) * (config.rope.rope_type != "default")
-        self.scale = (plain + turned) ** -0.5 * (
+        self.scale = (nope_dim + rope_dim) ** -0.5 * (
             1 + 0.1 * stretch * math.log(max(config.rope.factor, 1))
         ) ** 2
 
         self.q_a_proj = Linear(scope, inputs, {"q_a_proj": q_rank}, bias) if q_rank else None
         self.q_a_layernorm = RMSNorm(scope / "q_a_layernorm", q_rank, config.rms_norm_eps) if q_rank else None
-        queries = {"q_b_proj" if q_rank else "q_proj": total * (plain + turned)}
+        queries = {"q_b_proj" if q_rank else "q_proj": total * (nope_dim + rope_dim)}
         self.q_proj = Linear(scope, q_rank or inputs, queries, pieces=by_head)
-        self.kv_a_proj = Linear(scope, inputs, {"kv_a_proj_with_mqa": rank + turned}, bias)
+        self.kv_a_proj = Linear(scope, inputs, {"kv_a_proj_with_mqa": rank + rope_dim}, bias)
         self.kv_a_layernorm = RMSNorm(scope / "kv_a_layernorm", rank, config.rms_norm_eps)
-        self.o_proj = Linear(scope, total * value, {"o_proj": config.hidden_size}, bias, sums=True)
+        self.o_proj = Linear(scope, total * value_dim, {"o_proj": config.hidden_size}, bias, sums=True)
 
         def for_keys(both: Any) -> Any:
-            return both.reshape(heads, -1, rank)[:, :plain].swapaxes(1, 2).reshape(-1, plain)
+            return both.reshape(heads, -1, rank)[:, :nope_dim].swapaxes(1, 2).reshape(-1, nope_dim)
 
         def for_values(both: Any) -> Any:
-            return both.reshape(heads, -1, rank)[:, plain:].reshape(-1, rank)
+            return both.reshape(heads, -1, rank)[:, nope_dim:].reshape(-1, rank)
 
-        expansion = {"kv_b_proj.weight": (total * (plain + value), rank)}
+        expansion = {"kv_b_proj.weight": (total * (nope_dim + value_dim), rank)}
         self.into_latent = scope.param(
             "sensitive", expansion, Cut(0, by_head), arrange=for_keys, groups=heads
         )
@@ -92,26 +97,28 @@ class LatentAttention(nnx.Module):
             q = self.q_proj(self.q_a_proj(x, step.live, norm=norm), step.live, norm=self.q_a_layernorm.params)
         else:
             q = self.q_proj(x, step.live, norm=norm)
-        plain, turning = jnp.split(q.reshape(len(x), self.heads, -1), [self.config.qk_nope_head_dim], axis=2)
-        turned, key, latent = self._compress(x, step, norm, turning)
+        q_nope, q_rope = jnp.split(q.reshape(len(x), self.heads, -1), [self.config.qk_nope_head_dim], axis=2)
+        q_rope, key, latent = self._compress(x, step, norm, q_rope)
         q = jnp.concatenate(
-            [turned * self.config.rope.score_factor, self._by_head(plain, self.into_latent)], axis=2
+            [q_rope * self.config.rope.score_factor, self._by_head(q_nope, self.into_latent)], axis=2
         )
         step.store(self.place, key, latent)
         mixed = self._by_head(step.read(self.place, q, self.scale, self.mask), self.from_latent)
         return self.o_proj(mixed.reshape(len(x), -1), step.live, residual=residual)
 
     def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
+        """Store the keys and latents of `x` as context, without attending."""
         no_queries = jnp.zeros((len(x), 0, self.config.qk_rope_head_dim), x.dtype)
         step.store(self.place, *self._compress(x, step, norm, no_queries)[1:])
 
     def _compress(self, x: Array, step: Pass, norm: Norm | None, q: Array) -> tuple[Array, Array, Array]:
-        """The rotated queries and key, and the latent."""
+        """Return `q` with RoPE applied, and the rotated key and the normalised latent of `x`."""
         config, dim = self.config, self.config.qk_rope_head_dim
         latent, key = jnp.split(
             self.kv_a_proj(x, step.live, norm=norm)[:, None], [config.kv_lora_rank], axis=2
         )
-        heads = jnp.concatenate([q, key, key], axis=1)  # The op wants a value too.
+        # The op needs a value head too, so the key is repeated.
+        heads = jnp.concatenate([q, key, key], axis=1)
         if config.rope_interleave:
             heads = heads.reshape(len(x), -1, dim // 2, 2).swapaxes(2, 3)
         q, key, _ = self.ops.split_heads(
@@ -125,6 +132,7 @@ class LatentAttention(nnx.Module):
         return q, key, self.kv_a_layernorm(latent, step.live)
 
     def _by_head(self, x: Array, weight: nnx.Param[Any]) -> Array:
+        """Multiply each head of `x` by that head's own matrix in `weight`."""
         rows = x.swapaxes(0, 1).reshape(-1, x.shape[2])
         products = self.ops.grouped_linear(rows, weight.get_value(), jnp.full(self.heads, len(x), jnp.int32))
         return products.reshape(self.heads, len(x), -1).swapaxes(0, 1)

@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The gated MLP of a decoder layer."""
 
 from __future__ import annotations
 
@@ -11,10 +11,14 @@ from specjax.layers.basic import Linear, Scope
 from specjax.layers.config import DecoderConfig
 from specjax_kernels import Norm
 
-Gate = Callable[[Array], Array]  # From a row of gates followed by as many values. None stands for SwiGLU.
+# An activation. Its input holds the gate projection followed by the up projection. Where a `Gate` is
+# optional, None means SwiGLU.
+Gate = Callable[[Array], Array]
 
 
 class GatedMLP(nnx.Module):
+    """An MLP whose gate and up projections run as one matrix. Its hidden width is split over the devices."""
+
     def __init__(
         self, scope: Scope, config: DecoderConfig, hidden: int | None = None, gate: Gate | None = None
     ) -> None:
@@ -26,11 +30,14 @@ class GatedMLP(nnx.Module):
         self.down_proj = Linear(scope, hidden, {"down_proj": width}, bias, sums=True)
 
     def __call__(self, x: Array, norm: Norm, live: Array) -> Array:
-        """`x + mlp(norm(x))`."""
+        """Return `x + mlp(norm(x))`."""
         return self.down_proj(self._hidden(x, live, norm), live, gated=self.gate is None, residual=x)
 
     def share(self, x: Array, live: Array, norm: Norm | None = None) -> Array:
-        """This device's term of `mlp(norm(x))`, for a caller that adds it to others before the exchange."""
+        """Return this device's partial result of `mlp(norm(x))`, for a caller that does the all-reduce.
+
+        The caller can add other partial results first, so that one all-reduce serves them all.
+        """
         return self.down_proj.share(self._hidden(x, live, norm), live, gated=self.gate is None)
 
     def _hidden(self, x: Array, live: Array, norm: Norm | None) -> Array:

@@ -1,4 +1,4 @@
-"""Packing a different number of rows for each request into one flat axis."""
+"""Ragged batches: a different number of rows for each request, packed into one flat axis."""
 
 from __future__ import annotations
 
@@ -16,18 +16,22 @@ Result = TypeVar("Result")
 
 
 class Ragged(NamedTuple):
-    """Slot `s` owns `counts[s]` rows from `starts[s]` on. Rows from `live` on are padding."""
+    """The assignment of a pass's rows to slots, where a slot is a request's place in the batch.
+
+    Slot `s` owns `counts[s]` rows from `starts[s]` on. The rows from `live` on are padding.
+    """
 
     counts: Int[Array, " S"]
     starts: Int[Array, " S"]
-    slots: Int[Array, " T"]  # Each row's owner; for padding, the last slot.
-    offsets: Int[Array, " T"]  # Each row's index among its owner's rows.
+    slots: Int[Array, " T"]  # The slot that owns each row. Padding rows get the last slot.
+    offsets: Int[Array, " T"]  # Each row's index among the rows of its slot.
     live: Int[Array, ""]
 
     @classmethod
     def pack(cls, wanted: Array, width: int) -> Ragged:
-        """Give each slot, in order, the rows it wants, as long as `width` lasts."""
-        earlier = jnp.tri(len(wanted), k=-1, dtype=bool)  # One fused kernel, where cumsum makes several.
+        """Give each slot in turn the rows that it wants, until all `width` rows are taken."""
+        # A masked sum compiles to one fused kernel, where cumsum would make several.
+        earlier = jnp.tri(len(wanted), k=-1, dtype=bool)
         before = jnp.where(earlier, wanted.astype(jnp.int32), 0).sum(axis=1)
         starts, ends = jnp.minimum(before, width), jnp.minimum(before + wanted, width)
         row = jnp.arange(width)
@@ -36,20 +40,25 @@ class Ragged(NamedTuple):
 
     @property
     def mask(self) -> Bool[Array, " T"]:
+        """Whether each row is real and not padding."""
         return jnp.arange(len(self.slots)) < self.live
 
     @property
     def owners(self) -> Int[Array, " T"]:
-        """`slots`, but out of range for padding, so that a scatter drops those rows."""
+        """Each row's slot, with an out-of-range index for padding so that a scatter drops those rows."""
         return jnp.where(self.mask, self.slots, len(self.counts))
 
     def last_of(self, x: Array, kept: Int[Array, " S"], otherwise: Array) -> Array:
-        """Each slot's last row of `x` among its first `kept`."""
+        """Return the last of each slot's first `kept` rows of `x`, or `otherwise` where `kept` is 0."""
         return jnp.where((kept > 0)[:, None], x[self.starts + kept - 1], otherwise)
 
 
 def for_live_rows(ops: Backend, rows: Ragged, work: Callable[..., Result], *arrays: Array) -> Result:
-    """`work(*arrays)`, which treats each row alone. Where buckets are mostly padding, that is left at 0."""
+    """Return `work(*arrays)`, where `work` treats each row independently.
+
+    On a backend whose kernels skip padding, most rows of a pass may be padding. There `work` runs on the live
+    rows one by one, and the results of the other rows are 0.
+    """
     if not ops.skips_padding or len(rows.slots) == 1:
         return work(*arrays)
 

@@ -1,4 +1,8 @@
-"""MiniMax's block-sparse attention: an indexer picks the blocks that each token's KV heads read."""
+"""MiniMax's block-sparse attention.
+
+A small extra attention, the indexer, scores each block of the context. Each KV head of each token then
+attends only to its best blocks. Here a block is `index_block_size` consecutive positions.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +19,8 @@ from specjax_kernels import PAGE_SIZE, Heads, KVPages, Mask, Sequences
 
 
 class SparseConfig(DecoderConfig):
+    """The config fields of the indexer."""
+
     index_n_heads: PositiveInt = 4
     index_head_dim: PositiveInt = 128
     index_block_size: PositiveInt = 128
@@ -32,7 +38,11 @@ class SparseConfig(DecoderConfig):
 
 
 class SparseAttention(Attention):
-    """An index key lies in a latent cache of its own, half as the key and half as the value."""
+    """Attention with an indexer.
+
+    The indexer's keys have a cache group of their own. It is laid out as a latent cache, with the first half
+    of each index key stored as the key and the second half as the value.
+    """
 
     def __init__(self, scope: Scope, config: SparseConfig, claims: CacheClaims) -> None:
         super().__init__(scope, config, claims.claim(pages_of(scope, config)), qk_norm=True)
@@ -44,9 +54,11 @@ class SparseAttention(Attention):
         self.index_k_norm = RMSNorm(scope / "index_k_norm", dim, config.rms_norm_eps)
 
     def mix(self, fused: Array, step: CachePass) -> Array:
-        """Each KV head of each token becomes a sequence, with the chosen blocks as its pages.
+        """Attend to the chosen blocks with the ordinary paged attention op.
 
-        Keys are rotated already, so it does not matter that those lie closer together than in the text.
+        Each KV head of each token becomes a sequence of its own, whose pages are the chosen blocks. The
+        blocks then lie closer together than in the text, which does not matter because RoPE has already been
+        applied to the keys.
         """
         fused, index = jnp.split(fused, [(self.heads + 2 * self.kv_heads) * self.dim], axis=1)
         q = self.queries(fused, step)
@@ -66,12 +78,13 @@ class SparseAttention(Attention):
         return self.ops.paged_attention(rows, by_head, layer, each, scale=self.scale, mask=Mask(lone=True))
 
     def _choose(self, index: Array, step: CachePass) -> tuple[Array, Array]:
-        """The blocks in their order, and how many positions of them are seen."""
+        """Return the chosen blocks in the order of the text, and how many of their positions are visible."""
         config, dim, size = self.config, self.config.index_head_dim, self.config.index_block_size
         heads = Heads(
             dim, 1, self.rope.frequencies(self.dim), (self.index_q_norm.params, self.index_k_norm.params)
         )
-        fused = jnp.concatenate([index, index[:, -dim:]], axis=1)  # The op wants a value too.
+        # The op needs a value head too, so the key is repeated.
+        fused = jnp.concatenate([index, index[:, -dim:]], axis=1)
         q, k, _ = self.ops.heads_of(fused, step.positions, heads, live=step.live)
         step.store(self.index_place, *jnp.split(k, 2, axis=2))
         scores = self.ops.block_scores(q, *step.view(self.index_place), block=size)
@@ -79,6 +92,7 @@ class SparseAttention(Attention):
         back = (seen - 1) // size - jnp.arange(scores.shape[2])
         scores = jnp.where(back < 0, -jnp.inf, jnp.where(back < config.index_local_blocks, jnp.inf, scores))
         _, best = self.ops.best_few(scores, min(config.index_topk_blocks, scores.shape[2]))
-        ranks = (best[..., None] > best[..., None, :]).sum(axis=3)  # They all differ, so this sorts them.
+        # The indices all differ, so their ranks sort them.
+        ranks = (best[..., None] > best[..., None, :]).sum(axis=3)
         blocks = jnp.where(ranks[..., None] == jnp.arange(best.shape[2]), best[..., None], 0).sum(axis=2)
         return blocks, (seen - blocks * size).clip(0, size).sum(axis=2)

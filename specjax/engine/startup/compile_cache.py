@@ -1,4 +1,4 @@
-"""JAX's persistent cache of compiled programs, which keeps autotuning results too."""
+"""Setting up JAX's persistent cache of compiled programs, which also keeps autotuning results."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ log = logging.getLogger("specjax")
 
 
 def keep_compilations() -> None:
-    """Turn the cache on, unless the user has set it up."""
+    """Turn the cache on for all programs. A folder or a minimum compile time that the user has set stays."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
@@ -27,9 +27,11 @@ def keep_compilations() -> None:
 
 @functools.cache
 def _delete_damaged_entries() -> None:
-    """JAX never overwrites an entry, so one that a full disk cut short would be compiled at every start.
+    """Make JAX delete a cache entry that it fails to read.
 
-    Its warning does not name the entry, and it has no public hook, so this wraps the function that reads one.
+    JAX never overwrites an entry, so the program of an entry that a full disk cut short would be compiled
+    again at every start. JAX's warning does not name the entry and there is no public hook, so this wraps the
+    private function that reads an entry.
     """
     read = compilation_cache.get_executable_and_time
 

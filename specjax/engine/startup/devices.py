@@ -1,4 +1,4 @@
-"""Starting JAX, and giving each replica its devices."""
+"""Starting JAX, and giving each data-parallel replica its devices."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from specjax.engine.startup.compile_cache import keep_compilations
 from specjax.errors import DeviceError
 from specjax_kernels import Backend, Placement, PlatformError, select_backend
 
-_started_in: int | None = None  # The process that started JAX.
+_started_in: int | None = None  # The id of the process that started JAX.
 
 
 def refuse_forked_process() -> None:
+    """Raise `DeviceError` in a process that was forked after JAX had started."""
     if _started_in not in (None, os.getpid()):
         raise DeviceError(
             "This process was forked from one that had loaded a model, and JAX's threads do not survive a "
@@ -25,6 +26,7 @@ def refuse_forked_process() -> None:
 
 
 def start_backend(reference: bool, memory_share: float | None = None) -> Backend:
+    """Start JAX with its compilation cache, and return the backend that `select_backend` chooses."""
     global _started_in
     refuse_forked_process()
     try:
@@ -37,7 +39,10 @@ def start_backend(reference: bool, memory_share: float | None = None) -> Backend
 
 
 def after_trial(ops: Backend) -> Backend:
-    """With what its card's trial has chosen. The first call for a card runs that trial."""
+    """Return `ops` with the kernels and tile sizes that the GPU's trial chose (see `trial.py`).
+
+    The first call for a card runs the trial. A backend that needs no trial is returned as it is.
+    """
     if not ops.wants_trial:
         return ops
     from specjax.engine.startup.trial import tuned  # Pallas is slow to import.
@@ -46,7 +51,10 @@ def after_trial(ops: Backend) -> Backend:
 
 
 def place_replicas(config: EngineConfig, ops: Backend, sizes: list[int]) -> list[Placement]:
-    """`sizes` are the tensor-parallel sizes that divide the model."""
+    """Give each replica `tensor_parallel_size` consecutive devices.
+
+    `sizes` are the tensor-parallel sizes that divide the model, which the error for too few devices lists.
+    """
     devices, size, replicas = jax.local_devices(), config.tensor_parallel_size, config.data_parallel_size
     if size * replicas > len(devices):
         pairs = ", ".join(f"{n} x {len(devices) // n}" for n in sizes if n <= len(devices))
@@ -61,6 +69,10 @@ def place_replicas(config: EngineConfig, ops: Backend, sizes: list[int]) -> list
 
 @contextmanager
 def explaining_exhaustion(doing: str, lower: str) -> Iterator[None]:
+    """Turn an out-of-memory error into a `DeviceError` that gives advice.
+
+    `doing` names the activity, and `lower` tells the user which settings to lower.
+    """
     try:
         yield
     except (MemoryError, jax.errors.JaxRuntimeError, ValueError) as error:

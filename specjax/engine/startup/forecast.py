@@ -1,4 +1,4 @@
-"""What an engine would take and could reach, from the configs alone."""
+"""Estimates of an engine's memory use and speed, from the configs alone, for `specjax inspect`."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from specjax_kernels import PAGE_SIZE
 
 @dataclass(frozen=True)
 class Roofline:
-    """An estimate for one request: the bytes that a device must read, at its vendor's bandwidth."""
+    """The estimated time of one request's plain step and of its round with drafts.
+
+    Each time is the bytes that one device must read, divided by the vendor's memory bandwidth.
+    """
 
     bandwidth: float
     plain_step_ms: float
@@ -24,20 +27,20 @@ class Roofline:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of the whole target, however it is split."""
+    """The sizes of the whole target, however it is split over devices."""
 
     parameters: int
-    active_parameters: int  # With the embedding and the head.
+    active_parameters: int  # The parameters that one token uses, including the embedding and the head.
     weight_bytes: int
     cache_bytes_per_token: int
-    fixed_bytes_per_sequence: int  # Full windows, and recurrent matrices.
+    fixed_bytes_per_sequence: int  # The caches of full sliding windows, and the recurrent state matrices.
     convolution_bytes_per_sequence: int
-    speculation_bytes_per_sequence: int  # What drafts add to those.
+    speculation_bytes_per_sequence: int  # The recurrent state that is added to verify drafts.
 
 
 @dataclass(frozen=True)
 class Forecast:
-    """Bytes are those of one device, and counts those of one replica."""
+    """An engine's memory plan and its estimated speed. Bytes are per device, and counts are per replica."""
 
     target: Sizes
     usable_bytes: int
@@ -67,13 +70,11 @@ def _sizes(plan: ModelSpec) -> Sizes:
 
 
 def forecast(plan: ModelSpec, context: int) -> Forecast:
+    """Estimate what an engine would need and reach, with sequences of `context` tokens."""
     budget = plan.budget()
     layout, drafter = memory.fit(plan.config, plan.layout, budget), plan.drafter_spec
-    context, roofline, num_drafts = (
-        min(context, layout.max_len),
-        None,
-        layout.default_drafts or layout.max_drafts,
-    )
+    context, num_drafts = min(context, layout.max_len), layout.default_drafts or layout.max_drafts
+    roofline = None
     if bandwidth := layout.ops.bandwidth:
         own, *others = (spec.sequence_bytes(context) + 2 * spec.state_bytes(0) for spec in layout.caches)
         step, whole = (
@@ -88,6 +89,7 @@ def forecast(plan: ModelSpec, context: int) -> Forecast:
         costs[name] = costs.get(name, 0) + (pool.pages + 1) * pool.page_bytes
 
     def sequences(length: int) -> int:
+        """Return how many sequences of this length fit in the cache at once."""
         paged = min(
             pool.pages // pages_for(min(length, pool.group.window or length)) for pool in layout.pools
         )

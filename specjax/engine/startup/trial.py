@@ -1,7 +1,8 @@
-"""A card's trial, on first use: which kernels are right, which tilings are fastest, and whether graphs work.
+"""A card's trial, which runs the first time that specjax uses a GPU.
 
-It runs in child processes (`trial_child`), so that a kernel that crashes or hangs costs only its own result.
-What they measured is kept in the cache folder.
+The trial finds out which kernels give correct results, which tilings (sets of tile sizes) are fastest, and
+whether HIP graphs work. It runs in child processes (see `trial_child.py`), so a kernel that crashes or hangs
+loses only its own result. The results are kept in the cache folder.
 """
 
 from __future__ import annotations
@@ -30,40 +31,52 @@ log = logging.getLogger("specjax")
 
 FORMAT_VERSION = 1
 CHILD = [sys.executable, "-P", "-m", "specjax.engine.startup.trial_child"]
-READY, GRAPHS = "ready", "graphs"  # Jobs besides the kernels', which are named "trial/tiling".
+# A kernel's job is named "<trial>/<tiling index>". Of the two other jobs, READY checks that the device works
+# at all, and GRAPHS checks HIP graphs.
+READY, GRAPHS = "ready", "graphs"
 OUT_OF_MEMORY = "RESOURCE_EXHAUSTED"
-_SECONDS = 600  # For all the children together.
-_TOLERANCE = 0.02  # Of the relative error. Rounding to bfloat16 gives under half.
-_GAIN = 1.03  # What another tiling must gain over the listed one, since timings are noisy.
-_LOSS = 2  # A kernel that is so many times slower than its reference gives way to it.
+_SECONDS = 600  # The time limit for all child processes together.
+_TOLERANCE = 0.02  # The limit on the relative error. Rounding to bfloat16 causes less than half of it.
+# The speedup that another tiling needs to replace the listed one, since timings are noisy.
+_MIN_SPEEDUP = 1.03
+_MAX_SLOWDOWN = 2  # A kernel that takes more than this multiple of its reference's time is turned off.
 
 
 class Result(BaseModel):
+    """The outcome of one job, as a child process prints it and as the cache folder keeps it."""
+
     job: str
     failure: str | None = None
     error: float = 0.0
     seconds: float = 0.0
     reference_seconds: float = 0.0
-    reference_failure: str | None = None  # Then nothing is known of the kernel, so it stays.
+    # Why the reference failed. Nothing is then known about the kernel, so it stays in use.
+    reference_failure: str | None = None
 
     @property
     def problem(self) -> str | None:
+        """Why the job did not pass, or None if it passed."""
         return self.failure or (None if self.error < _TOLERANCE else "wrong results")
 
 
 class _Record(BaseModel):
+    """The file in which a card's results are kept."""
+
     format_version: int
     results: list[Result]
 
 
 def tuned(backend: Backend) -> Backend:
-    """With the choices of its card's trial, and a line that tells them in `summary`. Nothing here raises."""
+    """Return `backend` with the choices of its card's trial, and a line about them in its `summary`.
+
+    Jobs that have no stored result are run first. A failed job or an unusable file raises no error.
+    """
     ops, setting = cast(PallasBackend, backend), environment.graphs_setting()
     jobs = [GRAPHS] * (setting is None and environment.has_graphs(ops.card.platform))
     jobs += [
         f"{name}/{i}" for name in trials.TRIALS for i in range(len(trials.tilings(name, ops.card.tiles)))
     ]
-    path, results = _record_of(ops), {}
+    path, results = _record_path(ops), {}
     with suppress(OSError, ValidationError):
         record = _Record.model_validate_json(path.read_bytes())
         results = {result.job: result for result in record.results if record.format_version == FORMAT_VERSION}
@@ -90,7 +103,7 @@ def tuned(backend: Backend) -> Backend:
 def _choose_kernels(
     ops: PallasBackend, results: dict[str, Result]
 ) -> tuple[dict[str, Any], set[str], list[str]]:
-    """Changes to the card's tiles, the kernels to drop, and a few words on each choice."""
+    """Return the changes to the card's tiles, the kernels to turn off, and a few words on each choice."""
     changes: dict[str, Any] = {}
     dropped, notes, untried = set(ops.dropped), [], []
     for name, trial in trials.TRIALS.items():
@@ -99,9 +112,13 @@ def _choose_kernels(
         if 0 not in tried or tried[0].reference_failure:
             untried.append(name)
             continue
-        right = {i: result.seconds * (_GAIN if i else 1) for i, result in tried.items() if not result.problem}
+        right = {
+            i: result.seconds * (_MIN_SPEEDUP if i else 1)
+            for i, result in tried.items()
+            if not result.problem
+        }
         best = min(right, key=right.__getitem__, default=0)
-        too_slow = tried[best].seconds > _LOSS * tried[best].reference_seconds
+        too_slow = tried[best].seconds > _MAX_SLOWDOWN * tried[best].reference_seconds
         if problem := tried[best].problem or (too_slow and "slower"):
             dropped.update(trial.kernels)
             notes += [f"XLA's {name} (the kernel: {problem})"] * bool(trial.kernels)
@@ -117,7 +134,10 @@ def _choose_kernels(
 
 
 def _run_children(jobs: list[str]) -> dict[str, Result]:
-    """A job that never ran, or that found no memory, gets no result. The next start tries it again."""
+    """Run the jobs in a child process, and start a new child for the remaining jobs after each failure.
+
+    A job that never ran, or that ran out of memory, gets no result, so the next start tries it again.
+    """
     results: dict[str, Result] = {}
     deadline = time.monotonic() + _SECONDS
     variables = os.environ | {
@@ -142,18 +162,19 @@ def _run_children(jobs: list[str]) -> dict[str, Result]:
         jobs = [job for job in jobs if job not in results]
         if not (jobs and ended):
             break
-        if not answers[-1].failure:  # After one that it could report, the child stops of its own accord.
+        # A child stops by itself after it reports a failure. This one did not, so it died in the next job.
+        if not answers[-1].failure:
             results[jobs[0]], jobs = Result(job=jobs[0], failure=ended), jobs[1:]
     return {job: result for job, result in results.items() if OUT_OF_MEMORY not in result.model_dump_json()}
 
 
 def _is_answer(line: bytes) -> bool:
-    """Drivers print to the same stream."""
+    """Return whether a line of a child's output is a result. GPU drivers print to the same stream."""
     return line.startswith(b'{"job":') and line.endswith(b"}")
 
 
-def _record_of(ops: PallasBackend) -> Path:
-    """A trial holds for one card, driver, compiler and source of the kernels."""
+def _record_path(ops: PallasBackend) -> Path:
+    """Return the file for the results, which hold for one card, driver, jaxlib and source of the kernels."""
     sources = [file.read_text() for file in sorted(Path(gpu.__file__).parent.glob("*.py"))]
     facts = json.dumps([ops.card, describe_platform(), version("jaxlib"), sources])
     return cache_folder() / "cards" / f"{hashlib.sha256(facts.encode()).hexdigest()[:24]}.json"

@@ -1,4 +1,7 @@
-"""The process in which a card's trial runs. It prints a line of JSON for each job in its arguments."""
+"""The child process in which a card's trial runs (see `trial.py`).
+
+Its arguments are the names of jobs. It prints each job's `Result` as a line of JSON.
+"""
 
 from __future__ import annotations
 
@@ -33,9 +36,11 @@ _MODEL = {
 
 
 def texts(ops: PallasBackend) -> list[Any]:
-    """Of a small random model that drafts for itself, so that each call is replayed on changing buffers.
+    """Return the completions of a small random model that drafts for itself, to test HIP graphs.
 
-    A stale read in the drafter would show only in the statistics, so those count too.
+    Generating them replays each compiled call on buffers whose contents change. A stale read in the drafter
+    would leave the text alone and show only in the acceptance statistics, so the completions include those
+    statistics.
     """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(_MODEL))
@@ -63,6 +68,7 @@ def texts(ops: PallasBackend) -> list[Any]:
 
 
 def _brief(error: Exception) -> str:
+    """Describe an error in one short line. If it was caused by a lack of memory, describe that cause."""
     cause = error.__cause__ if OUT_OF_MEMORY in str(error.__cause__) else error
     return " ".join(f"{type(cause).__name__}: {cause}".split())[:200]
 
@@ -85,13 +91,14 @@ def _run(ops: PallasBackend, job: str) -> Result:
 def main(jobs: list[str]) -> None:
     ops = cast(PallasBackend, start_backend(reference=False))
     for job in jobs:
-        faulthandler.dump_traceback_later(_SECONDS_A_JOB, exit=True)  # It ends a process that hangs.
+        # This ends the process if the job hangs.
+        faulthandler.dump_traceback_later(_SECONDS_A_JOB, exit=True)
         try:
             result = _run(ops, job)
         except Exception as error:
             result = Result(job=job, failure=_brief(error))
         print(f"\n{result.model_dump_json()}", flush=True)
-        if result.failure:  # After a fault, the device may fail everything else too.
+        if result.failure:  # After a fault, the device may fail every later job of this process too.
             break
     faulthandler.cancel_dump_traceback_later()
 

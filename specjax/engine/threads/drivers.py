@@ -1,4 +1,8 @@
-"""Making engines run for callers that block until they have a result."""
+"""Drivers, which step engines on behalf of callers that block until they have a result.
+
+Both drivers have the same methods. `submit` and `abort` pass requests on, `wait` returns once a condition
+holds, and `on_each` runs a function on every engine between two of its steps.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from specjax.engine.threads.replicas import Replicas
 
 
 class Inline:
-    """One engine, which whoever is waiting steps."""
+    """The driver for a single engine. It has no thread: whichever caller is waiting steps the engine."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine, self._lock = engine, threading.RLock()
@@ -38,20 +42,23 @@ class Inline:
 
 
 class Threaded:
-    """Several engines, none of which waits for another. A fault shows in the requests that it ended."""
+    """The driver for several replicas, each on its own thread so that none waits for another.
+
+    An exception in an engine is logged, and reaches the callers through the requests that it ended.
+    """
 
     def __init__(self, engines: Sequence[Engine]) -> None:
         # The threads must not refer to `self`, or it would never be collected and they would never end.
-        self._news = news = threading.Condition()
+        self._stepped = stepped = threading.Condition()
 
-        def announce() -> None:
-            with news:
-                news.notify_all()
+        def notify() -> None:
+            with stepped:
+                stepped.notify_all()
 
         def report(error: BaseException) -> None:
             logging.getLogger("specjax").error("A replica failed and aborted its requests: %r", error)
 
-        self._replicas = Replicas(engines, announce, report)
+        self._replicas = Replicas(engines, notify, report)
         self.abort = self._replicas.abort
         weakref.finalize(self, self._replicas.stop)
 
@@ -60,8 +67,8 @@ class Threaded:
             self._replicas.submit(request)
 
     def wait(self, done: Callable[[], bool]) -> None:
-        with self._news:
-            self._news.wait_for(done)
+        with self._stepped:
+            self._stepped.wait_for(done)
 
     def on_each(self, action: Callable[[Engine], None]) -> None:
         def run(engine: Engine, result: Future[None]) -> None:
@@ -71,7 +78,8 @@ class Threaded:
             except Exception as error:
                 result.set_exception(error)
 
-        for worker in self._replicas.workers:  # In turn, so that later ones find the compile cache filled.
+        # The replicas take turns, so that the later ones find the compilation cache filled.
+        for worker in self._replicas.workers:
             result: Future[None] = Future()
             worker.call(functools.partial(run, worker.engine, result))
             result.result()

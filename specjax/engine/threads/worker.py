@@ -1,4 +1,4 @@
-"""An engine on a thread of its own."""
+"""`Worker`, which runs an engine on a thread of its own."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from specjax.engine.requests.request import Request
 
 
 class Load(NamedTuple):
+    """How busy an engine is: its running and waiting samples, and the use of its KV cache."""
+
     running: int
     waiting: int
     used_pages: int
@@ -21,19 +23,23 @@ class Load(NamedTuple):
 
 
 class Worker:
-    """Steps its engine while there is work. Any thread may call it; the callbacks run on its own.
+    """A thread that steps one engine for as long as the engine has work.
 
-    A fault fails the engine's requests. If it cannot generate a token after that, it is `broken`.
+    Any thread may call the methods. The callbacks `after_step` and `on_fault` run on the worker's thread.
+
+    An exception in a step fails the engine's requests. The worker then checks that the engine can still
+    generate a token, and sets `broken` if it cannot.
     """
 
     def __init__(
         self, engine: Engine, after_step: Callable[[], None], on_fault: Callable[[BaseException], None]
     ) -> None:
         self.engine, self._after_step, self._on_fault = engine, after_step, on_fault
-        self._orders: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self.broken = False
         self._step_began: float | None = None
-        self._submitted = self._received = 0  # Samples. The difference is on its way to the engine.
+        # These count samples. Their difference is the samples that are still in the queue of commands.
+        self._submitted = self._received = 0
         self._thread = threading.Thread(target=self._run, name="specjax-engine", daemon=True)
         self._thread.start()
 
@@ -41,11 +47,13 @@ class Worker:
     def load(self) -> Load:
         scheduler, pages = self.engine.scheduler, self.engine.layout.num_pages
         waiting = len(scheduler.waiting) + self._submitted - self._received
-        used = max(pages - pages * pool.free // pool.size for pool in scheduler.pools)  # As the fullest pool.
+        # The use of the fullest pool, scaled to `pages`.
+        used = max(pages - pages * pool.free // pool.size for pool in scheduler.pools)
         return Load(len(scheduler.running), waiting, used, pages)
 
     @property
     def seconds_in_step(self) -> float:
+        """How long the current step has been running, or 0 between steps."""
         began = self._step_began
         return 0.0 if began is None else time.monotonic() - began
 
@@ -56,13 +64,16 @@ class Worker:
     def abort(self, request: Request) -> None:
         self.call(functools.partial(self.engine.abort, request))
 
-    def call(self, order: Callable[[], None]) -> None:
-        """Run `order` between two steps."""
-        self._orders.put(order)
+    def call(self, command: Callable[[], None]) -> None:
+        """Have the worker's thread run `command` between two steps."""
+        self._commands.put(command)
 
     def stop(self) -> None:
-        """Wait a little for the step under way: Python aborts if it exits while a thread is in XLA."""
-        self._orders.put(None)
+        """Tell the thread to stop, and wait up to five seconds for its current step to end.
+
+        The wait is needed because Python aborts if it exits while a thread is inside XLA.
+        """
+        self._commands.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join(5)
 
@@ -73,7 +84,7 @@ class Worker:
     def _run(self) -> None:
         while True:
             try:
-                if not self._take_orders():
+                if not self._run_commands():
                     return
                 self._step_began = time.monotonic()
                 self.engine.step()
@@ -91,10 +102,10 @@ class Worker:
         self._on_fault(error)
         self._after_step()
 
-    def _take_orders(self) -> bool:
-        """Wait for one if the engine is idle. False once it is told to stop."""
-        for _ in range(max(self._orders.qsize(), not self.engine.busy)):
-            if (order := self._orders.get()) is None:
+    def _run_commands(self) -> bool:
+        """Run the queued commands, waiting for one if the engine is idle. Return False when told to stop."""
+        for _ in range(max(self._commands.qsize(), not self.engine.busy)):
+            if (command := self._commands.get()) is None:
                 return False
-            order()
+            command()
         return True
