@@ -10,7 +10,7 @@ from common import EXAMPLES, SMALL
 
 import specjax
 from specjax.bench.datasets import load_prompts
-from specjax.engine.draft_length import AutoPilot
+from specjax.engine.draft_length import AutomaticDraftLength
 from specjax.engine.draft_length.costs import Costs
 
 CHATS, NUM_DRAFTS = 4, 3
@@ -25,12 +25,12 @@ FOLLOW_UPS = [
 ]
 
 
-def set_pilot(llm: specjax.LLM, drafter_share: float) -> None:
+def set_costs(llm: specjax.LLM, drafter_share: float) -> None:
     """With costs that no timing changes."""
     engine = llm._engine
-    pilot: Any = AutoPilot(engine.loaded, engine.runner.programs.token_buckets)
-    pilot.navigator.costs = Costs(1000, drafter_share, engine.layout.policy.stepwise)
-    pilot.timed, engine.pilot = lambda timing: None, pilot
+    draft_length: Any = AutomaticDraftLength(engine.loaded, engine.runner.programs.token_buckets)
+    draft_length.costs = Costs(1000, drafter_share, engine.layout.policy.stepwise)
+    draft_length.learn_timing, engine.draft_length = lambda timing: None, draft_length
 
 
 def later_turns(llm: specjax.LLM, question: str, sleeps: bool) -> tuple[int, int]:
@@ -39,7 +39,7 @@ def later_turns(llm: specjax.LLM, question: str, sleeps: bool) -> tuple[int, int
     params = specjax.SamplingParams(temperature=0, max_tokens=96, max_speculative_tokens=NUM_DRAFTS)
     messages, tokens, rounds = [], 0, 0
     for turn, text in enumerate([question, *FOLLOW_UPS]):
-        set_pilot(llm, 100 if sleeps and not turn else 1e-4)
+        set_costs(llm, 100 if sleeps and not turn else 1e-4)
         messages.append({"role": "user", "content": text})
         done = llm.chat(messages, params)[0].outputs[0]
         messages.append({"role": "assistant", "content": done.text})

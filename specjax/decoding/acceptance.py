@@ -27,35 +27,35 @@ def leading(flags: Bool[Array, "S N"]) -> Int[Array, " S"]:
 
 
 def judge(
-    layout: Layout, logits: Array, logit_rows: LogitRows, draft: Draft
+    layout: Layout, logits: Array, outputs: LogitRows, draft: Draft
 ) -> tuple[Verdict, Bool[Array, "S N+1"]]:
     """Each slot's last `draft.counts + 1` rows of logits judge its drafts, and give the token after all.
 
     Beside the verdict, it returns which of those rows had logits that are not finite.
     """
-    block = (logit_rows.rows.starts + logit_rows.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
+    block = (outputs.rows.starts + outputs.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
         draft.tokens.shape[1] + 1
     )
     drafted = jnp.arange(draft.tokens.shape[1]) < draft.counts[:, None]
     tokens, cutoffs = layout.ops.sample(
         logits,
-        logit_rows.filters,
-        logit_rows.keys(TARGET_NOISE),
-        live=logit_rows.rows.live,
+        outputs.filters,
+        outputs.keys(TARGET_NOISE),
+        live=outputs.rows.live,
         split=layout.sampling_split,
         cutoffs=layout.policy.draft_method == "probabilistic",
     )
-    verdict, matches = match(tokens[block], draft.tokens, drafted), logit_rows.requests.guided
+    verdict, matches = match(tokens[block], draft.tokens, drafted), outputs.requests.guided
     not_finite = jnp.isnan(cutoffs)[block]
     if layout.policy.synthetic_rates is not None:
-        coins = uniform(logit_rows.keys(ACCEPT_NOISE), 0)[block[:, :1]]
+        coins = uniform(outputs.keys(ACCEPT_NOISE), 0)[block[:, :1]]
         other = _keep(
             draft, leading(drafted & (coins < jnp.array(layout.policy.synthetic_rates))), tokens[block]
         )
     elif layout.policy.draft_method == "probabilistic":
-        p = distribution(logits, logit_rows.filters, tokens, cutoffs)
+        p = distribution(logits, outputs.filters, tokens, cutoffs)
         other, matches = (
-            _reject(layout, p, logit_rows, draft, block, drafted),
+            _reject(layout, p, outputs, draft, block, drafted),
             matches | (draft.grades[:, 0] >= MATCHED),
         )
     else:
@@ -73,10 +73,10 @@ def match(chosen: Int[Array, "S N+1"], drafts: Int[Array, "S N"], drafted: Bool[
 
 
 def _reject(
-    layout: Layout, p: Array, logit_rows: LogitRows, draft: Draft, block: Array, drafted: Array
+    layout: Layout, p: Array, outputs: LogitRows, draft: Draft, block: Array, drafted: Array
 ) -> Verdict:
     """Rejection sampling (Leviathan et al., 2023), or block verification (Sun et al., 2024)."""
-    slots, num_drafts = logit_rows.rows.slots, logit_rows.num_drafts.clip(0)
+    slots, num_drafts = outputs.rows.slots, outputs.num_drafts.clip(0)
     proposed = draft.tokens[slots, num_drafts]
     q = jax.nn.one_hot(proposed, p.shape[1]) if draft.probs is None else draft.probs[slots, num_drafts]
     q = jnp.where(
@@ -84,7 +84,7 @@ def _reject(
     )  # After the last draft, p itself remains.
     row = jnp.arange(len(p))
     ratios = jnp.where(drafted, (p[row, proposed] / q[row, proposed])[block[:, :-1]], 0)
-    coins = uniform(logit_rows.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
+    coins = uniform(outputs.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
 
     if layout.policy.rejection_method == "standard":
         left = residual(p, q)
@@ -104,7 +104,7 @@ def _reject(
     one = jnp.ones(len(p))
     unfiltered = Filters(one, jnp.zeros(len(p), jnp.int32), one, 0 * one)
     redrawn, _ = layout.ops.sample(
-        jnp.log(left), unfiltered, logit_rows.keys(TARGET_NOISE), live=logit_rows.rows.live
+        jnp.log(left), unfiltered, outputs.keys(TARGET_NOISE), live=outputs.rows.live
     )
     return _keep(draft, accepted, redrawn[block])
 

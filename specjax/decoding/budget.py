@@ -42,11 +42,13 @@ FIRST_GUESSES = (
 
 
 class DraftBudget(NamedTuple):
-    chances: Float[Array, "S grades"]
-    prices: Float[Array, " B"]  # The survival that the batch's i-th best draft must beat. They never fall.
-    floors: Float[Array, "S N"]  # Drafting stops after a draft whose survival is below this.
+    acceptance: Float[Array, "S grades"]
+    thresholds: Float[
+        Array, " B"
+    ]  # The survival that the batch's i-th best draft must beat. They never fall.
+    stop_below: Float[Array, "S N"]  # Drafting stops after a draft whose survival is below this.
     row_costs: Float[Array, " N"]  # The price of a slot's k-th row, if the others verify as expected.
-    worth: Float[Array, " S"]  # The drafter's expected gain, in tokens, which a lookup has to beat.
+    drafter_gain: Float[Array, " S"]  # The drafter's expected gain, in tokens, which a lookup has to beat.
 
 
 def grade_confidence(confidence: Array) -> Array:
@@ -57,24 +59,22 @@ def grade_match(size: Array) -> Array:
     return MATCHED + (size[..., None] >= _SIZES).sum(axis=-1)
 
 
-def survival(chances: Float[Array, "R grades"], grades: Int[Array, "R N"]) -> Float[Array, "R N"]:
-    each = jnp.where(grades == UNGRADED, 0, jnp.take_along_axis(chances, grades.clip(0), axis=1))
+def survival(acceptance: Float[Array, "R grades"], grades: Int[Array, "R N"]) -> Float[Array, "R N"]:
+    each = jnp.where(grades == UNGRADED, 0, jnp.take_along_axis(acceptance, grades.clip(0), axis=1))
     return jnp.where(jnp.tri(grades.shape[1], dtype=bool), each[:, None], 1).prod(axis=2)
 
 
 def select_drafts(
-    draft_budget: DraftBudget, grades: Int[Array, "S N"], counts: Int[Array, " S"]
+    budget: DraftBudget, grades: Int[Array, "S N"], counts: Int[Array, " S"]
 ) -> Int[Array, " S"]:
     """How many of its `counts` drafts each slot may verify.
 
     Only drafts that rank above one bear on whether it is admitted, and a slot's later drafts rank below
     it. So no token decides its own admission, which keeps rejection sampling unbiased.
     """
-    scores = jnp.where(
-        jnp.arange(grades.shape[1]) < counts[:, None], survival(draft_budget.chances, grades), 0
-    )
+    scores = jnp.where(jnp.arange(grades.shape[1]) < counts[:, None], survival(budget.acceptance, grades), 0)
     best, order = jax.lax.top_k(
-        scores.ravel(), min(len(draft_budget.prices), scores.size)
+        scores.ravel(), min(len(budget.thresholds), scores.size)
     )  # Ties keep their order.
-    admitted = best > draft_budget.prices[: len(order)]
+    admitted = best > budget.thresholds[: len(order)]
     return jnp.zeros_like(counts).at[order // grades.shape[1]].add(admitted.astype(counts.dtype))

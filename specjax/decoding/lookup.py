@@ -19,7 +19,7 @@ def look_up_drafts(
     state: State,
     max_lookup: Int[Array, " S"],
     excerpts: Array | None,
-    draft_budget: DraftBudget | None,
+    budget: DraftBudget | None,
 ) -> State:
     """Draft up to `max_lookup` tokens, for each slot whose match is worth more than its drafter's guess."""
     rule, requests, step = layout.policy.lookup, state.requests, jnp.arange(layout.max_drafts)
@@ -38,11 +38,9 @@ def look_up_drafts(
     # Each draft that stands makes the match one longer.
     grades = jnp.where(step < counts[:, None], grade_match(size[:, None] + step), UNGRADED)
     chosen = rows.mask & (counts > 0)
-    if draft_budget is not None and layout.max_drafter_drafts:
-        gain = jnp.maximum(
-            survival(draft_budget.chances[rows.slots], grades) - draft_budget.row_costs, 0
-        ).sum(axis=1)
-        chosen &= (gain > draft_budget.worth[rows.slots]) | (state.wanted[rows.slots] == 0)
+    if budget is not None and layout.max_drafter_drafts:
+        gain = jnp.maximum(survival(budget.acceptance[rows.slots], grades) - budget.row_costs, 0).sum(axis=1)
+        chosen &= (gain > budget.drafter_gain[rows.slots]) | (state.wanted[rows.slots] == 0)
     owners, draft = jnp.where(chosen, rows.slots, layout.num_slots), state.draft
     return state._replace(
         draft=draft._replace(

@@ -26,7 +26,7 @@ class Plan(NamedTuple):
     new_pages: Int[Array, "pools pages_per_round 3"]  # Slot, table index and page; page 0 changes nothing.
     max_lookup: Int[Array, " S"] | None = None  # Drafts that a lookup may find instead.
     excerpts: Int[Array, "S E"] | None = None  # Of earlier replies that the text may follow. -1 is padding.
-    draft_budget: DraftBudget | None = None  # Without it, every draft is verified.
+    budget: DraftBudget | None = None  # Without it, every draft is verified.
     backlog: Int[Array, " S"] | None = None  # Positions that the drafter is to catch up on.
 
     @classmethod
@@ -39,7 +39,7 @@ class Plan(NamedTuple):
         return plan._replace(
             max_lookup=_zeros(slots, np.int32) if layout.policy.lookup else None,
             excerpts=_zeros((slots, layout.excerpt_size), np.int32) - 1 if layout.excerpt_size else None,
-            draft_budget=blank_budget(layout) if layout.policy.adaptive else None,
+            budget=blank_budget(layout) if layout.policy.adaptive else None,
             backlog=_zeros(slots, np.int32) if layout.policy.catches_up and not layout.ops.branches else None,
         )
 

@@ -52,13 +52,13 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
 
     with jax.named_scope("target"):
         step, hidden = _run_target(layout, models, state, batch)
-        logits, logit_rows = _score_rows(layout, models, state.requests, batch, step, hidden)
+        logits, outputs = _score_rows(layout, models, state.requests, batch, step, hidden)
 
     with jax.named_scope("accept"):
-        decide = functools.partial(judge, layout, logit_rows=logit_rows, draft=draft)
-        verdict, not_finite = with_adjusted(layout, logits, logit_rows, draft.tokens, decide, state.allowed)
+        decide = functools.partial(judge, layout, outputs=outputs, draft=draft)
+        verdict, not_finite = with_adjusted(layout, logits, outputs, draft.tokens, decide, state.allowed)
         requests, emitted = _append(state.requests, verdict, batch.samples)
-        scores = _logprobs(layout, logits, logit_rows, requests)
+        scores = _logprobs(layout, logits, outputs, requests)
 
     with jax.named_scope("commit"):
         kept = jnp.where(batch.samples, batch.pending + emitted - 1, batch.rows.counts)
@@ -68,7 +68,7 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
             layout, models, state, plan, batch, Observed(batch.rows, step.positions, hidden, kept)
         )
 
-    figures = emitted, draft.counts, verdict.accepted, _cached(state), logit_rows.rows.starts, scores
+    figures = emitted, draft.counts, verdict.accepted, _cached(state), outputs.rows.starts, scores
     tokens = jnp.where(not_finite, NOT_FINITE, verdict.tokens)
     return state, Report(tokens, *figures, draft.confidence, draft.tokens, draft.grades)
 
@@ -114,7 +114,7 @@ def propose(layout: Layout, width: int, models: Models, state: State, plan: Plan
         old.confidence[:, :max_drafter_drafts],
         old.grades[:, :max_drafter_drafts],
     )
-    pick = functools.partial(pick_draft, layout, state.requests, plan.draft_budget)
+    pick = functools.partial(pick_draft, layout, state.requests, plan.budget)
     arguments = state.memory, _context(models, state), given, pick, width
     if steps_on_host(layout, models):
         new, memory = cast(Stepwise, drafter).step(*arguments, state.draft_step)
@@ -136,8 +136,8 @@ def _fill_batch(width: int, state: State, plan: Plan) -> _Batch:
     pending = state.requests.length - state.cache.length
     max_rows = plan.max_rows * state.requests.running
     counts = jnp.minimum(state.draft.counts, jnp.maximum(max_rows - pending, 0))
-    if plan.draft_budget is not None:
-        counts = select_drafts(plan.draft_budget, state.draft.grades, counts)
+    if plan.budget is not None:
+        counts = select_drafts(plan.budget, state.draft.grades, counts)
     rows = Ragged.pack(jnp.minimum(max_rows, pending + counts), width)
     draft = state.draft._replace(counts=jnp.maximum(rows.counts - pending, 0))
     return _Batch(rows, pending, draft, (rows.counts > 0) & (rows.counts >= pending))
@@ -175,7 +175,7 @@ def _start_drafts(layout: Layout, width: int, state: State, plan: Plan, batch: _
     if plan.max_lookup is None:
         return state
     return look_up_drafts(
-        layout, width, state, jnp.minimum(plan.max_lookup, room), plan.excerpts, plan.draft_budget
+        layout, width, state, jnp.minimum(plan.max_lookup, room), plan.excerpts, plan.budget
     )
 
 
@@ -219,11 +219,11 @@ def _append(requests: Requests, verdict: Verdict, samples: Array) -> tuple[Reque
     ), emitted
 
 
-def _logprobs(layout: Layout, logits: Array, logit_rows: LogitRows, requests: Requests) -> TopLogprobs:
+def _logprobs(layout: Layout, logits: Array, outputs: LogitRows, requests: Requests) -> TopLogprobs:
     """Of the tokens that `requests` now have at the rows' positions, for those that asked."""
-    slots, positions = logit_rows.rows.slots, logit_rows.positions
-    asked = (logit_rows.num_drafts < 0) | requests.scores_output[slots]
-    stands = logit_rows.rows.mask & asked & (positions < requests.length[slots])
+    slots, positions = outputs.rows.slots, outputs.positions
+    asked = (outputs.num_drafts < 0) | requests.scores_output[slots]
+    stands = outputs.rows.mask & asked & (positions < requests.length[slots])
     tokens = jnp.where(stands, requests.tokens[slots, positions], -1)
     return layout.ops.top_logprobs(
         logits, tokens, top=min(MAX_LOGPROBS, layout.vocab_size), split=layout.sampling_split

@@ -78,7 +78,7 @@ def _adjust(
 def with_adjusted(
     layout: Layout,
     logits: Array,
-    logit_rows: LogitRows,
+    outputs: LogitRows,
     drafts: Array,
     use: Callable[[Array], Result],
     allowed: Array | None = None,
@@ -88,13 +88,13 @@ def with_adjusted(
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
     Without branches they are always adjusted, which changes nothing for a request that has no such setting.
     """
-    requests, rows = logit_rows.requests, logit_rows.rows
+    requests, rows = outputs.requests, outputs.rows
     needed = requests.adjusts | (requests.length < requests.min_length)
     needed |= allowed is not None and requests.guided
     adjust = functools.partial(_adjust, layout.sampling_split, requests, drafts, allowed)
     return layout.ops.when(
         (needed & (rows.counts > 0)).any(),
-        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, logit_rows.num_drafts)),
+        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, outputs.num_drafts)),
         lambda: use(logits),
     )
 
@@ -109,7 +109,7 @@ def distribution(logits: Array, filters: Filters, tokens: Array, cutoffs: Array)
 def pick_draft(
     layout: Layout,
     requests: Requests,
-    draft_budget: DraftBudget | None,
+    budget: DraftBudget | None,
     draft: Draft,
     step: Array | int,
     logits: Array,
@@ -120,12 +120,12 @@ def pick_draft(
 
     With a `step` for each row, a block is chosen at once, so its penalties cannot count its own drafts.
     """
-    logit_rows, split = LogitRows(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
+    outputs, split = LogitRows(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
     at_once = jnp.ndim(step) > 0
-    filters, logits = logit_rows.filters, layout.for_sampling(logits)
+    filters, logits = outputs.filters, layout.for_sampling(logits)
     if layout.policy.draft_method == "greedy":
         filters = filters._replace(temperature=jnp.zeros(len(logits)))
-    keys = logit_rows.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
+    keys = outputs.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
         tokens, cutoffs = layout.ops.sample(
@@ -137,14 +137,14 @@ def pick_draft(
         return whole.at[rows.owners, step].set(values, mode="drop")
 
     tokens, probs = with_adjusted(
-        layout, logits, logit_rows, draft.tokens[:, :0] if at_once else draft.tokens, choose
+        layout, logits, outputs, draft.tokens[:, :0] if at_once else draft.tokens, choose
     )
     draft = draft._replace(
         tokens=put(draft.tokens, tokens), probs=None if draft.probs is None else put(draft.probs, probs)
     )
     if confidence is not None:
         draft = draft._replace(confidence=put(draft.confidence, confidence))
-    if draft_budget is None:
+    if budget is None:
         return draft
     if confidence is None:
         # Under rejection sampling, a token must have no say in whether it is verified.
@@ -155,6 +155,6 @@ def pick_draft(
     if at_once or not layout.ops.branches:  # Stopping early would save nothing.
         return draft._replace(grades=grades)
     stops = (step < draft.counts) & (
-        survival(draft_budget.chances, grades)[:, step] < draft_budget.floors[:, step]
+        survival(budget.acceptance, grades)[:, step] < budget.stop_below[:, step]
     )
     return draft._replace(grades=grades, counts=jnp.where(stops, step + 1, draft.counts))

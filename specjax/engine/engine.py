@@ -1,4 +1,4 @@
-"""The loop: launch the next round, then read the one before it."""
+"""The engine's loop. Each step launches the next round on the device, and then reads the one before it."""
 
 from __future__ import annotations
 
@@ -16,14 +16,13 @@ from specjax.config import SamplingParams
 from specjax.decoding.budget import MATCHED
 from specjax.decoding.plan import NOT_FINITE, Report
 from specjax.decoding.state import Guidance
-from specjax.engine.draft_length import AutoPilot
+from specjax.engine.draft_length import AutomaticDraftLength, DraftLength, NoDrafts, Outcome
 from specjax.engine.draft_length.corpus import Corpus
-from specjax.engine.draft_length.fixed import Outcome, Pilot, PlainPilot
 from specjax.engine.planning import write_plan
 from specjax.engine.requests.inputs import InputProcessor
 from specjax.engine.requests.request import Request, Sample
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import BatchEntry, Schedule, Scheduler, Slot
+from specjax.engine.scheduler import BatchEntry, Schedule, Scheduler
 from specjax.engine.startup.devices import explaining_exhaustion
 from specjax.engine.startup.loading import LoadedModel
 from specjax.engine.stats import AcceptanceWatch, Totals
@@ -42,14 +41,19 @@ _NOT_FINITE = (
 
 
 class _LaunchedRound(NamedTuple):
+    """A round that the device is working on. Reading the arrays of its report waits for it."""
+
     entries: list[BatchEntry]
     report: Report
-    drafted: bool  # Whether any turn may have had drafts.
     timing: Timing | None
+
+    @property
+    def has_grammar(self) -> bool:
+        return any(slot.guide and max_gain for slot, _, max_gain in self.entries)
 
 
 class Engine:
-    """Continuous batching over one copy of the model. Call it from one thread at a time."""
+    """Runs continuous batching over one copy of the model. Call it from one thread at a time."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         self.loaded, self.layout = loaded, loaded.layout
@@ -67,7 +71,7 @@ class Engine:
         drafter, given = loaded.models.drafter, loaded.config.speculative_config
         name = given and (given.model or f"the MTP layer of {loaded.config.model}")
         self._watch = AcceptanceWatch(name) if name and drafter is not None and drafter.uses_pick else None
-        self.pilot = self._new_pilot()
+        self.draft_length = self._new_draft_length()
         if loaded.layout.policy.synthetic_rates is not None:
             log.warning(
                 "Synthetic acceptance keeps wrong drafts. It is for timing; the text is not the model's."
@@ -88,17 +92,16 @@ class Engine:
         self._aborted.append(request)
 
     def step(self) -> None:
-        """Advance by one round. If that raises, every request has failed, and the engine is as new.
+        """Advance by one round.
 
-        An error in the host's work for one sample ends only that sample.
+        An error in the host's work for one sample ends only that sample. If the step itself raises, every
+        request has failed, and the engine has been reset and can be used again.
         """
         try:
             began = time.perf_counter()
             self._drop_aborted()
-            if self._in_flight and any(
-                entry.slot.guide and entry.max_gain for entry in self._in_flight.entries
-            ):
-                self._read(self._in_flight)  # A grammar has to know the text so far.
+            if self._in_flight and self._in_flight.has_grammar:
+                self._read(self._in_flight)  # The grammar's next masks depend on this round's tokens.
                 self._in_flight = None
             earlier, self._in_flight = self._in_flight, self._launch()
             if earlier:
@@ -106,14 +109,16 @@ class Engine:
             if self.tracer and self._in_flight:
                 self._trace(self.tracer, self._in_flight, began)
             if not self.busy:
-                self._ask(lambda pilot: pilot.rest())
+                self._ask(lambda length: length.save())
         except BaseException as error:
             interrupted = GenerationError("Another caller of this engine was interrupted. Try again.")
             self._restart(error if isinstance(error, Exception) else interrupted)
             raise
 
     def warm_up(self) -> None:
-        """Compile everything that this engine can need."""
+        """Compile and run every program that this engine can need, so that no request waits for a
+        compilation.
+        """
         programs = self.runner.programs
         calls = programs.all_calls
         advice = "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens"
@@ -128,7 +133,7 @@ class Engine:
         self.totals = Totals.zero(self.layout.max_drafts)
 
     def try_out(self) -> None:
-        """Raise unless the engine can generate a token."""
+        """Generate one token, and raise if that fails."""
         request = self.prepare([0], SamplingParams(max_tokens=1, seed=0))
         self.submit(request)
         while not request.finished:
@@ -154,7 +159,10 @@ class Engine:
 
     @contextmanager
     def _isolating(self, sample: Sample) -> Iterator[None]:
-        """Around work on the host for one sample. It must not pass the device's state on."""
+        """Guard the host's work for one sample, so that an error in it ends only that sample.
+
+        The guarded code must not call the device, because a failed call loses the state of every request.
+        """
         try:
             yield
         except (KeyboardInterrupt, SystemExit):
@@ -162,7 +170,7 @@ class Engine:
         except GrammarError as error:
             log.warning("A request was aborted. %s", error)
             self._end(sample, error.with_traceback(None))
-        except BaseException as error:  # A panic in a Rust library is no Exception.
+        except BaseException as error:  # A panic in a Rust library is not an Exception.
             log_failure(log, error)
             failure = GenerationError(
                 f"specjax failed on this request with {type(error).__name__}. See its log."
@@ -171,105 +179,96 @@ class Engine:
             self.scheduler.remove(sample)
             sample.fail(failure)
 
-    def _new_pilot(self) -> Pilot:
+    def _new_draft_length(self) -> DraftLength:
         if not self.layout.policy.adaptive:
-            return Pilot(self.loaded)
-        return AutoPilot(self.loaded, self.runner.programs.token_buckets, self._watch)
+            return DraftLength(self.loaded)
+        return AutomaticDraftLength(self.loaded, self.runner.programs.token_buckets, self._watch)
 
-    def _ask(self, question: Callable[[Pilot], Answer]) -> Answer:
-        """No choice of N changes the text, so an error in making one need not end any request."""
+    def _ask(self, question: Callable[[DraftLength], Answer]) -> Answer:
+        """Call `draft_length`. N never changes the text, so an error there stops only the drafting."""
         try:
-            if isinstance(self.pilot, PlainPilot) and self.pilot.rounds_left <= 0:
-                self.pilot = self._new_pilot()
-            return question(self.pilot)
+            if isinstance(self.draft_length, NoDrafts) and self.draft_length.rounds_left <= 0:
+                self.draft_length = self._new_draft_length()
+            return question(self.draft_length)
         except Exception:
             if not self.layout.policy.adaptive:
                 raise
-            self.pilot = PlainPilot(self.loaded)
-            log.exception("Choosing N failed, so the next %d rounds have no drafts.", self.pilot.rounds_left)
-            return question(self.pilot)
+            self.draft_length = NoDrafts(self.loaded)
+            log.exception("Choosing N failed, so the next %d rounds have no drafts.", NoDrafts.rounds_left)
+            return question(self.draft_length)
 
     def _launch(self) -> _LaunchedRound | None:
-        # A preempted sample resumes from the tokens that the host knows, so none may be in flight.
-        scheduler = self.scheduler
-        schedule = scheduler.schedule(self._in_flight is None, self._allot)
+        """Schedule a round, decide its drafts and start it on the device. Return None if nothing can run."""
+        # A preempted sample resumes from the tokens that the host knows, so no round may be in flight then.
+        scheduler, may_preempt = self.scheduler, self._in_flight is None
+        schedule = scheduler.schedule(may_preempt, self._ask(lambda length: length.draft_rows()))
         if schedule is None:
             return None
+        self._admit(schedule)
+        self._guide(schedule)
+        if not (entries := schedule.entries):
+            return None
+        load = min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
+        decision = self._ask(lambda length: length.decide(schedule, load))
+        plan = write_plan(self.layout, schedule, decision, self._corpus)
+        drafting = sum(bool(max_gain and plan.max_drafts[slot.index] > 0) for slot, _, max_gain in entries)
+        if self.tracer or decision.timed:
+            report, timing = run_timed(self.runner, schedule, plan, drafting)
+            if not timing.compiled:
+                self._ask(lambda length: length.learn_timing(timing))
+        else:
+            report, timing = self.runner.run(plan, schedule.rows, drafting), None
+        for index, row in schedule.snapshots:
+            self.runner.copy_recurrent(index, row)
+        return _LaunchedRound(entries, report, timing)
+
+    def _admit(self, schedule: Schedule) -> None:
+        """Copy the samples that have just been given a slot to the device."""
         for slot in schedule.admitted:
             with self._isolating(slot.sample):
                 described = self.runner.describe(slot)
-            if slot.sample.completion:  # Its slot still holds the request before it.
-                scheduler.withdraw(slot, schedule)
+            if slot.sample.completion:  # It failed, so its slot still holds the request before it.
+                self.scheduler.withdraw(slot, schedule)
                 continue
             self.runner.admit(slot, described)
             if slot.sample.first_scheduled is None:
                 slot.sample.first_scheduled = time.monotonic()
                 self.totals.count_prompt(len(slot.sample.tokens), slot.num_cached[0])
-        self._guide(schedule)
-        if not (entries := schedule.entries):
-            return None
-        load = min(len(scheduler.running) + len(scheduler.waiting), self.layout.num_slots)
-        plan = write_plan(
-            self.layout, schedule, self._ask(lambda pilot: pilot.steer(schedule, load)), self._corpus
-        )
-        drafting = sum(bool(max_gain and plan.max_drafts[slot.index] > 0) for slot, _, max_gain in entries)
-        if self.tracer or self._ask(lambda pilot: pilot.wants_timing):
-            report, timing = run_timed(self.runner, schedule, plan, drafting)
-            if not timing.compiled:
-                self._ask(lambda pilot: pilot.timed(timing))
-        else:
-            report, timing = self.runner.run(plan, schedule.rows, drafting), None
-        for index, row in schedule.snapshots:
-            self.runner.copy_recurrent(index, row)
-        return _LaunchedRound(entries, report, any(max_gain > 1 for _, _, max_gain in entries), timing)
-
-    def _allot(self, decoding: list[Slot]) -> int:
-        return self._ask(lambda pilot: pilot.allot(decoding))
 
     def _guide(self, schedule: Schedule) -> None:
+        """Check the waiting drafts against their grammars, and send the device a mask for each row."""
         if not (entries := [entry for entry in schedule.entries if entry.slot.guide and entry.max_gain]):
             return
         draft = self.runner.state.draft
-        tokens, counts, grades = (
-            np.array(array).tolist() for array in (draft.tokens, draft.counts, draft.grades)
-        )
+        tokens, counts, grades = (np.array(x).tolist() for x in (draft.tokens, draft.counts, draft.grades))
         for slot, _, max_gain in entries:
             assert slot.guide is not None
+            drafts = tokens[slot.index][: counts[slot.index]]
             with self._isolating(slot.sample):
-                block = slot.guide.walk(
-                    tokens[slot.index][: counts[slot.index]], grades[slot.index], max_gain - 1
-                )
+                block = slot.guide.walk(drafts, grades[slot.index], max_gain - 1)
             if slot.sample.completion:
                 self.scheduler.withdraw(slot, schedule)
             else:
                 self.runner.guide(slot.index, block)
 
     def _read(self, launched: _LaunchedRound) -> list[Outcome]:
+        """Wait for a round, give each sample its tokens, and free the slots of those that ended."""
         entries = [entry for entry in launched.entries if not entry.slot.sample.completion]
         if not entries:
             return []
         report, outcomes = launched.report, []
         tokens, emitted, verified, accepted, cached = (np.asarray(array).tolist() for array in report[:5])
         drafts = grades = self._no_drafts
-        if launched.drafted:
+        if any(entry.max_gain > 1 for entry in entries):
             drafts, grades = (np.asarray(array).tolist() for array in (report.drafts, report.grades))
-        if any(
-            entry.slot.scores_prompt or entry.slot.sample.request.params.logprobs is not None
-            for entry in entries
-        ):
+        if any(slot.scores_prompt or slot.sample.request.params.logprobs is not None for slot, *_ in entries):
             report = jax.device_get(report)
 
         for entry in entries:
             slot, index = entry.slot, entry.slot.index
             slot.in_flight -= entry.max_gain
-            outcome = Outcome(
-                slot,
-                tokens[index][: emitted[index]],
-                verified[index],
-                accepted[index],
-                drafts[index],
-                grades[index],
-            )
+            new = tokens[index][: emitted[index]]
+            outcome = Outcome(slot, new, verified[index], accepted[index], drafts[index], grades[index])
             with self._isolating(slot.sample):
                 self._deliver(entry, outcome, report)
             if slot.sample.error:
@@ -282,20 +281,19 @@ class Engine:
                 self.scheduler.remove(slot.sample)
                 if self._corpus:
                     self._corpus.add(slot.sample.tokens[len(slot.sample.request.prompt) :])
-        self._ask(lambda pilot: pilot.learn(outcomes))
+        self._ask(lambda length: length.learn(outcomes))
         return outcomes
 
     def _deliver(self, entry: BatchEntry, outcome: Outcome, report: Report) -> None:
+        """Pass a round's tokens and logprobs to one sample."""
         (slot, rows, max_gain), sample, tokens = entry, entry.slot.sample, outcome.tokens
         request, params, logprobs = sample.request, sample.request.params, None
         if NOT_FINITE in tokens:
             tokens = tokens[: tokens.index(NOT_FINITE)]
         prompt_rows = rows - max_gain if slot.scores_prompt else 0
-        if prompt_rows and params.prompt_logprobs is not None:
+        if prompt_rows and (top := params.prompt_logprobs) is not None:
             first = int(report.first_score[slot.index])
-            request.prompt_logprobs += request.read_logprobs(
-                report.scores, first, prompt_rows, params.prompt_logprobs
-            )
+            request.prompt_logprobs += request.read_logprobs(report.scores, first, prompt_rows, top)
         if tokens:
             if params.logprobs is not None:
                 first = int(report.first_score[slot.index]) + prompt_rows
@@ -310,6 +308,7 @@ class Engine:
             self._watch.count(outcome.accepted > 0)
 
     def _trace(self, tracer: Callable[[RoundTrace], None], launched: _LaunchedRound, began: float) -> None:
+        """Read a timed round at once, and report it to the tracer."""
         self._in_flight, timing = None, launched.timing
         assert timing is not None
         blocks = [
@@ -319,7 +318,10 @@ class Engine:
         tracer(RoundTrace(timing.verify_seconds, timing.draft_seconds, host, timing.prompt_rows, blocks))
 
     def _restart(self, error: Exception) -> None:
-        """The state may have been donated to a call that never returned, so nothing of it can be trusted."""
+        """Fail every request, and start again with an empty state.
+
+        The old state may have been donated to a call that never returned, so none of it can be trusted.
+        """
         samples = [*self.scheduler.running, *self.scheduler.waiting]
         preemptions = self.scheduler.num_preemptions
         self.scheduler = Scheduler(self.layout, self.loaded.config.enable_prefix_caching)

@@ -106,7 +106,7 @@ class Programs:
 
     def calls_for(self, plan: Plan, tokens: int, drafting: int) -> list[Call]:
         """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
-        if self._layout.policy.automatic and plan.draft_budget is None:
+        if self._layout.policy.automatic and plan.budget is None:
             return [Call("plain", _fitting(self.plain_buckets, tokens))]
         calls = [Call("verify", _fitting(self.token_buckets, tokens))]
         if backlog := 0 if plan.backlog is None else int(plan.backlog.sum()):

@@ -1,13 +1,13 @@
-"""Continuous batching: who has a slot, their pages, and each round's share of the token budget.
+"""The scheduler of continuous batching. It gives samples their slots and pages, and divides a round's rows.
 
-The scheduler plans a round while the one before is still running, so it works with upper bounds.
+It schedules a round while the one before is still running. It does not know yet how many drafts that round
+accepts, so it works with upper bounds.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,28 +18,32 @@ from specjax.engine.requests.guide import Guide
 from specjax.engine.requests.request import Sample
 from specjax_kernels import PAGE_SIZE
 
-_SHORT = 4  # A prompt goes ahead of one that has so many times more tokens left.
-_LOOK_AHEAD = 16  # Waiting samples that are searched for such a prompt.
+STEADY_LAG = 2  # A draft model's first step takes the anchor and the token before it, so those are no lag.
+_SHORT = 4  # A prompt may overtake an older one that has this many times more tokens left.
+_LOOK_AHEAD = 16  # The number of waiting samples that are searched for such a prompt.
 
 
 @dataclass(eq=False)
 class Slot:
-    """A sample's stay in a slot. After preemption it gets a new one."""
+    """A running sample, and its place in the device's state. A preempted sample later gets a new one."""
 
     sample: Sample
-    index: int
-    tables: list[Table | None]  # For each pool; None if the sample had outgrown its context on arrival.
-    # The positions in each cache, as last reported. At first, what the prefix cache supplied.
-    num_cached: list[int]
-    num_unscheduled: int  # Known tokens that no planned round has taken yet. 0 once it is decoding.
-    scores_prompt: bool
-    snapshot: int | None = None  # The row of recurrent state from which it starts.
-    # Lengths at which to pause its prompt and take a snapshot.
-    stops: list[int] = field(default_factory=list)
+    index: int  # Its row in the arrays of the device's state.
+    tables: list[Table | None]  # One for each pool, or None if the sample is too long for that pool's cache.
+    num_cached: list[int]  # The positions in each cache as last reported, or those of the prefix hit.
+    num_unscheduled: int  # The known tokens that no round has been given yet. It is 0 once the slot decodes.
+    scores_prompt: bool  # Whether the prompt's logprobs are still to be computed.
+    snapshot: int | None = None  # The row of saved recurrent state from which it starts.
+    stops: list[int] = field(default_factory=list)  # Lengths at which prefill pauses for a snapshot.
     in_flight: int = 0  # The most tokens that the rounds in flight can add.
-    drafts: int = 0  # The most that wait for its next round.
-    caught_up: int = 0  # The positions that a draft model has been ordered to catch up on.
-    guide: Guide | None = None
+    drafts: int = 0  # The most drafts that can be waiting for its next round.
+    caught_up: int = 0  # The positions up to which a draft model has been told to catch up.
+    guide: Guide | None = None  # It applies the request's grammar.
+
+    @property
+    def drafter_lag(self) -> int:
+        """The tokens that a draft model has to take in before it can draft for this slot."""
+        return max(len(self.sample.tokens) - self.num_cached[1] - STEADY_LAG, 0)
 
     @property
     def max_drafts(self) -> int:
@@ -51,27 +55,33 @@ class Slot:
 
 
 class BatchEntry(NamedTuple):
+    """One slot's share of a round."""
+
     slot: Slot
     rows: int
-    max_gain: int  # The most tokens that it can add; 0 for a chunk that does not finish its prompt.
+    max_gain: int  # The most tokens that it can gain. It is 0 for a chunk that does not finish a prompt.
 
 
 @dataclass
 class Schedule:
+    """What the scheduler has decided for a round."""
+
     new_pages: list[list[tuple[int, int, int]]]  # For each pool: slot, table index and page.
     admitted: list[Slot]
     entries: list[BatchEntry]
     snapshots: list[tuple[int, int]]  # Slots to copy after the round, and the rows to copy them to.
-    rows: int  # The most that the pass has.
-    draft_rows: int  # Those of them that are kept for drafts, which the device divides.
+    rows: int  # The most rows that the pass has.
+    draft_rows: int  # The rows that are kept for drafts. The device divides them between the slots.
     prompt_rows: int
 
 
 class Scheduler:
+    """Keeps the waiting and the running samples, and the pages that they hold."""
+
     def __init__(self, layout: Layout, prefix_caching: bool) -> None:
         self._layout, self._prefix_caching = layout, prefix_caching
         self.pools = [PagePool(pool.pages, pool.group.window) for pool in layout.pools]
-        # A drafter that may lag takes what it finds of a prefix, and does not shorten the hit.
+        # These pools limit a prefix hit. A drafter that may lag takes what it finds, and limits nothing.
         self._resuming = [
             pool
             for pool, spec in zip(self.pools, layout.pools, strict=True)
@@ -84,21 +94,25 @@ class Scheduler:
         self._free_slots = list(range(layout.num_slots))[::-1]
         self.num_preemptions = 0
 
-    def schedule(self, may_preempt: bool, allot: Callable[[list[Slot]], int]) -> Schedule | None:
-        """The next round, or None if there is none until the round in flight has been read."""
+    def schedule(self, may_preempt: bool, draft_rows: int) -> Schedule | None:
+        """Schedule the next round: first the slots that decode, then up to `draft_rows` drafts, then prompts.
+
+        It returns None if nothing can run until the round in flight has been read.
+        """
         layout, preemptions = self._layout, self.num_preemptions
         decoding = self._reserve_for_decoding(may_preempt)
         if decoding is None:
             return None
         entries = [BatchEntry(slot, slot.drafts + 1, slot.drafts + 1) for slot in decoding]
         admitted: list[Slot] = []
-        draft_rows = allot(decoding)
+        # One row of logits is set aside for each slot, since a prompt may end in this round.
+        spare_logits = layout.max_logit_rows - layout.num_slots
+        draft_rows = min(draft_rows, sum(slot.drafts for slot in decoding), spare_logits)
         budget = for_prompts = layout.max_tokens - len(decoding) - draft_rows
-        # One row of logits is set aside for each other slot, in case its prompt ends in this round.
-        spare_logits = layout.max_logit_rows - layout.num_slots - draft_rows
+        spare_logits -= draft_rows
 
         prefilling = deque(slot for slot in self.running.values() if slot.num_unscheduled)
-        for_short = budget // 2  # What prompts may take that go ahead of a much longer one.
+        for_short = budget // 2  # The rows for prompts that overtake a much longer one.
         while budget:
             may_admit = self.num_preemptions == preemptions
             if for_short and (slot := self._take_short(prefilling, for_short, budget, may_admit, admitted)):
@@ -133,29 +147,24 @@ class Scheduler:
         return Schedule(self._map_pages(entries), admitted, entries, self._take_snapshots(entries), *sizes)
 
     def withdraw(self, slot: Slot, schedule: Schedule) -> None:
-        """Take the turn of a seat that has been removed out of a round that is yet to be launched."""
+        """Take a slot that has been removed out of a round that has not been launched yet."""
         schedule.entries = [entry for entry in schedule.entries if entry.slot is not slot]
-        if any(index == slot.index for index, _ in schedule.snapshots):  # Its row will hold another state.
+        if any(index == slot.index for index, _ in schedule.snapshots):  # That row would get a wrong state.
             self._snapshots.clear()
 
     def publish(self, slot: Slot, committed: list[int]) -> None:
-        """Offer a seat's committed pages to later prompts, and move its windows on."""
-        slot.num_cached, layout = committed, self._layout
+        """Add a slot's committed pages to the prefix cache, and free the pages behind its windows."""
+        slot.num_cached, policy = committed, self._layout.policy
+        # After a gap, the rows of the drafter's cache are not at their tokens' positions.
+        has_gap = policy.lags and not policy.catches_up and committed[1] < committed[0]
         if self._prefix_caching:
             extend_digests(slot.sample.digests, slot.sample.tokens, self._layout.lookahead)
         for spec, pool, table in zip(self._layout.pools, self.pools, slot.tables, strict=True):
-            # After a gap, a drafter's rows are not at their tokens' positions.
-            gapped = (
-                spec.cache
-                and layout.policy.lags
-                and not layout.policy.catches_up
-                and committed[1] < committed[0]
-            )
-            if table and not gapped:
+            if table and not (spec.cache and has_gap):
                 pool.publish(table, slot.sample.digests, min(committed[spec.cache], len(slot.sample.tokens)))
 
     def remove(self, sample: Sample) -> None:
-        """Free a sample's slot and pages. The device runs in order, so later rounds may have them at once."""
+        """Free a sample's slot and pages. Later rounds may use them at once, as the device runs in order."""
         slot = self.running.pop(sample, None)
         if slot is None:
             with suppress(ValueError):  # It may fail as it is being aborted.
@@ -167,7 +176,7 @@ class Scheduler:
                 pool.release(table)
 
     def count_hits(self, digests: list[bytes], pools: list[PagePool] | None = None) -> int:
-        """The pages of the longest prefix from which every cache can resume."""
+        """Return the length, in pages, of the longest prefix from which every pool can resume."""
         pools = pools or self._resuming
         for count in range(self._count_stored(digests, pools), 0, -1):
             has_state = not self._layout.num_snapshots or digests[count - 1] in self._snapshots
@@ -185,7 +194,7 @@ class Scheduler:
         return min((pool.count_hits(digests) for pool in pools if not pool.window), default=len(digests))
 
     def _positions_needed(self, sample: Sample, max_gain: int) -> list[int]:
-        """The positions that each pool must hold if the text grows by `max_gain` and is then drafted for."""
+        """Return the positions that each pool must hold for `max_gain` more tokens and their drafts."""
         tokens = min(len(sample.tokens) + max_gain + sample.request.max_drafts, sample.request.max_length)
         return [min(tokens, spec.max_len) for spec in self._layout.pools]
 
@@ -194,12 +203,14 @@ class Scheduler:
         return all(pool.grow(table, tokens) for pool, table, tokens in needs if table)
 
     def _preempt(self) -> None:
+        """Send the youngest running sample back to the queue. It will be computed again."""
         youngest = next(reversed(self.running))
         self.remove(youngest)
         self.waiting.appendleft(youngest)
         self.num_preemptions += 1
 
     def _reserve_for_decoding(self, may_preempt: bool) -> list[Slot] | None:
+        """Give the decoding slots their pages. Return None if that needs a preemption that has to wait."""
         ready = []
         for sample, slot in list(self.running.items()):
             ends_in_flight = len(sample.tokens) + (slot.in_flight > 0) >= sample.request.max_length
@@ -216,9 +227,10 @@ class Scheduler:
     def _take_short(
         self, prefilling: deque[Slot], most: int, budget: int, may_admit: bool, admitted: list[Slot]
     ) -> Slot | None:
-        """A prompt with far less left than the oldest, if that one will not end in this round.
+        """Find a prompt that may overtake the oldest, because it has far fewer tokens left.
 
-        One that shares the oldest's prefix has about as much left, so it waits and gets a hit.
+        Nothing overtakes a prompt that ends in this round. A prompt that shares the oldest one's prefix has
+        about as much left, so it waits and then gets a prefix hit.
         """
         if not prefilling or prefilling[0].num_unscheduled <= budget:
             return None
@@ -226,9 +238,8 @@ class Scheduler:
         if slot := next((slot for slot in prefilling if slot.num_unscheduled <= limit), None):
             prefilling.remove(slot)
             return slot
-        for sample in list(
-            itertools.islice(self.waiting, _LOOK_AHEAD * (may_admit and bool(self._free_slots)))
-        ):
+        searched = _LOOK_AHEAD if may_admit and self._free_slots else 0
+        for sample in list(itertools.islice(self.waiting, searched)):
             left = len(sample.tokens) - PAGE_SIZE * self.count_hits(self._reusable(sample))
             if left <= limit and (slot := self._admit(sample, most)):
                 admitted.append(slot)
@@ -236,13 +247,20 @@ class Scheduler:
         return None
 
     def _reusable(self, sample: Sample) -> list[bytes]:
-        """The pages that the prefix cache may supply. The last token's logits give the first output."""
+        """Return the digests of the pages that the prefix cache may supply.
+
+        The last token is always computed, because its logits give the first output.
+        """
         if self._prefix_caching:
             extend_digests(sample.digests, sample.tokens, self._layout.lookahead)
         return [] if sample.owes_prompt_logprobs else sample.digests[: (len(sample.tokens) - 1) // PAGE_SIZE]
 
     def _admit(self, sample: Sample, budget: int) -> Slot | None:
-        """It gets the pages for its whole prompt, but in a window only those for its first `budget` rows."""
+        """Give a waiting sample a slot, or return None if there is no room.
+
+        It gets the pages for its whole prompt, but in a sliding window only those for its first `budget`
+        rows.
+        """
         if not self._free_slots:
             return None
         layout, request, length = self._layout, sample.request, len(sample.tokens)
@@ -257,13 +275,13 @@ class Scheduler:
         drafters = hits[: self._count_stored(hits, lagging)]
         starts = {pool: drafters if pool in lagging else hits for pool in used}
         cached = len(hits) * PAGE_SIZE
-        reaches = zip(
+        sizes = zip(
             self.pools,
             self._positions_needed(sample, 1),
             self._positions_needed(sample, 1 + min(cached + budget - length, 0)),
             strict=True,
         )
-        needs = {pool: chunk if pool.window else whole for pool, whole, chunk in reaches if pool in used}
+        needs = {pool: chunk if pool.window else whole for pool, whole, chunk in sizes if pool in used}
         if not all(pool.can_start(starts[pool], tokens) for pool, tokens in needs.items()):
             return None
 
@@ -279,7 +297,8 @@ class Scheduler:
         )
         if layout.num_snapshots:
             slot.snapshot = self._snapshots.find(hits[-1]) if hits else None
-            # Near its end, and where it parts from earlier prompts. A drafter takes a lone last token too.
+            # Snapshots are taken where the prompt parts from earlier ones, and at least two tokens before
+            # its end, because a draft model would take a lone last token into its state too.
             last = min((length - 2) // PAGE_SIZE, len(digests))
             slot.stops = sorted(
                 {count * PAGE_SIZE for count in (min(stored, last), last) if count > len(hits)}
@@ -300,7 +319,7 @@ class Scheduler:
         ]
 
     def _map_pages(self, entries: list[BatchEntry]) -> list[list[tuple[int, int, int]]]:
-        """The pages that the device's tables do not have yet."""
+        """Return the pages that the device's tables do not have yet."""
         new: list[list[tuple[int, int, int]]] = [[] for _ in self.pools]
         for slot, _, _ in entries:
             for pages, table in zip(new, slot.tables, strict=True):

@@ -61,6 +61,6 @@ def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> 
         prompt_rows=schedule.prompt_rows,
         requests=len(schedule.entries),
         drafted=counts[wanted > 0].tolist(),
-        budgeted=plan.draft_budget is not None,
+        budgeted=plan.budget is not None,
         compiled=runner.programs.num_compiled > programs,
     )

@@ -57,8 +57,8 @@ def sample(models, rule, card=None, count=SAMPLES, **settings):
     settings = {"dtype": "float32", "max_num_seqs": 32, "max_model_len": 16} | settings
     llm = pretend.llm(card, models[0], speculative_config=config, **settings)
     if llm._loaded.layout.policy.automatic:  # With these costs, many drafts are verified and many are not.
-        pilot = llm._engine.pilot
-        pilot.navigator.costs, pilot.timed = Costs(100, 0.01, True), lambda timing: None
+        draft_length = llm._engine.draft_length
+        draft_length.costs, draft_length.learn_timing = Costs(100, 0.01, True), lambda timing: None
     params = specjax.SamplingParams(
         n=count,
         seed=0,

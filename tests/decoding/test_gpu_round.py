@@ -37,9 +37,9 @@ def assert_same_rounds(gpu, cpu):
 
 def set_costs(llm, costs):
     """So that automatic N does not depend on the clock. `costs()` gives those of the next round."""
-    pilot = llm._engine.pilot
-    pilot.navigator.costs = costs()
-    pilot.timed = lambda timing: setattr(pilot.navigator, "costs", costs())
+    draft_length = llm._engine.draft_length
+    draft_length.costs = costs()
+    draft_length.learn_timing = lambda timing: setattr(draft_length, "costs", costs())
 
 
 @pytest.mark.parametrize(

@@ -21,9 +21,8 @@ from random_load import FAILING, outcome
 import specjax
 from specjax import SamplingParams
 from specjax.engine import runner
-from specjax.engine.draft_length import AutoPilot
+from specjax.engine.draft_length import AutomaticDraftLength, automatic
 from specjax.engine.draft_length.costs import Costs
-from specjax.engine.draft_length.navigator import Navigator
 from specjax.engine.requests import guide
 from specjax.engine.requests.detokenizer import Detokenizer
 from specjax.engine.requests.request import Sample
@@ -73,7 +72,8 @@ def test_an_error_in_the_hosts_work_ends_one_request(llms, monkeypatch, owner, n
 
 @ON_CPU_KERNELS
 @pytest.mark.parametrize(
-    ("owner", "name"), [(Navigator, "chart"), *((AutoPilot, name) for name in ("allot", "steer", "learn"))]
+    ("owner", "name"),
+    [(automatic, "choose"), *((AutomaticDraftLength, name) for name in ("draft_rows", "decide", "learn"))],
 )
 def test_an_error_in_choosing_n_brings_plain_rounds_for_a_while(llms, monkeypatch, caplog, owner, name):
     llm, works, calls = llms("near", "auto"), getattr(owner, name), itertools.count()
@@ -83,7 +83,7 @@ def test_an_error_in_choosing_n_brings_plain_rounds_for_a_while(llms, monkeypatc
     assert caplog.text.count("Choosing N failed") == 1
     plain = tiny.complete(llm, [5], PARAMS)
     assert (plain.token_ids, plain.stats.num_draft_tokens) == (expected, 0)
-    llm._engine.pilot.rounds_left = 5
+    llm._engine.draft_length.rounds_left = 5
     again = tiny.complete(llm, [5], PARAMS)
     assert again.token_ids == expected and again.stats.num_accepted_tokens > 0
 
@@ -210,8 +210,8 @@ def test_a_useless_drafter_under_automatic_n_is_named_once(target, tmp_path, cap
     """It is as large as the target, so automatic N hardly lets it draft."""
     drafter = tiny.save_model(tmp_path, seed=5)
     llm = specjax.LLM(target, speculative_config={"model": drafter, "enable_lookup": False}, **SIZES)
-    pilot = llm._engine.pilot
-    pilot.navigator.costs, pilot.timed = Costs(6, 0.3, True), lambda timing: None
+    draft_length = llm._engine.draft_length
+    draft_length.costs, draft_length.learn_timing = Costs(6, 0.3, True), lambda timing: None
     with caplog.at_level(logging.WARNING, "specjax"):
         for first in range(5, 11):
             tiny.complete(llm, [first], changed(temperature=0, max_tokens=100))

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from specjax.engine.draft_length import navigator
+from specjax.engine.draft_length import costs
 from specjax.engine.draft_length.costs import Costs
 from specjax.engine.requests import guide
 
@@ -24,5 +24,5 @@ class GivenCosts(Costs):
 
 
 def apply(set_attribute):
-    set_attribute(navigator, "Costs", GivenCosts)
+    set_attribute(costs, "Costs", GivenCosts)
     set_attribute(guide, "time", SimpleNamespace(thread_time=lambda: 0.0))

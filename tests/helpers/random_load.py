@@ -117,4 +117,7 @@ def check_seeds(llm, plain, seeds, tolerance=0):
     """Between them, the seeds must have exercised everything. `tolerance` is for logprobs."""
     counts = [check(llm, plain, seed, tolerance) for seed in seeds]
     assert [name for name in counts[0] if not any(each[name] for each in counts)] == []
-    assert not llm._loaded.layout.policy.adaptive or type(llm._engine.pilot).__name__ == "AutoPilot"
+    assert (
+        not llm._loaded.layout.policy.adaptive
+        or type(llm._engine.draft_length).__name__ == "AutomaticDraftLength"
+    )

@@ -1,71 +1,69 @@
-"""How often drafts are accepted: by grade, which calibrates confidence, and by position, which predicts.
+"""Estimates of how often drafts are accepted.
 
-The engine keeps a running mean of each, for each range of temperature. A request adds its own deviation.
+There are two kinds. Acceptance by position predicts a draft that has not been made yet. Acceptance by grade
+(see `decoding.budget`) judges a draft that exists, from the drafter's confidence or the size of a match.
+The engine keeps a running mean of both for each range of temperature, and each request adds an offset.
 """
 
 from __future__ import annotations
 
 import bisect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from specjax.decoding.budget import FIRST_GUESSES, FORCED, MATCHED
 
-_TEMPERATURES = (0.3, 0.85, 1.2)
+_TEMPERATURES = (0.3, 0.85, 1.2)  # The borders between the ranges.
 _GRADES = len(FIRST_GUESSES)
-_FIRST_ACCEPTANCE = 0.7  # Hopeful, so that a drafter gets tried.
-_CONFIDENT, _MATCHED, _PLACED = range(3)
+_FIRST_ACCEPTANCE = 0.7  # This is hopeful, so that a new engine tries its drafter.
+_BY_CONFIDENCE, _BY_MATCH, _BY_POSITION = range(3)
 
 
-@dataclass
-class Leaning:
-    """A request's deviation from the engine's means: for confidences, for matches and for positions."""
+class RequestAcceptance:
+    """How far one request's acceptance lies from the engine's means: by confidence, match and position."""
 
-    kind: int
-    shifts: list[float] = field(default_factory=lambda: [0.0] * 3)
-    counts: list[int] = field(default_factory=lambda: [0] * 3)
-
-    @classmethod
-    def at(cls, temperature: float) -> Leaning:
-        return cls(bisect.bisect(_TEMPERATURES, temperature))
-
-    @property
-    def discouraged(self) -> bool:
-        """Whether a bad stretch of its own, and not the engine's means, may keep it from drafting."""
-        return self.shifts[_PLACED] < -0.04
+    def __init__(self, temperature: float) -> None:
+        self.temperature_range = bisect.bisect(_TEMPERATURES, temperature)
+        self.offsets, self.counts = [0.0] * 3, [0] * 3
 
     def fade(self) -> None:
-        """A request that has stopped drafting learns nothing, so it has to forget its bad stretch."""
-        self.shifts[_PLACED] *= 0.7
+        """Shrink the offset of a request that does not draft, since it cannot learn that things improved."""
+        self.offsets[_BY_POSITION] *= 0.7
 
 
-class Beliefs:
-    def __init__(self, max_drafter_drafts: int) -> None:
-        first = [*FIRST_GUESSES, *[_FIRST_ACCEPTANCE] * max_drafter_drafts]
+class Acceptance:
+    """An engine's running means. Its table has a column for each grade, and then one for each position."""
+
+    def __init__(self, positions: int) -> None:
+        first = [*FIRST_GUESSES, *[_FIRST_ACCEPTANCE] * positions]
         self._means = np.tile(first, (len(_TEMPERATURES) + 1, 1))
         self._counts = np.zeros_like(self._means)
-        self._shift_of = np.repeat(
-            [_CONFIDENT, _MATCHED, _PLACED], [MATCHED, _GRADES - MATCHED, max_drafter_drafts]
-        )
+        widths = MATCHED, _GRADES - MATCHED, positions
+        self._offset_of = np.repeat([_BY_CONFIDENCE, _BY_MATCH, _BY_POSITION], widths)
 
-    def of(self, leanings: Sequence[Leaning]) -> tuple[np.ndarray, np.ndarray]:
-        """For each request: the chance of each grade, and of the drafter's draft at each position."""
-        shifts = np.array([leaning.shifts for leaning in leanings])[:, self._shift_of]
-        means = self._means[[leaning.kind for leaning in leanings]]
-        chances = (means + shifts * np.minimum(4 * means * (1 - means) + 0.2, 1)).clip(0.001, 0.995)
+    def of(self, requests: Sequence[RequestAcceptance]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the acceptance by grade and the acceptance by position, with a row for each request."""
+        offsets = np.array([request.offsets for request in requests])[:, self._offset_of]
+        means = self._means[[request.temperature_range for request in requests]]
+        # An offset counts for less where the mean is close to 0 or 1.
+        chances = (means + offsets * np.minimum(4 * means * (1 - means) + 0.2, 1)).clip(0.001, 0.995)
         chances[:, FORCED] = 1
         return chances[:, :_GRADES], chances[:, _GRADES:]
 
-    def saw(self, leaning: Leaning, grade: int, position: int, hit: bool, rare: bool = False) -> None:
-        """A draft whose forerunners all stood. A `rare` one ends a long pause, which outdates the mean."""
+    def update(
+        self, request: RequestAcceptance, grade: int, position: int, hit: bool, trial: bool = False
+    ) -> None:
+        """Count a draft whose predecessors were all accepted.
+
+        A `trial` draft follows a long pause in drafting, so it outweighs most of what was seen before.
+        """
         if grade == FORCED:
             return
         for column in (grade,) if grade >= MATCHED else (grade, _GRADES + position):
-            at, own = (leaning.kind, column), self._shift_of[column]
+            at, own = (request.temperature_range, column), self._offset_of[column]
             error = hit - self._means[at]
-            self._counts[at] = min(self._counts[at] + 1, 3 if rare and grade < MATCHED else 95)
+            self._counts[at] = min(self._counts[at] + 1, 3 if trial else 95)
             self._means[at] += error / (self._counts[at] + 5)
-            leaning.counts[own] += 1
-            leaning.shifts[own] += (error - leaning.shifts[own]) * max(1 / (leaning.counts[own] + 15), 0.04)
+            request.counts[own] += 1
+            request.offsets[own] += (error - request.offsets[own]) * max(1 / (request.counts[own] + 15), 0.04)

@@ -7,15 +7,19 @@ and the growth of contexts, while the shape, which is all that decisions need, m
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
 from contextlib import suppress
 from pathlib import Path
 
+import jax
 import numpy as np
 
-from specjax.checkpoint.files import writing
+from specjax.checkpoint.files import cache_folder, writing
+from specjax.engine.startup.loading import LoadedModel
 from specjax.errors import InputError
+from specjax_kernels.platforms import describe_devices
 
 FORMAT_VERSION = 1
 
@@ -24,14 +28,15 @@ _KNOTS = 2.0 ** np.arange(_DOUBLINGS + 1)
 _LEVEL, _REQUESTS, _PROMPT, _DRAFTER, _DRAFTER_ROWS, _DRAFTER_STEPS = range(6)
 _SLOPES = slice(6, 6 + _DOUBLINGS)
 _NOISE, _DRIFT, _FORGETTING = 0.1**2, 0.04**2, 3e-4
+_CATCH_UP_ROWS = 128  # The size of a typical pass in which a draft model catches up.
 
 
 class Costs:
-    """Before any timing, it assumes a roofline.
+    """A model of the time that the target and the drafter take. Before any timing, it assumes a roofline.
 
     Args:
-        knee: The rows whose arithmetic takes as long as reading the weights.
-        drafter_share: A drafting step, against a plain one.
+        knee: The number of rows whose arithmetic takes as long as reading the weights.
+        drafter_share: The time of a drafting step, as a share of the time of a plain round.
         stepwise: Whether the drafter runs once for each draft, or once for a block.
     """
 
@@ -45,23 +50,29 @@ class Costs:
         self.observations = 0
 
     def verify_seconds(self, rows: np.ndarray, requests: int) -> np.ndarray:
+        """Return the time of the target's pass, for each number of `rows`."""
         return self._curve(rows) * math.exp(self._mean[_REQUESTS] * math.log2(requests))
 
     def draft_seconds(self, rows: int, steps: np.ndarray) -> np.ndarray:
+        """Return the time that drafting for `rows` requests takes, for each number of `steps`."""
         share = math.exp(self._mean[_DRAFTER] + self._mean[_DRAFTER_ROWS] * math.log2(rows))
         return share * self._curve(np.array(rows)) * steps ** min(max(self._mean[_DRAFTER_STEPS], 0.05), 1.1)
+
+    def catch_up_seconds(self, tokens: np.ndarray) -> np.ndarray:
+        """Return the time in which a draft model takes in `tokens` that it lacks."""
+        return tokens * self.draft_seconds(_CATCH_UP_ROWS, np.array(1)) / _CATCH_UP_ROWS
 
     def saw_verify(self, seconds: float, rows: int, requests: int, prompt_rows: int) -> None:
         self._update(seconds, rows, {_REQUESTS: math.log2(requests), _PROMPT: min(prompt_rows / rows, 1)})
 
     def saw_draft(self, seconds: float, rows: float, steps: int) -> None:
-        """`rows` is the mean over its steps."""
+        """Take in a timing of the drafter. `rows` is the mean over its steps."""
         self._update(
             seconds, rows, {_DRAFTER: 1, _DRAFTER_ROWS: math.log2(rows), _DRAFTER_STEPS: math.log(steps)}
         )
 
     def save(self, path: Path) -> None:
-        """It is only a head start, so a folder that cannot be written is no error."""
+        """Write the costs to `path`. They are only a head start, so a failure to write is ignored."""
         content = {
             "observations": self.observations,
             "mean": self._mean.tolist(),
@@ -71,7 +82,7 @@ class Costs:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}))
 
     def load(self, path: Path) -> None:
-        """A file that is missing, damaged or of another version changes nothing."""
+        """Read saved costs. A file that is missing, damaged or of another version changes nothing."""
         with suppress(OSError, ValueError, KeyError, TypeError, OverflowError, RecursionError):
             content = json.loads(path.read_text())
             mean, spread = (np.array(content[name], float) for name in ("mean", "spread"))
@@ -84,20 +95,38 @@ class Costs:
                 self._mean, self._spread = mean, 0.9 * spread + 0.1 * self._prior
 
     def _curve(self, rows: np.ndarray) -> np.ndarray:
-        """More rows never take less time, and never much more than in proportion."""
+        """Return the time of a pass. It never falls with the rows, and grows about in proportion at most."""
         logs = self._mean[_LEVEL] + np.concatenate([[0], self._mean[_SLOPES].clip(0, 0.75).cumsum()])
         return np.interp(rows, _KNOTS, np.exp(logs))
 
     def _update(self, seconds: float, rows: float, terms: dict[int, float]) -> None:
+        """Run a step of the Kalman filter on one timing. `terms` describe the kind of call."""
         x = np.zeros(len(self._mean))
         x[_LEVEL], x[_SLOPES] = 1, (math.log2(rows) - np.arange(_DOUBLINGS)).clip(0, 1)
         x[list(terms)] = list(terms.values())
         spread = self._spread + _FORGETTING * (self._prior - self._spread)
         spread[_LEVEL, _LEVEL] = self._spread[_LEVEL, _LEVEL] + _DRIFT
         error = math.log(max(seconds, 1e-6)) - x @ self._mean
-        if error**2 > 9 * (x @ spread @ x + _NOISE):  # Something else had the machine. That is the level's.
+        # An outlier means that another process was running, so it moves the level and not the shape.
+        if error**2 > 9 * (x @ spread @ x + _NOISE):
             spread[_LEVEL, _LEVEL] += error**2
         pull = spread @ x
         gain = pull / (x @ pull + _NOISE)
         self._mean, self._spread = self._mean + gain * error, spread - np.outer(gain, pull)
         self.observations += 1
+
+
+def initial_costs(loaded: LoadedModel) -> Costs:
+    """Return the costs that are assumed for a model before any round has been timed."""
+    target, drafter = (sum(leaf.nbytes for leaf in jax.tree.leaves(model)) for model in loaded.models)
+    knee = 6 if loaded.layout.ops.on_host else 200
+    return Costs(knee, min(max(drafter / target, 0.02), 1), loaded.layout.policy.stepwise)
+
+
+def profile_path(loaded: LoadedModel) -> Path:
+    """Return the file of a model's costs. They depend on the device, the kernels and the arrays' shapes."""
+    layout, shapes = loaded.layout, [(leaf.shape, str(leaf.dtype)) for leaf in jax.tree.leaves(loaded.models)]
+    setup = describe_devices()[0], layout.ops.description, layout.placement.split, layout.caches[0].dtype
+    return (
+        cache_folder() / "costs" / f"{hashlib.sha256(repr((*setup, shapes)).encode()).hexdigest()[:24]}.json"
+    )

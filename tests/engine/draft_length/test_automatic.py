@@ -9,7 +9,7 @@ from exactness import ON_CPU_KERNELS, check_every_way, essence, one_by_one, toge
 from specjax import InputError, SamplingParams, SpeculationStats
 from specjax.config import SpeculativeConfig
 from specjax.drafters import Lookup
-from specjax.engine.draft_length import AutoPilot, navigator
+from specjax.engine.draft_length import AutomaticDraftLength, costs
 from specjax.engine.draft_length.corpus import Corpus
 from specjax.engine.draft_length.costs import Costs
 
@@ -18,12 +18,12 @@ LONG = SamplingParams(seed=0, max_tokens=100, ignore_eos=True)
 SMALL = {"num_gpu_blocks_override": 9}
 
 
-def fly(llm, knee=6, share=0.05):
-    """A pilot that knows nothing yet, on a machine of known costs."""
+def with_costs(llm, knee=6, share=0.05):
+    """Give `llm` an automatic N that knows nothing yet, on a machine of known costs."""
     engine = llm._engine
-    engine.pilot = AutoPilot(engine.loaded, engine.runner.programs.token_buckets)
-    engine.pilot.navigator.costs = Costs(knee, share, engine.layout.policy.stepwise)
-    engine.pilot.timed = lambda timing: None
+    engine.draft_length = AutomaticDraftLength(engine.loaded, engine.runner.programs.token_buckets)
+    engine.draft_length.costs = Costs(knee, share, engine.layout.policy.stepwise)
+    engine.draft_length.learn_timing = lambda timing: None
     return llm
 
 
@@ -53,10 +53,10 @@ def test_the_text_is_the_plain_one(llms, drafter, num_drafts, spec):
 
     def change_costs(timing):
         if rng.random() < 0.1:
-            llm._engine.pilot.navigator.costs = Costs(rng.choice([0.5, 6, 200]), rng.choice([0.01, 1]), True)
+            llm._engine.draft_length.costs = Costs(rng.choice([0.5, 6, 200]), rng.choice([0.01, 1]), True)
 
     if llm._loaded.layout.policy.adaptive:
-        llm._engine.pilot.timed = change_costs
+        llm._engine.draft_length.learn_timing = change_costs
     stats = check_every_way(llm, expected := essence(one_by_one(llms())))
     again = together(llm)
     assert essence(again) == expected
@@ -69,16 +69,16 @@ def test_the_text_is_the_plain_one(llms, drafter, num_drafts, spec):
 
 
 def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms, monkeypatch):
-    monkeypatch.setattr(navigator, "Costs", Costs)
+    monkeypatch.setattr(costs, "Costs", Costs)
     engine = llms("near", "auto", **SMALL)._engine
-    first = engine.pilot = AutoPilot(engine.loaded, engine.runner.programs.token_buckets)
+    first = engine.draft_length = AutomaticDraftLength(engine.loaded, engine.runner.programs.token_buckets)
     total(llms("near", "auto", **SMALL), [[5], [6]])
-    second = AutoPilot(engine.loaded, engine.runner.programs.token_buckets)
-    assert second.navigator.costs.observations == first.navigator.costs.observations >= 24
+    second = AutomaticDraftLength(engine.loaded, engine.runner.programs.token_buckets)
+    assert second.costs.observations == first.costs.observations >= 24
 
 
 def test_it_stops_drafting_for_a_wrong_drafter_and_starts_again_for_a_right_one(llms):
-    llm, prompts = fly(llms("scripted", "auto", {"enable_lookup": False})), [[5 + i] for i in range(9)]
+    llm, prompts = with_costs(llms("scripted", "auto", {"enable_lookup": False})), [[5 + i] for i in range(9)]
     for prompt in prompts:
         text = prompt + tiny.complete(llms(), prompt, LONG).token_ids
         scripted.follow(llm, text, 0 if prompt < prompts[4] else 15)
@@ -89,8 +89,8 @@ def test_it_stops_drafting_for_a_wrong_drafter_and_starts_again_for_a_right_one(
 
 
 def test_it_drafts_less_as_rows_and_steps_get_dearer(llms):
-    def drafted(prompts, **costs):
-        llm = fly(llms("near", "auto", **SMALL), **costs)
+    def drafted(prompts, **machine):
+        llm = with_costs(llms("near", "auto", **SMALL), **machine)
         short = LONG.model_copy(update={"max_tokens": 30})
         return sum(total(llm, batch, short).num_draft_tokens for batch in prompts)
 
@@ -100,7 +100,7 @@ def test_it_drafts_less_as_rows_and_steps_get_dearer(llms):
 
 
 def test_a_draft_model_that_lagged_catches_up_and_costs_no_prefix_hit(llms):
-    llm, prompt = fly(llms("self", "auto", {"enable_lookup": False}), knee=200), tiny.random_tokens(70)
+    llm, prompt = with_costs(llms("self", "auto", {"enable_lookup": False}), knee=200), tiny.random_tokens(70)
     engine = llm._engine
     tiny.complete(llm, prompt, SamplingParams(max_tokens=4, max_speculative_tokens=0))
     assert not engine.runner.state.memory.cache.length.any()
@@ -111,7 +111,7 @@ def test_a_draft_model_that_lagged_catches_up_and_costs_no_prefix_hit(llms):
 
 
 def test_a_drafter_that_slept_shares_only_the_pages_before_its_gap(llms):
-    llm, prompt = fly(llms("dspark", "auto", **SMALL), share=1), tiny.random_tokens(20)
+    llm, prompt = with_costs(llms("dspark", "auto", **SMALL), share=1), tiny.random_tokens(20)
     engine, reply = llm._engine, tiny.complete(llm, prompt, LONG).token_ids
     [again] = llm.generate(tiny.ids(prompt + reply), SamplingParams(max_tokens=1))
     assert again.num_cached_tokens == 112
@@ -120,7 +120,7 @@ def test_a_drafter_that_slept_shares_only_the_pages_before_its_gap(llms):
 
 
 def test_a_lookup_takes_over_where_an_earlier_reply_recurs(llms):
-    llm, prompt = fly(llms("dspark", "auto", **SMALL)), tiny.random_tokens(9)
+    llm, prompt = with_costs(llms("dspark", "auto", **SMALL)), tiny.random_tokens(9)
     first, second = total(llm, [prompt]), total(llm, [prompt])
     assert first.num_accepted_tokens < 20 and second.num_accepted_tokens > 70
     assert second.num_accepted_tokens_per_pos[llm._loaded.layout.max_drafter_drafts] > 0

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from specjax.engine.draft_length import choice
-from specjax.engine.draft_length.acceptance import Beliefs, Leaning
+from specjax.engine.draft_length.acceptance import Acceptance, RequestAcceptance
 from specjax.engine.draft_length.costs import Costs
 
 # Drafts accepted in each round, of 7: SmolLM2-135M with the example EAGLE-3 drafter, on training prompts.
@@ -58,15 +58,15 @@ def replay(trace, machine, choose, see=lambda accepted, num_drafts: None):
 @pytest.mark.parametrize("machine", MACHINES)
 @pytest.mark.parametrize("trace", TRACES)
 def test_the_policy_keeps_up_with_the_best_fixed_n(trace, machine):
-    beliefs, leaning, (requests, verify, draft) = Beliefs(7), Leaning.at(0), seconds(machine)
+    acceptance, request, (requests, verify, draft) = Acceptance(7), RequestAcceptance(0), seconds(machine)
 
     def choose():
-        survival = beliefs.of([leaning])[1].cumprod(axis=1).repeat(requests, axis=0)
-        return round(choice.decide(survival, requests, verify, draft).depths.mean())
+        survival = acceptance.of([request])[1].cumprod(axis=1).repeat(requests, axis=0)
+        return round(choice.best_drafts(survival, requests, verify, draft)[0].mean())
 
     def see(accepted, num_drafts):
         for position in range(min(accepted + 1, max(num_drafts, 1))):
-            beliefs.saw(leaning, 0, position, position < accepted)
+            acceptance.update(request, 0, position, position < accepted)
 
     fixed = [replay(trace, machine, lambda num_drafts=num_drafts: num_drafts) for num_drafts in range(8)]
     assert replay(trace, machine, choose, see) >= 0.95 * max(fixed)
@@ -76,18 +76,23 @@ def test_the_policy_keeps_up_with_the_best_fixed_n(trace, machine):
 def test_a_batch_spends_its_rows_on_the_likeliest_drafts():
     survival = np.array([[0.95, 0.9, 0.85], [0.6, 0.2, 0.1], [0.1, 0.0, 0.0]])
     verify = np.array([1] * 5 + [2] * 5)  # A bucket has room for four drafts.
-    depths, rate = choice.decide(survival, 3, verify, 0.01 * np.arange(4))
-    assert depths.tolist() == [3, 1, 0]
+    drafts, rate = choice.best_drafts(survival, 3, verify, 0.01 * np.arange(4))
+    assert drafts.tolist() == [3, 1, 0]
     assert rate == pytest.approx((3 + 0.95 + 0.9 + 0.85 + 0.6) / 1.03)
 
 
 def test_confidence_is_calibrated_for_each_temperature_and_request():
-    beliefs, usual, odd, rng = Beliefs(1), Leaning.at(0), Leaning.at(0), np.random.default_rng(0)
+    acceptance, usual, odd, rng = (
+        Acceptance(1),
+        RequestAcceptance(0),
+        RequestAcceptance(0),
+        np.random.default_rng(0),
+    )
     for _ in range(600):
-        beliefs.saw(usual, 7, 0, rng.random() < 0.4)
+        acceptance.update(usual, 7, 0, rng.random() < 0.4)
     for _ in range(12):
-        beliefs.saw(odd, 7, 0, True)
-    own, fresh, hot = beliefs.of([odd, Leaning.at(0), Leaning.at(1.5)])[0][:, 7]
+        acceptance.update(odd, 7, 0, True)
+    own, fresh, hot = acceptance.of([odd, RequestAcceptance(0), RequestAcceptance(1.5)])[0][:, 7]
     assert fresh == pytest.approx(0.45, abs=0.1)
     assert fresh + 0.15 < own < hot == 0.9
 

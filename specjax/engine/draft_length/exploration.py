@@ -1,0 +1,76 @@
+"""Noticing when drafts pay again.
+
+While the drafter is too slow or too wrong to help, rounds run without it, and so learn nothing. About 0.5% of
+their time therefore goes to single trial drafts and to short runs of the lookup.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from specjax.decoding.plan import PAUSED
+from specjax.decoding.state import Layout
+from specjax.engine.draft_length.choice import Batch, overhead_seconds
+from specjax.engine.draft_length.costs import Costs
+from specjax.engine.draft_length.fixed import Decision
+from specjax.engine.scheduler import Schedule, Slot
+from specjax.engine.stats import AcceptanceWatch
+
+_TRIAL_SHARE, _LOOKUP_SHARE = 0.003, 0.002
+_SHORTEST_LOOKUP = 3  # The host learns whether a match was accepted this many rounds after the search.
+_LONGEST_LOOKUP = 60  # The lookup stops at the latest this many rounds after its last success.
+
+
+class Exploration:
+    """Decides the rounds in which the drafter does not pay. It counts time in such rounds."""
+
+    # `prepare` sets these for each choice.
+    _cheapest: Slot
+    _overhead: float
+    _trial_interval: float
+    _lookup_interval: float
+
+    def __init__(self, layout: Layout, watch: AcceptanceWatch | None) -> None:
+        self._layout, self._watch = layout, watch
+        self.trial: Slot | None = None  # The slot for which the latest round made a trial draft.
+        self._round, self._last_trial, self._lookup_until = 0, 0.0, float(_LONGEST_LOOKUP)
+
+    def prepare(self, slots: list[Slot], batch: Batch, costs: Costs, arrivals: int) -> None:
+        """Find the batch's cheapest trial, and how often it and the lookup can be afforded."""
+        plain, with_draft = costs.verify_seconds(batch.load + np.arange(2), batch.load)
+        self._overhead = overhead_seconds(self._layout, batch.load, plain)
+        catch_up = np.where(
+            (batch.max_drafts > 0) & (batch.tokens_left > 8), batch.catch_up_seconds, math.inf
+        )
+        trial = catch_up.min() + costs.draft_seconds(1, np.array(1)) + with_draft - plain + 4 * self._overhead
+        self._cheapest, self._trial_interval = slots[catch_up.argmin()], float(trial / (_TRIAL_SHARE * plain))
+        self._lookup_interval = float(_SHORTEST_LOOKUP * self._overhead / (_LOOKUP_SHARE * plain))
+        if 2 * arrivals >= batch.load:  # New requests may repeat text, although the ones before did not.
+            self._lookup_until = max(self._lookup_until, self._round + _SHORTEST_LOOKUP)
+
+    def decide(self, schedule: Schedule, allowed: Decision, has_match: bool) -> Decision:
+        """Cut the drafts that the settings allow down to a trial, the lookup's and those of grammars."""
+        if self._watch and self._watch.undecided:
+            self.try_again()
+        if self._round - self._last_trial > self._trial_interval:
+            self.trial, self._last_trial = self._cheapest, self._round
+        if self._round - self._lookup_until > self._lookup_interval:
+            self._lookup_until = self._round + _SHORTEST_LOOKUP
+        looks_up = self._layout.policy.lookup is not None and (has_match or self._round < self._lookup_until)
+        self._round += 1
+        # The drafter still takes in prompts, because their pages may serve many later requests.
+        own = dict.fromkeys(allowed.max_drafts, 0 if schedule.prompt_rows else PAUSED)
+        trial = {self.trial: 1} if self.trial else {}
+        others = {slot: most for slot, most in allowed.max_drafts.items() if looks_up or slot.guide}
+        return Decision(trial | others, own | trial, looks_up)
+
+    def try_again(self) -> None:
+        """Make the next trial at once."""
+        self._last_trial = -math.inf
+
+    def extend_lookup(self, seconds: float) -> None:
+        """Let the lookup run on for as many rounds as `seconds` pay for."""
+        until = max(self._lookup_until, self._round) + seconds / self._overhead
+        self._lookup_until = min(until, self._round + _LONGEST_LOOKUP)
