@@ -1,4 +1,4 @@
-"""The rules that decide how many drafts stand, and which token follows them."""
+"""The rules that decide how many drafts are accepted, and which token follows them."""
 
 from __future__ import annotations
 
@@ -22,45 +22,41 @@ class Verdict(NamedTuple):
 
 
 def leading(flags: Bool[Array, "S N"]) -> Int[Array, " S"]:
-    """How many flags are set before the first that is not."""
+    """Count the flags of each row that are set, up to the first that is not."""
     return jnp.where(flags, flags.shape[1], jnp.arange(flags.shape[1])).min(axis=1)
 
 
 def judge(
-    layout: Layout, logits: Array, outputs: LogitRows, draft: Draft
+    layout: Layout, logits: Array, logit_rows: LogitRows, draft: Draft
 ) -> tuple[Verdict, Bool[Array, "S N+1"]]:
-    """Each slot's last `draft.counts + 1` rows of logits judge its drafts, and give the token after all.
+    """Accept or reject each slot's drafts, and sample the token after the accepted ones.
 
-    Beside the verdict, it returns which of those rows had logits that are not finite.
+    A slot's last `draft.counts + 1` rows of logits belong to its block. The second result says which of those
+    rows had logits that are not finite.
     """
-    block = (outputs.rows.starts + outputs.rows.counts - draft.counts - 1)[:, None] + jnp.arange(
-        draft.tokens.shape[1] + 1
-    )
+    first = logit_rows.rows.starts + logit_rows.rows.counts - draft.counts - 1
+    block = first[:, None] + jnp.arange(draft.tokens.shape[1] + 1)
     drafted = jnp.arange(draft.tokens.shape[1]) < draft.counts[:, None]
     tokens, cutoffs = layout.ops.sample(
         logits,
-        outputs.filters,
-        outputs.keys(TARGET_NOISE),
-        live=outputs.rows.live,
+        logit_rows.filters,
+        logit_rows.keys(TARGET_NOISE),
+        live=logit_rows.rows.live,
         split=layout.sampling_split,
         cutoffs=layout.policy.draft_method == "probabilistic",
     )
-    verdict, matches = match(tokens[block], draft.tokens, drafted), outputs.requests.guided
+    verdict, matches = match(tokens[block], draft.tokens, drafted), logit_rows.requests.guided
     not_finite = jnp.isnan(cutoffs)[block]
-    if layout.policy.synthetic_rates is not None:
-        coins = uniform(outputs.keys(ACCEPT_NOISE), 0)[block[:, :1]]
-        other = _keep(
-            draft, leading(drafted & (coins < jnp.array(layout.policy.synthetic_rates))), tokens[block]
-        )
+    if (rates := layout.policy.synthetic_rates) is not None:
+        coins = uniform(logit_rows.keys(ACCEPT_NOISE), 0)[block[:, :1]]
+        other = _keep(draft, leading(drafted & (coins < jnp.array(rates))), tokens[block])
     elif layout.policy.draft_method == "probabilistic":
-        p = distribution(logits, outputs.filters, tokens, cutoffs)
-        other, matches = (
-            _reject(layout, p, outputs, draft, block, drafted),
-            matches | (draft.grades[:, 0] >= MATCHED),
-        )
+        p = distribution(logits, logit_rows.filters, tokens, cutoffs)
+        other = _reject(layout, p, logit_rows, draft, block, drafted)
+        matches |= draft.grades[:, 0] >= MATCHED
     else:
         return verdict, not_finite
-    # Matching is exact whoever chose the drafts, so it serves those that a grammar cut or a lookup found.
+    # Matching is exact whoever chose the drafts, so it judges those that a grammar cut or the lookup found.
     return Verdict(
         jnp.where(matches[:, None], verdict.tokens, other.tokens),
         jnp.where(matches, verdict.accepted, other.accepted),
@@ -68,23 +64,28 @@ def judge(
 
 
 def match(chosen: Int[Array, "S N+1"], drafts: Int[Array, "S N"], drafted: Bool[Array, "S N"]) -> Verdict:
-    """A draft stands while it is the token that the target chose, so the text is always the target's."""
+    """Accept drafts for as long as they are the tokens that the target chose.
+
+    The text is then the target's.
+    """
     return Verdict(chosen, leading(drafted & (drafts == chosen[:, :-1])))
 
 
 def _reject(
-    layout: Layout, p: Array, outputs: LogitRows, draft: Draft, block: Array, drafted: Array
+    layout: Layout, p: Array, logit_rows: LogitRows, draft: Draft, block: Array, drafted: Array
 ) -> Verdict:
-    """Rejection sampling (Leviathan et al., 2023), or block verification (Sun et al., 2024)."""
-    slots, num_drafts = outputs.rows.slots, outputs.num_drafts.clip(0)
+    """Apply rejection sampling (Leviathan et al., 2023) or block verification (Sun et al., 2024).
+
+    As in those papers, `p` is the target's distribution and `q` is the drafter's.
+    """
+    slots, num_drafts = logit_rows.rows.slots, logit_rows.num_drafts.clip(0)
     proposed = draft.tokens[slots, num_drafts]
     q = jax.nn.one_hot(proposed, p.shape[1]) if draft.probs is None else draft.probs[slots, num_drafts]
-    q = jnp.where(
-        (num_drafts < draft.counts[slots])[:, None], q, 0
-    )  # After the last draft, p itself remains.
+    # After the last draft nothing was proposed, so the token is drawn from p itself.
+    q = jnp.where((num_drafts < draft.counts[slots])[:, None], q, 0)
     row = jnp.arange(len(p))
     ratios = jnp.where(drafted, (p[row, proposed] / q[row, proposed])[block[:, :-1]], 0)
-    coins = uniform(outputs.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
+    coins = uniform(logit_rows.keys(ACCEPT_NOISE), 0)[block[:, :-1]]
 
     if layout.policy.rejection_method == "standard":
         left = residual(p, q)
@@ -104,16 +105,17 @@ def _reject(
     one = jnp.ones(len(p))
     unfiltered = Filters(one, jnp.zeros(len(p), jnp.int32), one, 0 * one)
     redrawn, _ = layout.ops.sample(
-        jnp.log(left), unfiltered, outputs.keys(TARGET_NOISE), live=outputs.rows.live
+        jnp.log(left), unfiltered, logit_rows.keys(TARGET_NOISE), live=logit_rows.rows.live
     )
     return _keep(draft, accepted, redrawn[block])
 
 
 def _keep(draft: Draft, accepted: Int[Array, " S"], others: Int[Array, "S N+1"]) -> Verdict:
+    """Return the verdict that keeps `accepted` drafts, and goes on with `others`."""
     stands = jnp.arange(others.shape[1]) < accepted[:, None]
     return Verdict(jnp.where(stands, jnp.pad(draft.tokens, ((0, 0), (0, 1))), others), accepted)
 
 
 def residual(p: Array, q: Array) -> Array:
-    """What the target wants beyond what the drafter gave."""
+    """Return the probability that the target gives each token beyond what the drafter gave it."""
     return jnp.maximum(p - q, 0)

@@ -1,4 +1,7 @@
-"""Drafts that a lookup finds. They need no weights, so `verify` makes them, and no call is added."""
+"""Drafting by lookup, which copies what followed an earlier occurrence of the text's ending.
+
+A lookup needs no weights, so it runs inside `verify` and adds no call to the round.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ def look_up_drafts(
     excerpts: Array | None,
     budget: DraftBudget | None,
 ) -> State:
-    """Draft up to `max_lookup` tokens, for each slot whose match is worth more than its drafter's guess."""
+    """Draft up to `max_lookup` tokens for each slot whose match promises more than its drafter does."""
     rule, requests, step = layout.policy.lookup, state.requests, jnp.arange(layout.max_drafts)
     assert rule is not None
     rows = Ragged.pack(max_lookup > 0, min(width, layout.num_slots))

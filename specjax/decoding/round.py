@@ -1,8 +1,8 @@
-"""The round's calls: `verify` (run the target, accept, commit), then `propose`.
+"""The compiled calls of a round: `verify` runs the target, accepts and commits, and `propose` then drafts.
 
-Prefill is the same `verify` with more than one token pending, and plain decoding is the same with no
-drafts. Where a backend cannot branch, the host repeats what would be a loop: a drafter's steps, and its
-`catch_up`.
+Prefill is the same `verify` with more than one token pending, and plain decoding is the same without drafts.
+On a GPU a loop would wait for the host, so there the host launches each of a drafter's steps, and each pass
+of `catch_up`, as a call of its own.
 """
 
 from __future__ import annotations
@@ -36,12 +36,12 @@ class Models(NamedTuple):
 
 
 class _Batch(NamedTuple):
-    """The rows of a pass: each slot's pending tokens, then its drafts."""
+    """The rows of a pass. Each slot has its pending tokens, and then its drafts."""
 
     rows: Ragged
-    pending: Int[Array, " S"]  # Tokens of its text that the target has not consumed.
-    draft: Draft  # Cut to the drafts that have a row.
-    samples: Bool[Array, " S"]  # Whether it reaches the end of its text, and so gains tokens.
+    pending: Int[Array, " S"]  # The tokens of each slot's text that the target has not consumed.
+    draft: Draft  # Only the drafts that have a row are counted.
+    samples: Bool[Array, " S"]  # Whether the pass reaches the end of the slot's text, so that it grows.
 
 
 def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
@@ -52,67 +52,56 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
 
     with jax.named_scope("target"):
         step, hidden = _run_target(layout, models, state, batch)
-        logits, outputs = _score_rows(layout, models, state.requests, batch, step, hidden)
+        logits, logit_rows = _score_rows(layout, models, state.requests, batch, step, hidden)
 
     with jax.named_scope("accept"):
-        decide = functools.partial(judge, layout, outputs=outputs, draft=draft)
-        verdict, not_finite = with_adjusted(layout, logits, outputs, draft.tokens, decide, state.allowed)
+        decide = functools.partial(judge, layout, logit_rows=logit_rows, draft=draft)
+        verdict, not_finite = with_adjusted(layout, logits, logit_rows, draft.tokens, decide, state.allowed)
         requests, emitted = _append(state.requests, verdict, batch.samples)
-        scores = _logprobs(layout, logits, outputs, requests)
+        scores = _logprobs(layout, logits, logit_rows, requests)
 
     with jax.named_scope("commit"):
         kept = jnp.where(batch.samples, batch.pending + emitted - 1, batch.rows.counts)
         state = state._replace(requests=requests, cache=step.commit(kept))
         state = _start_drafts(layout, width, state, plan, batch)
-        state = _observe(
-            layout, models, state, plan, batch, Observed(batch.rows, step.positions, hidden, kept)
-        )
+        seen = Observed(batch.rows, step.positions, hidden, kept)
+        state = _observe(layout, models, state, plan, batch, seen)
 
-    figures = emitted, draft.counts, verdict.accepted, _cached(state), outputs.rows.starts, scores
+    figures = emitted, draft.counts, verdict.accepted, _cached(state), logit_rows.rows.starts, scores
     tokens = jnp.where(not_finite, NOT_FINITE, verdict.tokens)
     return state, Report(tokens, *figures, draft.confidence, draft.tokens, draft.grades)
 
 
 def plain(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
-    """`verify` when no drafts wait and no grammar applies. A drafter that may lag sleeps through it."""
+    """Run `verify` for a round without drafts or grammars. A drafter that may lag takes no part in it."""
     zeros = jnp.zeros((layout.num_slots, 1), jnp.int32)
     none: Any = {"draft": Draft(zeros, zeros[:, 0], None, zeros + 1.0, zeros), "allowed": None}
-    awake = Models(models.target, None) if layout.policy.lags else models
-    new, report = verify(
-        replace(layout, policy=layout.policy._replace(draft_method="coupled")),
-        width,
-        awake,
-        state._replace(**none),
-        plan,
-    )
+    models = Models(models.target, None) if layout.policy.lags else models
+    layout = replace(layout, policy=layout.policy._replace(draft_method="coupled"))
+    new, report = verify(layout, width, models, state._replace(**none), plan)
     return new._replace(draft=state.draft, wanted=state.wanted, allowed=state.allowed), report
 
 
 def catch_up(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Array]:
-    """Give a drafter up to `width` of the positions that it lacks."""
+    """Run a draft model over at most `width` of the positions that its cache lacks."""
     assert plan.backlog is not None
     drafter = cast(CatchesUp, models.drafter)
-    state = state._replace(
-        memory=drafter.catch_up(state.memory, _context(models, state), plan.backlog > 0, width)
-    )
+    memory = drafter.catch_up(state.memory, _context(models, state), plan.backlog > 0, width)
+    state = state._replace(memory=memory)
     return state, _cached(state)
 
 
 def steps_on_host(layout: Layout, models: Models) -> bool:
-    """Whether `propose` makes one draft a call."""
+    """Return whether `propose` makes only one draft, so that the host has to call it for each."""
     return isinstance(models.drafter, Stepwise) and not layout.ops.branches
 
 
 def propose(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, None]:
     """Draft for the slots that `verify` marked, of which there are at most `width`."""
-    drafter, old, max_drafter_drafts = models.drafter, state.draft, layout.max_drafter_drafts
+    drafter, old, most = models.drafter, state.draft, layout.max_drafter_drafts
     assert drafter is not None
     given = Draft(
-        old.tokens[:, :max_drafter_drafts],
-        state.wanted,
-        old.probs,
-        old.confidence[:, :max_drafter_drafts],
-        old.grades[:, :max_drafter_drafts],
+        old.tokens[:, :most], state.wanted, old.probs, old.confidence[:, :most], old.grades[:, :most]
     )
     pick = functools.partial(pick_draft, layout, state.requests, plan.budget)
     arguments = state.memory, _context(models, state), given, pick, width
@@ -121,18 +110,18 @@ def propose(layout: Layout, width: int, models: Models, state: State, plan: Plan
     else:
         new, memory = drafter.propose(*arguments)
     draft = Draft(
-        old.tokens.at[:, :max_drafter_drafts].set(new.tokens),
+        old.tokens.at[:, :most].set(new.tokens),
         jnp.where(state.wanted > 0, new.counts, old.counts),
         new.probs,
-        old.confidence.at[:, :max_drafter_drafts].set(new.confidence),
-        old.grades.at[:, :max_drafter_drafts].set(new.grades),
+        old.confidence.at[:, :most].set(new.confidence),
+        old.grades.at[:, :most].set(new.grades),
     )
-    return state._replace(
-        memory=memory, draft=draft, wanted=new.counts, draft_step=state.draft_step + 1
-    ), None
+    state = state._replace(memory=memory, draft=draft, wanted=new.counts, draft_step=state.draft_step + 1)
+    return state, None
 
 
 def _fill_batch(width: int, state: State, plan: Plan) -> _Batch:
+    """Divide the pass's rows between the slots, within the upper bounds of the plan."""
     pending = state.requests.length - state.cache.length
     max_rows = plan.max_rows * state.requests.running
     counts = jnp.minimum(state.draft.counts, jnp.maximum(max_rows - pending, 0))
@@ -153,7 +142,7 @@ def _run_target(layout: Layout, models: Models, state: State, batch: _Batch) -> 
 def _score_rows(
     layout: Layout, models: Models, requests: Requests, batch: _Batch, step: CachePass, hidden: Hidden
 ) -> tuple[Array, LogitRows]:
-    """Logits for the rows that need them: each slot's block, and a prompt that is being scored."""
+    """Compute logits for the rows that need them: each slot's block, and a prompt that asks for logprobs."""
     rows = batch.rows
     needed = jnp.where(requests.scores_prompt, rows.counts, batch.samples * (batch.draft.counts + 1))
     outs = Ragged.pack(needed, min(len(rows.slots), layout.max_logit_rows))
@@ -163,7 +152,7 @@ def _score_rows(
 
 
 def _start_drafts(layout: Layout, width: int, state: State, plan: Plan, batch: _Batch) -> State:
-    """Clear the drafts that were judged, and mark the slots that get new ones. A lookup fills its own."""
+    """Clear the drafts that were judged, run the lookup, and mark the slots that the drafter is to serve."""
     requests, ran = state.requests, batch.rows.counts > 0
     # A block yields one token more than its drafts.
     room = jnp.where(batch.samples & requests.running, requests.max_length - requests.length - 1, 0)
@@ -182,6 +171,7 @@ def _start_drafts(layout: Layout, width: int, state: State, plan: Plan, batch: _
 def _observe(
     layout: Layout, models: Models, state: State, plan: Plan, batch: _Batch, seen: Observed
 ) -> State:
+    """Show the drafter the target's pass. A drafter that may lag skips the slots for which it is paused."""
     if models.drafter is None:
         return state
     if layout.policy.lags and layout.policy.catches_up:
@@ -200,6 +190,7 @@ def _context(models: Models, state: State) -> Context:
 
 
 def _map_pages(table: Array, new: Array) -> Array:
+    """Enter new pages into a page table."""
     slot, index, page = new.T
     return table.at[jnp.where(page > 0, slot, len(table)), index].set(page, mode="drop")
 
@@ -219,11 +210,11 @@ def _append(requests: Requests, verdict: Verdict, samples: Array) -> tuple[Reque
     ), emitted
 
 
-def _logprobs(layout: Layout, logits: Array, outputs: LogitRows, requests: Requests) -> TopLogprobs:
-    """Of the tokens that `requests` now have at the rows' positions, for those that asked."""
-    slots, positions = outputs.rows.slots, outputs.positions
-    asked = (outputs.num_drafts < 0) | requests.scores_output[slots]
-    stands = outputs.rows.mask & asked & (positions < requests.length[slots])
+def _logprobs(layout: Layout, logits: Array, logit_rows: LogitRows, requests: Requests) -> TopLogprobs:
+    """Compute the logprobs of the tokens that stand at the rows' positions, for the requests that asked."""
+    slots, positions = logit_rows.rows.slots, logit_rows.positions
+    asked = (logit_rows.num_drafts < 0) | requests.scores_output[slots]
+    stands = logit_rows.rows.mask & asked & (positions < requests.length[slots])
     tokens = jnp.where(stands, requests.tokens[slots, positions], -1)
     return layout.ops.top_logprobs(
         logits, tokens, top=min(MAX_LOGPROBS, layout.vocab_size), split=layout.sampling_split

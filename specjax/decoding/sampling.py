@@ -1,4 +1,4 @@
-"""A request's sampling pipeline. The target and the drafter both go through it."""
+"""A request's sampling pipeline: bias, penalties, masks and noise. The target and the drafter both use it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from specjax_kernels import Filters, Split, derive_keys
 
 Result = TypeVar("Result")
 
-# Rejection sampling needs three independent streams of noise. Coupling uses the first for both models.
+# Rejection sampling needs three independent streams of noise. Coupled drafts share the target's stream.
 TARGET_NOISE, DRAFT_NOISE, ACCEPT_NOISE = 0, 1, 2
 
 
@@ -39,9 +39,10 @@ class LogitRows(NamedTuple):
         return Filters(*(values[self.rows.slots] for values in self.requests.filters))
 
     def keys(self, stream: int) -> Array:
-        """The target's noise depends on the request and the position alone, so no drafter can change it.
+        """Return each row's random key for one stream of noise.
 
-        The other streams take in the depth too. Block verification looks at drafts that it then
+        The target's noise depends on the request and the position alone, so no drafter can change it. The
+        other streams also depend on the place in the block. Block verification looks at drafts that it then
         drops, and a later round must not meet their noise again at the same position.
         """
         keys = derive_keys(self.requests.keys[self.rows.slots], self.positions)
@@ -78,7 +79,7 @@ def _adjust(
 def with_adjusted(
     layout: Layout,
     logits: Array,
-    outputs: LogitRows,
+    logit_rows: LogitRows,
     drafts: Array,
     use: Callable[[Array], Result],
     allowed: Array | None = None,
@@ -88,19 +89,19 @@ def with_adjusted(
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
     Without branches they are always adjusted, which changes nothing for a request that has no such setting.
     """
-    requests, rows = outputs.requests, outputs.rows
+    requests, rows = logit_rows.requests, logit_rows.rows
     needed = requests.adjusts | (requests.length < requests.min_length)
     needed |= allowed is not None and requests.guided
     adjust = functools.partial(_adjust, layout.sampling_split, requests, drafts, allowed)
     return layout.ops.when(
         (needed & (rows.counts > 0)).any(),
-        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, outputs.num_drafts)),
+        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, logit_rows.num_drafts)),
         lambda: use(logits),
     )
 
 
 def distribution(logits: Array, filters: Filters, tokens: Array, cutoffs: Array) -> Float[Array, "R V"]:
-    """The probabilities from which `ops.sample` drew `tokens`."""
+    """Return the probabilities from which `ops.sample` drew `tokens`."""
     temperature = filters.temperature[:, None]
     kept = jnp.where(logits >= cutoffs[:, None], logits / jnp.maximum(temperature, 1e-3), -jnp.inf)
     return jnp.where(temperature > 0, jax.nn.softmax(kept), jax.nn.one_hot(tokens, logits.shape[1]))
@@ -120,12 +121,12 @@ def pick_draft(
 
     With a `step` for each row, a block is chosen at once, so its penalties cannot count its own drafts.
     """
-    outputs, split = LogitRows(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
+    logit_rows, split = LogitRows(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
     at_once = jnp.ndim(step) > 0
-    filters, logits = outputs.filters, layout.for_sampling(logits)
+    filters, logits = logit_rows.filters, layout.for_sampling(logits)
     if layout.policy.draft_method == "greedy":
         filters = filters._replace(temperature=jnp.zeros(len(logits)))
-    keys = outputs.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
+    keys = logit_rows.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
         tokens, cutoffs = layout.ops.sample(
@@ -137,7 +138,7 @@ def pick_draft(
         return whole.at[rows.owners, step].set(values, mode="drop")
 
     tokens, probs = with_adjusted(
-        layout, logits, outputs, draft.tokens[:, :0] if at_once else draft.tokens, choose
+        layout, logits, logit_rows, draft.tokens[:, :0] if at_once else draft.tokens, choose
     )
     draft = draft._replace(
         tokens=put(draft.tokens, tokens), probs=None if draft.probs is None else put(draft.probs, probs)

@@ -1,4 +1,6 @@
-"""What lives on the device from round to round, and how the host changes it."""
+"""The state that lives on the device from round to round, its sizes, and the calls by which the host edits
+it.
+"""
 
 from __future__ import annotations
 
@@ -20,20 +22,21 @@ from specjax.layers.cache import Cache
 from specjax.layers.cache_spec import CacheSpec, Group, pages_for
 from specjax_kernels import WHOLE, Backend, Filters, Placement, Split
 
-# The bits of `Requests.marks`. Above them is how often the token has been generated.
+# `Requests.marks` has a bit for a stop id and one for a token of the prompt. The bits above those count how
+# often the token has been generated.
 STOPS, IN_PROMPT, GENERATED = 1, 2, 4
 
-
-_TYPICAL_LENGTH = 4096  # Of a request. Windows and whole contexts run out of pages together at this length.
+# The pools of windows and of whole contexts are sized to run out together for requests of this length.
+_TYPICAL_LENGTH = 4096
 
 
 class PoolSpec(NamedTuple):
-    """The pages of one group of one cache."""
+    """The size of a pool of pages. Each group of like layers in each cache has one."""
 
     cache: int
     group: Group
     pages: int
-    page_bytes: int  # On one device.
+    page_bytes: int  # The size of a page on one device.
     max_len: int
 
 
@@ -53,34 +56,31 @@ class DraftPolicy(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """All that is fixed when an engine's round is compiled."""
+    """The sizes that are compiled into an engine's round, with the backend and the policy that it runs."""
 
     ops: Backend
     placement: Placement
     caches: tuple[CacheSpec, ...]  # The target's, then the drafter's if it has one.
-    num_pages: int  # In each group that keeps whole contexts.
+    num_pages: int  # The size of each pool whose layers keep whole contexts.
     num_slots: int
-    max_tokens: int  # In one pass.
+    max_tokens: int  # The most rows in one pass.
     vocab_size: int
     max_drafts: int = 0  # N, or the most that it can be.
-    num_snapshots: int = 0  # Of the recurrent state, for the prefix cache.
+    num_snapshots: int = 0  # The copies of recurrent state that the prefix cache can keep.
     default_drafts: int | None = None  # With automatic N: the drafts that all slots can verify at once.
     block_drafts: int | None = None  # The most that the drafter can make. A lookup may go further.
     policy: DraftPolicy = field(default_factory=DraftPolicy)
 
     @property
     def max_drafter_drafts(self) -> int:
-        """The most that the drafter itself proposes."""
+        """The most drafts that the drafter itself makes in a round."""
         return self.max_drafts if self.block_drafts is None else min(self.block_drafts, self.max_drafts)
 
     @property
     def excerpt_size(self) -> int:
-        """A match, the block that the host has not seen yet, and a draft."""
-        return (
-            self.policy.lookup.longest + 2 * self.max_drafts + 1
-            if self.policy.lookup and self.policy.lookup.corpus_tokens
-            else 0
-        )
+        """The tokens in an excerpt of an earlier reply: a match, the block in flight, and the next drafts."""
+        lookup = self.policy.lookup
+        return lookup.longest + 2 * self.max_drafts + 1 if lookup and lookup.corpus_tokens else 0
 
     @property
     def max_len(self) -> int:
@@ -95,18 +95,16 @@ class Layout:
         ]
 
     def _pages_in(self, spec: CacheSpec, group: Group) -> int:
+        """Return the size of a group's pool. A sliding window needs fewer pages than a whole context."""
         pages, least = self.num_pages, pages_for(self.max_len)
         if group.window:
             decoding = pages_for(group.window + 2 * (self.max_drafts + 1)) + 1
-            least, share = (
-                decoding + pages_for(self.max_tokens),
-                decoding / pages_for(min(self.max_len, _TYPICAL_LENGTH)),
-            )
+            least = decoding + pages_for(self.max_tokens)
+            share = decoding / pages_for(min(self.max_len, _TYPICAL_LENGTH))
             pages = min(pages, max(least, min(int(pages * share), least + 2 * self.num_slots * decoding)))
         usable = pages
-        for shape in 2 * group.shapes(
-            1
-        ):  # Twice, since making one array addressable may undo that for the other.
+        # This runs twice, because a count that suits the second array may no longer suit the first.
+        for shape in 2 * group.shapes(1):
             usable = self.ops.usable_pages(usable, math.prod(shape), spec.dtype.itemsize)
         return usable if usable >= min(pages, least) else pages
 
@@ -116,22 +114,22 @@ class Layout:
 
     @property
     def state_bytes(self) -> int:
-        """Of the recurrent layers."""
-        return (self.num_slots + self.num_snapshots) * sum(
-            spec.state_bytes(self.max_drafts) for spec in self.caches
-        )
+        """The memory that the recurrent layers' state takes."""
+        each = sum(spec.state_bytes(self.max_drafts) for spec in self.caches)
+        return (self.num_slots + self.num_snapshots) * each
 
     @property
     def lookahead(self) -> int:
+        """How many tokens after a page's end its content depends on, in any cache."""
         return max(spec.lookahead for spec in self.caches)
 
     @property
     def sampling_split(self) -> Split:
-        """Rejection sampling compares whole distributions, so it alone gathers the logits."""
+        """How logits are split over devices. Rejection sampling needs whole distributions on each."""
         return WHOLE if self.policy.draft_method == "probabilistic" else self.placement.split
 
     def for_sampling(self, logits: Array) -> Array:
-        """A device's logits, split as `sampling_split` says."""
+        """Return a device's logits, split as `sampling_split` says."""
         split = self.placement.split
         if split == self.sampling_split:
             return split.hide_padding(logits, self.vocab_size)
@@ -139,16 +137,19 @@ class Layout:
 
     @property
     def max_logit_rows(self) -> int:
-        """Enough for every slot to verify a block, and for prompt logprobs to move at a fair pace."""
+        """The most rows of logits in a pass: a block for every slot, and enough to score prompts quickly."""
         return min(self.max_tokens, max(self.num_slots * ((self.default_drafts or self.max_drafts) + 1), 64))
 
     @property
     def pages_per_round(self) -> int:
-        """The most that one pool maps. A window gets a prompt's pages by the chunk, and one may wait."""
+        """The most pages that a round adds to one pool's tables.
+
+        A window gets a prompt's pages chunk by chunk, and the pages of one chunk may have had to wait a
+        round.
+        """
         slides = any(pool.group.window for pool in self.pools)
-        return self.num_slots * pages_for(self.max_drafts + 1) + slides * 2 * (
-            pages_for(self.max_tokens) + self.num_slots
-        )
+        for_prompts = 2 * (pages_for(self.max_tokens) + self.num_slots) if slides else 0
+        return self.num_slots * pages_for(self.max_drafts + 1) + for_prompts
 
 
 class Penalties(NamedTuple):
@@ -158,7 +159,7 @@ class Penalties(NamedTuple):
 
 
 class Requests(NamedTuple):
-    """A row for each slot. Sampling values are arrays, so no value ever causes a compilation."""
+    """The running requests, with a row for each slot. Settings are arrays, so none causes a compilation."""
 
     tokens: Int[Array, "S max_len"]  # The prompt, then the output.
     length: Int[Array, " S"]
@@ -170,22 +171,22 @@ class Requests(NamedTuple):
     penalties: Penalties
     marks: Int[Array, "S V"]
     bias: Float[Array, "S V"]
-    adjusts: Bool[Array, " S"]  # Whether it has a bias or a penalty.
-    guided: Bool[Array, " S"]  # Whether it has a grammar.
+    adjusts: Bool[Array, " S"]  # Whether the request has a logit bias or a penalty.
+    guided: Bool[Array, " S"]  # Whether the request has a grammar.
     scores_output: Bool[Array, " S"]
     scores_prompt: Bool[Array, " S"]
 
 
 class State(NamedTuple):
+    """Everything on the device that a round changes. Each call takes it, donated, and returns the new one."""
+
     requests: Requests
     cache: Cache
     memory: Memory
-    draft: Draft  # For the next pass to verify.
+    draft: Draft  # The drafts that the next pass verifies.
     wanted: Int[Array, " S"]  # How many tokens the drafter is to propose next.
     draft_step: Int[Array, ""]  # The calls of `propose` since the last pass.
-    allowed: UInt32[
-        Array, "S N+1 V/32"
-    ]  # A bit for each token that a grammar allows, at each row of a block.
+    allowed: UInt32[Array, "S N+1 V/32"]  # For each row of a block, a bit for each token a grammar allows.
 
     @property
     def caches(self) -> list[Cache]:
@@ -195,7 +196,7 @@ class State(NamedTuple):
         return self._replace(cache=caches[0], memory=self.memory._replace(cache=[*caches, None][1]))
 
     def with_tables(self, change: Callable[[Array, Any], Array], orders: Iterable[Any]) -> State:
-        """`orders` has an entry for each pool."""
+        """Apply `change` to each pool's page table, together with that pool's entry in `orders`."""
         remaining = iter(orders)
         return self.with_caches(
             [
@@ -206,6 +207,7 @@ class State(NamedTuple):
 
 
 def new_state(layout: Layout, drafter: Drafter | None) -> State:
+    """Return the state of an engine that has no requests."""
     slots, vocab = layout.num_slots, layout.vocab_size
 
     def zeros(dtype: Any, *shape: int) -> Array:
@@ -251,7 +253,7 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
 
 
 def admit(state: State, slot: Array, request: Requests, tables: list[Array], cached: Array) -> State:
-    """Put one request into `slot`. `cached` has the positions that each cache holds already."""
+    """Put one request into `slot`. `cached` has the number of positions that each cache holds already."""
     state = state.with_tables(lambda table, row: table.at[slot].set(row), tables)
     caches = [
         cache._replace(length=cache.length.at[slot].set(held), settled=cache.settled.at[slot].set(held))
@@ -269,7 +271,7 @@ def admit(state: State, slot: Array, request: Requests, tables: list[Array], cac
 
 
 class Guidance(NamedTuple):
-    """A slot's next block, as its grammar leaves it."""
+    """A slot's next block as its grammar has edited it, with a mask for each row."""
 
     tokens: Int[Array, " N"]
     grades: Int[Array, " N"]
@@ -279,7 +281,7 @@ class Guidance(NamedTuple):
 
     @classmethod
     def blank(cls, layout: Layout) -> Guidance:
-        """In NumPy, to be filled in."""
+        """Return an empty block of NumPy arrays, for the host to fill in."""
         columns, words = max(layout.max_drafts, 1), -(-layout.vocab_size // 32)
         tokens, grades = np.zeros(columns, np.int32), np.full(columns, UNGRADED, np.int32)
         return cast(Any, cls)(
@@ -288,8 +290,9 @@ class Guidance(NamedTuple):
 
 
 def guide(state: State, slot: Array, block: Guidance) -> State:
+    """Replace a slot's drafts by a block that its grammar has edited."""
     draft, memory = state.draft, state.memory
-    if (cache := memory.cache) is not None:  # It must forget the drafts that it fed itself, if they are gone.
+    if (cache := memory.cache) is not None:  # The drafter has to forget the drafts that were replaced.
         length = cache.length.at[slot].min(state.requests.length[slot] + block.intact)
         memory = memory._replace(cache=cache._replace(length=length))
     draft = draft._replace(
@@ -301,7 +304,7 @@ def guide(state: State, slot: Array, block: Guidance) -> State:
 
 
 def copy_recurrent(state: State, source: Array, destination: Array) -> State:
-    """From a slot to a snapshot's row, or back."""
+    """Copy a row of recurrent state, from a slot to a snapshot or back."""
 
     def copy(rows: Array) -> Array:
         return jax.lax.dynamic_update_index_in_dim(rows, rows[:, source], destination, axis=1)

@@ -1,4 +1,8 @@
-"""The host side: loading, scheduling, pages, stop rules and text."""
+"""The host's side of generation: the loop, the scheduler, the pages and the compiled programs.
+
+Start reading at `engine.py`. The folders hold what is around the loop: `startup` loads a model, `requests`
+does the work for each request, `draft_length` decides N, and `threads` runs replicas side by side.
+"""
 
 from specjax.engine.engine import Engine
 from specjax.engine.requests.prompts import encode_prompt

@@ -1,4 +1,4 @@
-"""The pages of one group of layers: who holds them, and which prefixes they store."""
+"""The host's bookkeeping for the KV cache: who holds each page, and which prefixes the pages store."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from specjax_kernels import PAGE_SIZE
 
 
 def extend_digests(digests: list[bytes], tokens: list[int], lookahead: int = 0) -> None:
-    """Name each full page of `tokens` after all the tokens up to its end, and `lookahead` more."""
+    """Append a digest for each full page that lacks one. It is the page's key in the prefix cache.
+
+    A digest covers all the tokens up to the page's end, and `lookahead` more.
+    """
     span = PAGE_SIZE + lookahead
     for start in range(len(digests) * PAGE_SIZE, len(tokens) - span + 1, PAGE_SIZE):
         content = array("i", tokens[start : start + span]).tobytes()
@@ -24,18 +27,21 @@ class Table:
     """The pages of one sequence in one pool."""
 
     pages: list[int] = field(default_factory=list)
-    mapped: int = 0  # How many of them the device knows of.
+    mapped: int = 0  # How many of the pages the device knows of.
     published: int = 0  # How many of them have been offered to other sequences.
     dropped: int = 0  # How many of them lie behind the window, and are no longer its own.
 
 
 class PagePool:
-    """Pages 1 to `size`. A page that nobody holds keeps its prefix until a blank one cannot be had."""
+    """The pages of one group of layers, numbered from 1 to `size`.
+
+    A page that no sequence holds keeps its prefix until the pool has no blank page left.
+    """
 
     def __init__(self, size: int, window: int | None = None) -> None:
         self.size, self.window = size, window
         self._blank = list(range(size, 0, -1))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Oldest first.
+        self._idle: OrderedDict[int, None] = OrderedDict()  # Stored prefixes without a holder, oldest first.
         self._holders: Counter[int] = Counter()
         self._page_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
@@ -48,7 +54,7 @@ class PagePool:
         return next((i for i, digest in enumerate(digests) if digest not in self._page_of), len(digests))
 
     def has_window(self, digests: list[bytes], count: int) -> bool:
-        """Whether it stores the window at the end of a prefix of `count` pages, if it has one."""
+        """Return whether the window at the end of a prefix of `count` pages is stored, if there is one."""
         needed = range(self._first_needed(count * PAGE_SIZE), count)
         return not self.window or all(digests[index] in self._page_of for index in reversed(needed))
 
@@ -58,7 +64,10 @@ class PagePool:
         return pages_for(tokens) - first - held_by_others <= self.free
 
     def start(self, hits: list[bytes], tokens: int) -> Table:
-        """A table with room for `tokens` that begins with a stored prefix. The device is to get all of it."""
+        """Return a table with room for `tokens` that begins with a stored prefix.
+
+        All its pages count as mapped, because the device gets the whole table when the request is admitted.
+        """
         first = self._first_needed(len(hits) * PAGE_SIZE)
         pages = [self._page_of[digest] for digest in hits[first:]]
         for page in pages:
@@ -81,7 +90,9 @@ class PagePool:
         return True
 
     def publish(self, table: Table, digests: list[bytes], committed: int) -> None:
-        """Offer the pages that the first `committed` positions fill, and give up those behind the window."""
+        """Add the pages that `committed` positions fill to the prefix cache, and free those behind the
+        window.
+        """
         while table.published < min(committed // PAGE_SIZE, len(table.pages), len(digests)):
             digest, page = digests[table.published], table.pages[table.published]
             if self._page_of.setdefault(digest, page) == page:
@@ -95,7 +106,7 @@ class PagePool:
         self._let_go(table.pages[table.dropped :][::-1])  # So that a prefix is evicted from its end.
 
     def _first_needed(self, committed: int) -> int:
-        """The window is that of the last committed position, from which a drafter may read."""
+        """Return the first page in the window of the last committed position, which a drafter may read."""
         return max(committed - self.window, 0) // PAGE_SIZE if self.window else 0
 
     def _let_go(self, pages: list[int]) -> None:
@@ -117,7 +128,10 @@ class PagePool:
 
 
 class Snapshots:
-    """Spare rows of the recurrent state, named like the page with which their prefix ends."""
+    """The prefix cache of recurrent layers, which can resume only where a copy of their state was kept.
+
+    The copies lie in spare rows of the state. Each has the digest of the page with which its prefix ends.
+    """
 
     def __init__(self, rows: range) -> None:
         self._rows = rows
@@ -131,7 +145,7 @@ class Snapshots:
         return self._row_of[digest]
 
     def add(self, digest: bytes) -> int:
-        """The row to write it to."""
+        """Return the row to which the snapshot should be written. The least recently used one makes room."""
         if digest not in self._row_of:
             is_full = len(self._row_of) == len(self._rows)
             self._row_of[digest] = (

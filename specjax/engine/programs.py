@@ -1,4 +1,8 @@
-"""The compiled calls of one engine, and their buckets. Nothing here allocates."""
+"""The compiled programs of one engine. Nothing here allocates device memory.
+
+Shapes are fixed at compilation, so each call is compiled for a few sizes, its buckets. A round runs in the
+smallest bucket that holds it.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,9 @@ _MOST_COMPILERS = 8  # Each takes a few GB of the host's memory.
 
 
 class Call(NamedTuple):
-    name: str  # Of a function in `decoding.round`.
+    """One compiled program: a function of the round, and its bucket."""
+
+    name: str  # The name of a function in `decoding.round`.
     width: int
 
 
@@ -39,11 +45,12 @@ def _buckets(first: int, last: int, growth: Callable[[int], int]) -> list[int]:
 
 
 def _fitting(buckets: Sequence[int], count: int) -> int:
+    """Return the smallest bucket that holds `count`, or the largest if none does."""
     return buckets[min(bisect.bisect_left(buckets, count), len(buckets) - 1)]
 
 
 def pack(plan: Plan) -> np.ndarray:
-    """As one array of words, since each transfer to the device has a fixed cost."""
+    """Pack a plan into one array of words, since each transfer to the device has a fixed cost."""
     return np.concatenate([leaf.view(np.int32) for leaf in jax.tree.leaves(plan)], axis=None)
 
 
@@ -56,7 +63,10 @@ def _unpack(words: Any, like: Plan) -> Plan:
 
 
 def _state_specs(layout: Layout) -> State:
-    """Each device has its own heads of every cache. All the rest is the same on each."""
+    """Return how the state is sharded.
+
+    Each device has its own heads of every cache, and a copy of the rest.
+    """
     by_head = P(None, None, AXIS)
     recurrent = cast(Any, DeltaState)(by_head, P(None, None, None, AXIS))
     caches = [
@@ -68,9 +78,10 @@ def _state_specs(layout: Layout) -> State:
 
 
 class Programs:
-    """Each call of a round takes the weights, the state and the packed plan, and returns the new state.
+    """Compiles and runs the calls of `decoding.round`.
 
-    Beside it, `verify` and `plain` return a report, and `catch_up` the caches' lengths.
+    Each call takes the weights, the state and the packed plan, and returns the new state. With it, `verify`
+    and `plain` return a report, and `catch_up` returns the lengths of the caches.
     """
 
     def __init__(self, layout: Layout, models: Models) -> None:
@@ -105,7 +116,9 @@ class Programs:
         return [Call(name, width) for name, buckets in widths.items() for width in buckets]
 
     def calls_for(self, plan: Plan, tokens: int, drafting: int) -> list[Call]:
-        """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
+        """Return a round's calls: a pass over at most `tokens` rows, then drafts for at most `drafting`
+        slots.
+        """
         if self._layout.policy.automatic and plan.budget is None:
             return [Call("plain", _fitting(self.plain_buckets, tokens))]
         calls = [Call("verify", _fitting(self.token_buckets, tokens))]
@@ -118,7 +131,9 @@ class Programs:
         return calls
 
     def lone_request(self, prompt: int = 0) -> list[Call]:
-        """The round of one request at the usual N: while it decodes, or for its prompt's last chunk."""
+        """Return the calls for one request at the default N: while it decodes, or for its prompt's last
+        chunk.
+        """
         layout, plan = self._layout, Plan.blank(self._layout)
         max_drafts, prompt = layout.default_drafts or layout.max_drafts, min(prompt, layout.max_tokens)
         plan.max_drafts[0] = min(max_drafts, layout.max_drafter_drafts)
@@ -139,9 +154,10 @@ class Programs:
         advance: Callable[[int], None] = lambda count: None,
         fall_back: bool = True,
     ) -> None:
-        """Side by side: tracing holds Python's lock, but XLA does not.
+        """Compile the calls that are not ready yet.
 
-        With `fall_back`, a kernel that does not compile gives way to its reference.
+        Tracing holds Python's lock but XLA does not, so they compile side by side. With `fall_back`, a kernel
+        that does not compile gives way to its reference.
         """
         ops, cores = self._layout.ops, min(psutil.cpu_count() or 1, _MOST_COMPILERS)
 
@@ -150,7 +166,7 @@ class Programs:
             advance(1)
 
         while missing := [call for call in dict.fromkeys(calls) if call not in self._ready]:
-            dropped = set(ops.dropped)  # Another replica may be the one to find the culprit.
+            dropped = set(ops.dropped)  # Another replica may drop the broken kernel first.
             try:
                 with ThreadPoolExecutor(cores) as pool:
                     jobs = [
@@ -168,11 +184,11 @@ class Programs:
                     raise
 
     def build(self, name: str, width: int) -> Any:
+        """Return the jitted function of one call, which has not been lowered yet."""
+
         def flat(weights: list[jax.Array], state: State, words: jax.Array) -> Any:
-            models, plan = (
-                jax.tree.unflatten(self._structure, weights),
-                _unpack(words, self._blank_plan(name)),
-            )
+            models = jax.tree.unflatten(self._structure, weights)
+            plan = _unpack(words, self._blank_plan(name))
             return getattr(rounds, name)(self._layout, width, models, state, plan)
 
         flat.__name__, specs = name, ([spec_of(array) for array in self.weights], self._specs, P())
@@ -182,7 +198,7 @@ class Programs:
         return self.weights, self._abstract_state, self._place(P(), pack(self._blank_plan(name)))
 
     def working_bytes(self) -> int:
-        """What each device needs besides weights and caches, as the compiler lays out the largest calls."""
+        """Return the memory that each device needs besides weights and caches, as the compiler reports it."""
         largest = list({call.name: call for call in self.all_calls if call.name != "plain"}.values())
         self.compile(largest)
         # The host runs a round ahead, so there are two reports.
@@ -197,7 +213,9 @@ class Programs:
         return most + sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
 
     def _choose_buckets(self) -> tuple[list[int], list[int], list[int]]:
-        """For tokens, for plain rounds' tokens, and for requests that draft."""
+        """Return the buckets for the tokens of `verify`, the tokens of `plain`, and the requests of
+        `propose`.
+        """
         layout, block = self._layout, self._layout.max_drafts + 1
 
         def buckets(first: int, last: int, rows_each: int = 1) -> list[int]:

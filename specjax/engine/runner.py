@@ -1,4 +1,4 @@
-"""The edge between host and device: the state, and the calls that pass it on."""
+"""The boundary between host and device. It holds the device's state, and passes it from call to call."""
 
 from __future__ import annotations
 
@@ -10,16 +10,7 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.decoding.plan import Plan, Report
 from specjax.decoding.round import Models
-from specjax.decoding.state import (
-    GENERATED,
-    IN_PROMPT,
-    STOPS,
-    Guidance,
-    Layout,
-    Penalties,
-    Requests,
-    State,
-)
+from specjax.decoding.state import GENERATED, IN_PROMPT, STOPS, Guidance, Layout, Penalties, Requests, State
 from specjax.engine.programs import Call, Programs, pack
 from specjax.engine.scheduler import Slot
 from specjax.engine.startup.devices import explaining_exhaustion
@@ -28,7 +19,10 @@ from specjax_kernels import Filters
 
 
 class Runner:
-    """Launches work and returns at once. Each bucket is compiled when it is first used."""
+    """Launches work on the device, and returns without waiting.
+
+    A program is compiled when it is first used.
+    """
 
     def __init__(self, layout: Layout, models: Models) -> None:
         self._layout, self.programs = layout, Programs(layout, models)
@@ -43,10 +37,14 @@ class Runner:
         jax.block_until_ready(self.state)
 
     def describe(self, slot: Slot) -> Requests:
-        """Host work alone, so the state survives its failure."""
+        """Return a slot's row of `Requests`.
+
+        This runs on the host alone, so a failure leaves the state whole.
+        """
         return _describe(slot, self._layout, self.state.requests)
 
     def admit(self, slot: Slot, request: Requests) -> None:
+        """Copy a request and its page tables into its slot on the device."""
         tables = [np.zeros(pages_for(spec.max_len), np.int32) for spec in self._layout.pools]
         for row, table in zip(tables, slot.tables, strict=True):
             if table:
@@ -64,7 +62,7 @@ class Runner:
         self.state = self.programs.guide(self.state, np.int32(index), block)
 
     def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
-        """One round: a pass over at most `tokens` rows, then drafts for at most `drafting` slots."""
+        """Launch a round: a pass over at most `tokens` rows, and then drafts for at most `drafting` slots."""
         (first, *rest), words = self.programs.calls_for(plan, tokens, drafting), pack(plan)
         if rest and not self._layout.ops.on_host:  # One transfer for all the calls.
             words = jax.device_put(words, self._layout.placement.sharding(P()))
@@ -83,14 +81,13 @@ class Runner:
 
 
 def _describe(slot: Slot, layout: Layout, like: Requests) -> Requests:
-    """A seat's row of `Requests`, in the dtypes of `like`."""
+    """Build a slot's row of `Requests`, in the dtypes of `like`."""
     sample, request = slot.sample, slot.sample.request
     params, prompt_length, length = request.params, len(request.prompt), len(sample.tokens)
     tokens = np.zeros(layout.max_len, np.int32)
     tokens[:length] = sample.tokens
-    marks = GENERATED * np.bincount(tokens[prompt_length:length], minlength=layout.vocab_size).astype(
-        np.int32
-    )
+    generated = np.bincount(tokens[prompt_length:length], minlength=layout.vocab_size)
+    marks = GENERATED * generated.astype(np.int32)
     marks[tokens[:prompt_length]] |= IN_PROMPT
     marks[list(request.stop_ids)] |= STOPS
     bias = np.zeros(layout.vocab_size, np.float32)

@@ -1,4 +1,4 @@
-"""What an engine has done since it started. Its thread counts; any thread may read."""
+"""An engine's running counts, and a warning for a drafter that is almost never right."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ log = logging.getLogger("specjax")
 
 @dataclass
 class Totals:
+    """What an engine has done since it started. The engine's thread counts, and any thread may read."""
+
     verified_per_pos: list[int]
     accepted_per_pos: list[int]
     prompt_tokens: int = 0
-    cached_tokens: int = 0  # Of the prompt tokens.
+    cached_tokens: int = 0  # The prompt tokens that the prefix cache supplied.
 
     @classmethod
     def zero(cls, max_drafts: int) -> Totals:
@@ -36,12 +38,16 @@ class Totals:
             self.accepted_per_pos[position] += position < accepted
 
 
-# After so many drafts, fewer hits than these are too few. Automatic N would seldom get to the second count.
+# After 32 drafts, fewer than 2 hits are too few, and likewise after 100. Under automatic N a useless drafter
+# would seldom get to 100.
 _FLOORS = {32: 2, 100: 3}
 
 
 class AcceptanceWatch:
-    """Looks at the first drafts of an engine, and speaks at most once."""
+    """Warns, at most once, if hardly any of an engine's first drafts are accepted.
+
+    The text stays exact with a wrong drafter, so nothing else would show the mistake.
+    """
 
     def __init__(self, drafter: str) -> None:
         self._drafter, self._drafts, self._hits, self._has_spoken = drafter, 0, 0, False

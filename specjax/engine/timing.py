@@ -1,4 +1,4 @@
-"""Timing a round, for the pilot and for a tracer. The device has to wait for the host to do that."""
+"""Timing a round, for automatic N and for a tracer. During a timed round the host cannot run ahead."""
 
 from __future__ import annotations
 
@@ -14,26 +14,32 @@ from specjax.engine.scheduler import Schedule
 
 
 class Timing(NamedTuple):
+    """How long a round took, and how much work it had."""
+
     verify_seconds: float
     draft_seconds: float
-    width: int  # Of the pass, with padding.
+    width: int  # The pass's rows, with padding.
     rows: int
     prompt_rows: int
     requests: int
-    drafted: list[int]  # By the drafter, for each slot that it served.
-    budgeted: bool
-    compiled: bool  # Then the times are the compiler's.
+    drafted: list[int]  # How many drafts the drafter made, for each slot that it served.
+    budgeted: bool  # Whether the device selected the drafts to verify.
+    compiled: bool  # Whether a program was compiled, which makes the times meaningless.
 
 
 class Block(NamedTuple):
+    """What one sample verified and gained in a traced round."""
+
     sample: Sample
-    drafts: list[int]  # Those that were verified.
+    drafts: list[int]  # The drafts that were verified.
     accepted: int
     tokens: list[int]  # What the round added.
 
 
 class RoundTrace(NamedTuple):
-    verify_seconds: float  # With the lookup, and with the drafter's taking in of the pass.
+    """A round as a tracer sees it. `specjax tune` draws its report from these."""
+
+    verify_seconds: float  # This includes the lookup and the drafter's `observe`.
     draft_seconds: float
     host_seconds: float
     prompt_rows: int
@@ -41,6 +47,7 @@ class RoundTrace(NamedTuple):
 
 
 def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> tuple[Report, Timing]:
+    """Run a round like `Runner.run`, but wait for it, and time the target and the drafter apart."""
     programs = runner.programs.num_compiled
     runner.wait()
     moments = [time.perf_counter()]
@@ -51,7 +58,7 @@ def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> 
     moments.append(time.perf_counter())
     wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
     emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
-    # A request that ended in the round before has a turn still, but takes no row.
+    # A request that ended in the round before is still scheduled, but takes no row.
     idle = sum(max_gain and not emitted[slot.index] for slot, _, max_gain in schedule.entries)
     return report, Timing(
         verify_seconds=moments[1] - moments[0],

@@ -1,6 +1,7 @@
-"""Earlier replies, for a lookup to draft from.
+"""The earlier replies that the lookup may draft from.
 
-The host finds the place, a round late. The device gets an excerpt around it, and matches that itself.
+The host finds where a request's ending has occurred, a round late. The device gets an excerpt around that
+place, and finds the exact match itself.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import numpy as np
 
 from specjax.drafters import Lookup
 
-_SIZES = (16, 6, 3, 1)  # Of the endings that are indexed. The longest that has occurred decides.
+_SIZES = (16, 6, 3, 1)  # The sizes of the endings that are indexed. The longest that has occurred wins.
 
 
 class Corpus:
@@ -40,7 +41,10 @@ class Corpus:
             )
 
     def excerpt(self, text: Sequence[int], into: np.ndarray) -> None:
-        """Fill `into` so that the text's ending lies before index `longest`, if it has occurred."""
+        """Copy the text around an earlier occurrence of `text`'s ending into `into`, if there is one.
+
+        The ending itself comes to lie just before index `rule.longest`.
+        """
         if not self._starts:
             return
         oldest, before = max(self._starts[0], self._length - len(self._ring)), self._rule.longest

@@ -1,4 +1,7 @@
-"""From settings to loaded models. Whatever can fail is checked before the weights are read."""
+"""Loading a target and its drafter.
+
+Whatever can fail is checked from the configs before any weight is read.
+"""
 
 from __future__ import annotations
 
@@ -34,10 +37,10 @@ _SMALLER_WEIGHTS = 'Try quantization="int8" or "mxfp4", or a higher tensor_paral
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """What an engine is made of. Several engines may share them."""
+    """The weights, sizes and tokenizer from which an engine is made. Several engines may share them."""
 
     config: EngineConfig
-    files: Checkpoint  # The target's.
+    files: Checkpoint  # The target's checkpoint.
     layout: Layout
     models: Models
     tokenizer: Tokenizer | None
@@ -45,10 +48,14 @@ class LoadedModel:
     sampling_defaults: dict[str, Any]
 
     def sampling_params(self, given: Mapping[str, Any]) -> SamplingParams:
-        """`given`, over the model's defaults, over an output that may fill the context."""
+        """Fill in `given` from the model's defaults.
+
+        If neither limits the output, it may fill the context.
+        """
         return SamplingParams(**{"max_tokens": None, **self.sampling_defaults, **given})
 
     def without_drafter(self) -> LoadedModel:
+        """Return the same target for plain decoding, without a second copy of its weights."""
         old, caches = self.layout, self.layout.caches[:1]
         sizes = old.num_pages, old.num_slots, old.max_tokens, old.vocab_size
         snapshots = old.num_snapshots * (caches[0].recurrence is not None)
@@ -58,7 +65,7 @@ class LoadedModel:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """Models that fit each other and their devices, with placeholders for their weights."""
+    """A target and a drafter that are known to fit each other and their devices, but have no weights yet."""
 
     config: EngineConfig
     files: Checkpoint
@@ -66,25 +73,28 @@ class ModelSpec:
     target: Target
     precision: Precision
     drafter_spec: DrafterSpec | None
-    layout: Layout  # But for its pages.
+    layout: Layout  # Its number of pages is not known yet.
 
-    def budget(self, engines: int = 1) -> memory.Budget:
-        """Before anything is loaded. `engines` share the weights, each with a cache of its own."""
+    def budget(self, engines: int = 1) -> memory.MemoryBudget:
+        """Estimate the memory before anything is loaded. `engines` share the weights, but not the cache."""
         weights = {"target weights": weight_bytes(self.target, self.precision)}
         if self.drafter_spec:
             weights["drafter weights"] = weight_bytes(self.drafter_spec.drafter, self.drafter_spec.precision)
         working = functools.partial(memory.estimate_working_bytes, target=self.target)
-        return memory.Budget(self._free_memory(), weights, working, engines)
+        return memory.MemoryBudget(self._free_memory(), weights, working, engines)
 
     def abstract_programs(self) -> Programs:
-        """For lowering the round without its weights."""
-        placement, plan = self.layout.placement, self.drafter_spec
-        drafter = abstract_weights(plan.drafter, plan.precision, placement) if plan else None
+        """Return programs that can be lowered and compiled without the weights."""
+        placement, spec = self.layout.placement, self.drafter_spec
+        drafter = abstract_weights(spec.drafter, spec.precision, placement) if spec else None
         models = Models(abstract_weights(self.target, self.precision, placement), drafter)
         return Programs(memory.fit(self.config, self.layout, self.budget()), models)
 
     def load(self, engines: int = 1, target: Target | None = None) -> list[LoadedModel]:
-        """The parts of each replica. `target` has been loaded before, on the same devices."""
+        """Read the weights, and return a model for each replica.
+
+        `target` may be given if it is already loaded on the same devices.
+        """
         files, budget, ops = self.files, self.budget(engines), self.layout.ops
         if target is not None:
             budget = budget._replace(usable=budget.usable + budget.weights["target weights"])
@@ -104,7 +114,7 @@ class ModelSpec:
             models = Models(target, drafter)
             copies = [models, *(placement.copy(models) for placement in self.placements[1:])]
         if not ops.on_host and memory.is_tight(self.config, layout, budget):
-            # The measure holds for no more slots than these, but the context may grow again.
+            # The measurement holds for this many slots at most, but the context may grow back.
             measured = self._measure(budget, layout, models)
             layout = memory.fit(self.config, replace(layout, caches=self.layout.caches), measured)
         if layout.max_len < self.layout.max_len:
@@ -120,8 +130,8 @@ class ModelSpec:
             for placement, copy in zip(self.placements, copies, strict=True)
         ]
 
-    def _measure(self, estimate: memory.Budget, layout: Layout, models: Models) -> memory.Budget:
-        """With what the loaded weights have left, and what the compiled round takes."""
+    def _measure(self, estimate: memory.MemoryBudget, layout: Layout, models: Models) -> memory.MemoryBudget:
+        """Replace the estimate by the memory that the weights have left and the compiled round takes."""
         with explaining_exhaustion("compiling", "Lower max_num_seqs or max_num_batched_tokens"):
             working = Programs(replace(layout, num_pages=pages_for(layout.max_len)), models).working_bytes()
         usable = self._free_memory() + sum(estimate.weights.values())
@@ -139,10 +149,11 @@ def model_spec(
     devices: Sequence[Any] = (),
     ops: Backend | None = None,
 ) -> ModelSpec:
-    """`prepare_drafter` takes the place of the one that the settings name, and `card` that of the devices.
+    """Read the configs, start the devices, and check that everything fits.
 
-    `devices` are a compiler's stand-ins for such cards. Without them, programs lower but do not compile.
-    `ops` is a backend that has been started already.
+    `prepare_drafter` takes the place of the drafter that the settings name. `card` names a GPU to simulate in
+    place of the real devices, and `devices` are then a compiler's stand-ins for it; without them, programs
+    lower but do not compile. `ops` is a backend that has already been started.
     """
     dummy = config.load_format == "dummy"
     files = Checkpoint.open(config.model, config.revision, dummy)
@@ -175,7 +186,7 @@ def model_spec(
 def load_model(
     config: EngineConfig, engines: int = 1, prepare_drafter: Callable[[Setup], DrafterSpec] | None = None
 ) -> LoadedModel:
-    """For those who drive a single replica."""
+    """Check and load a model that has a single replica."""
     [loaded] = model_spec(config, prepare_drafter).load(engines)
     return loaded
 
@@ -194,7 +205,7 @@ def _start(config: EngineConfig) -> Backend:
 
 
 def resolve_target(config: EngineConfig, files: Checkpoint | None = None) -> EngineConfig:
-    """A drafter that is given as the model brings its target, and becomes that target's drafter."""
+    """If the model is really a drafter, return the settings for its target with it as the drafter."""
     if (target := target_of(files or Checkpoint.open(config.model, config.revision))) is None:
         return config
     given = config.speculative_config.model_dump(exclude_unset=True) if config.speculative_config else {}
@@ -208,6 +219,7 @@ def resolve_target(config: EngineConfig, files: Checkpoint | None = None) -> Eng
 
 
 def sampling_defaults(generation_config: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """Return the sampling settings in a generation_config.json, leaving out those that are invalid."""
     defaults = {}
     for theirs, ours in _DEFAULTS.items():
         if (value := generation_config.get(theirs)) is None:

@@ -1,4 +1,4 @@
-"""Sizing an engine from its settings and its devices' memory. Bytes are those of one device."""
+"""Sizing an engine from its settings and its devices' memory. All sizes in bytes are those on one device."""
 
 from __future__ import annotations
 
@@ -15,24 +15,26 @@ from specjax.layers.cache_spec import pages_for
 from specjax.models import Target
 from specjax_kernels import PAGE_SIZE, Backend, Placement
 
-_HOST_CACHE_BYTES = 4 << 30  # The host's memory has other uses; a GPU's is all ours.
-_SLACK = 0.02  # Of the usable memory, for fragments and the compiler's autotuning.
-_MOST_DRAFTS = 15  # With automatic N. Only a long match or a very sure drafter gets that far.
+_HOST_CACHE_BYTES = 4 << 30  # The host's memory has other uses, whereas a GPU's is all for the engine.
+_SLACK = 0.02  # This share of the usable memory is left for fragments and the compiler's autotuning.
+_MOST_DRAFTS = 15  # The limit of automatic N. Only a long match or a very sure drafter gets that far.
 
 
-class Budget(NamedTuple):
+class MemoryBudget(NamedTuple):
+    """The memory that a device can use, and what the engines on it need besides their pages."""
+
     usable: int
     weights: dict[str, int]
     working: Callable[[Layout], int]  # The requests' state and the largest round's temporaries.
     engines: int = 1
 
     def costs(self, layout: Layout) -> dict[str, int]:
-        """All but the pages."""
+        """Return the bytes of everything but the pages, by name."""
         recurrent = {"recurrent state": self.engines * layout.state_bytes} if layout.state_bytes else {}
         return {**self.weights, "working memory": self.engines * self.working(layout), **recurrent}
 
     def left(self, layout: Layout) -> int:
-        """For the pages of each engine."""
+        """Return the bytes that are left for the pages of each engine."""
         return (int(self.usable * (1 - _SLACK)) - sum(self.costs(layout).values())) // self.engines
 
     def affordable_pages(self, layout: Layout) -> int:
@@ -59,17 +61,17 @@ def _with_slots(layout: Layout, slots: int) -> Layout:
     return replace(layout, num_slots=slots, num_snapshots=layout.num_snapshots and max(slots // 2, 2))
 
 
-def is_tight(config: EngineConfig, layout: Layout, budget: Budget) -> bool:
-    """Whether the memory decides the cache's size, or would if the estimate were far too low."""
+def is_tight(config: EngineConfig, layout: Layout, budget: MemoryBudget) -> bool:
+    """Return whether memory limits the cache's size, or would do so if the estimate were far too low."""
     cautious = budget._replace(working=lambda layout: 4 * budget.working(layout))
     return (
         _asked_pages(config, layout) is None and cautious.affordable_pages(layout) <= 1.1 * layout.num_pages
     )
 
 
-def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
-    """Give `layout` its pages. A context that was not asked for shrinks to them."""
-    # Slots that were not asked for take no more for their recurrent state than they leave for pages.
+def fit(config: EngineConfig, layout: Layout, budget: MemoryBudget) -> Layout:
+    """Give `layout` its number of pages. Unless the user set the context length, it shrinks to fit them."""
+    # Unless the user set the slots, their recurrent state may take at most as much as is left for pages.
     while (
         not config.max_num_seqs and layout.num_slots > 1 and layout.state_bytes > max(budget.left(layout), 0)
     ):
@@ -110,7 +112,7 @@ def fit(config: EngineConfig, layout: Layout, budget: Budget) -> Layout:
 def initial_layout(
     config: EngineConfig, ops: Backend, placement: Placement, target: Target, drafter_spec: DrafterSpec | None
 ) -> Layout:
-    """The layout, but for the number of pages."""
+    """Return the layout that the settings ask for. `fit` then adds the number of pages."""
     spec = target.cache_spec
     if config.max_model_len and config.max_model_len > spec.max_len:
         raise InputError(
@@ -135,36 +137,36 @@ def initial_layout(
         layout = _with_slots(replace(layout, num_snapshots=1), slots)
     if speculative is None or drafter_spec is None:
         return layout
-    varies = speculative.automatic or bool(speculative.num_speculative_tokens_per_batch_size)
-    # Pages that lie behind a window, and a recurrent state's snapshots, cannot wait for a drafter.
-    keeps_all = not any(own.recurrence or any(group.window for group in own.groups) for own in caches[1:])
+    return _with_drafter(layout, speculative, drafter_spec)
+
+
+def _with_drafter(layout: Layout, config: SpeculativeConfig, spec: DrafterSpec) -> Layout:
+    """Add the draft policy. With automatic N, the layout's N becomes the default, and the most is raised."""
+    num_drafts, block, own_caches = layout.max_drafts, spec.block_drafts, layout.caches[1:]
+    may_pause = config.automatic or (spec.catches_up and bool(config.num_speculative_tokens_per_batch_size))
+    # Pages behind a window and snapshots of recurrent state cannot wait for a drafter that lags.
+    keeps_all = not any(own.recurrence or any(group.window for group in own.groups) for own in own_caches)
     policy = DraftPolicy(
-        draft_method=speculative.draft_sample_method,
-        rejection_method=speculative.rejection_sample_method,
-        synthetic_rates=speculative.synthetic_rates(max_drafts),
-        automatic=speculative.automatic,
-        adaptive=speculative.automatic or speculative.enable_adaptive_verification,
-        stepwise=drafter_spec.block_drafts is None,
-        lookup=drafter_spec.lookup,
-        lags=(varies if drafter_spec.catches_up else speculative.automatic) and keeps_all and len(caches) > 1,
-        catches_up=drafter_spec.catches_up,
+        draft_method=config.draft_sample_method,
+        rejection_method=config.rejection_sample_method,
+        synthetic_rates=config.synthetic_rates(num_drafts),
+        automatic=config.automatic,
+        adaptive=config.automatic or config.enable_adaptive_verification,
+        stepwise=block is None,
+        lookup=spec.lookup,
+        lags=may_pause and keeps_all and bool(own_caches),
+        catches_up=spec.catches_up,
     )
-    if not speculative.automatic:
-        return replace(layout, policy=policy, block_drafts=0 if drafter_spec.block_drafts == 0 else None)
-    # Rejection sampling keeps a distribution for each of the drafter's tokens.
-    block_drafts = (
-        max_drafts
-        if drafter_spec.block_drafts is None and policy.draft_method == "probabilistic"
-        else drafter_spec.block_drafts
-    )
+    if not config.automatic:
+        return replace(layout, policy=policy, block_drafts=0 if block == 0 else None)
+    if block is None and policy.draft_method == "probabilistic":
+        block = num_drafts  # Rejection sampling keeps a whole distribution for each of the drafter's tokens.
     most = (
-        max(min(_MOST_DRAFTS, tokens - 1), max_drafts)
-        if drafter_spec.lookup or block_drafts is None
-        else max_drafts
+        max(min(_MOST_DRAFTS, layout.max_tokens - 1), num_drafts)
+        if spec.lookup or block is None
+        else num_drafts
     )
-    return replace(
-        layout, policy=policy, max_drafts=most, default_drafts=max_drafts, block_drafts=block_drafts
-    )
+    return replace(layout, policy=policy, max_drafts=most, default_drafts=num_drafts, block_drafts=block)
 
 
 def _default_drafts(config: SpeculativeConfig | None, default: int) -> int:
@@ -175,6 +177,7 @@ def _default_drafts(config: SpeculativeConfig | None, default: int) -> int:
 
 
 def estimate_working_bytes(layout: Layout, target: Target) -> int:
+    """Estimate the requests' state and the largest round's temporary arrays, without compiling."""
     logit_rows = 2 * layout.num_slots + 3 * layout.max_logit_rows // layout.sampling_split.count
     if layout.policy.draft_method == "probabilistic":
         logit_rows += layout.num_slots * layout.max_drafter_drafts + 3 * layout.max_logit_rows
