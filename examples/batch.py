@@ -1,4 +1,7 @@
-"""Many prompts at once. A seed gives the same text whatever else is in the batch."""
+"""Answer several prompts in one batch.
+
+On the CPU kernels, a seeded request gives the same text whatever else is in the batch.
+"""
 
 from specjax import LLM, SamplingParams
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Quantises a model once, checks the result against its source, and runs it. It writes into the current folder.
+# Quantise a model, check the result against its source, and run it.
+# The converted model is written to smollm2-int8 in the current folder.
 set -e
 specjax convert HuggingFaceTB/SmolLM2-135M-Instruct smollm2-int8 --quantize int8 --verify
 specjax inspect smollm2-int8

@@ -1,4 +1,4 @@
-"""One answer, with a smaller model drafting."""
+"""Answer one prompt, with a smaller model of the same family as the drafter."""
 
 import specjax
 

@@ -1,4 +1,8 @@
-"""Text as it comes. An edit repeats its input, so looking drafts up in the prompt needs no second model."""
+"""Stream an answer as it is generated.
+
+The answer to a code edit repeats much of its prompt. The `ngram` method copies its drafts from the prompt, so
+it needs no second model.
+"""
 
 from specjax import LLM, SamplingParams
 

@@ -1,6 +1,8 @@
-"""An agent loop with the openai SDK: python agent.py [BASE_URL]
+"""Run a tool-calling loop against `specjax serve` with the openai SDK: python agent.py [BASE_URL]
 
-Serve a model that calls tools, or lend SmolLM2 a template that shows them:
+First serve a model that can call tools. SmolLM2's own chat template does not show tools to the model, so
+SmolLM2 needs the template in this folder:
+
 specjax serve HuggingFaceTB/SmolLM2-135M-Instruct --chat-template examples/serving/chatml_tools.jinja
 """
 
@@ -22,7 +24,7 @@ TOOL: Any = {
             "properties": {"city": {"enum": list(WEATHER)}},
             "required": ["city"],
         },
-        "strict": True,  # Every call fits the schema.
+        "strict": True,  # The server holds every call's arguments to the schema.
     },
 }
 
@@ -40,7 +42,8 @@ for turn in range(5):
         model=model,
         messages=messages,
         tools=[TOOL],
-        tool_choice="auto" if turn else "required",  # A small model would guess instead of asking.
+        # The first turn requires a call, because a small model would otherwise guess the weather.
+        tool_choice="auto" if turn else "required",
         parallel_tool_calls=False,
         temperature=0,
         max_tokens=1024,

@@ -17,5 +17,6 @@ for chunk in client.chat.completions.create(
 ):
     for choice in chunk.choices:
         print(choice.delta.content, end="", flush=True)
-    if metrics := getattr(chunk, "metrics", None):  # On the last chunk, if the server has a drafter.
+    # If the server has a drafter, the last chunk carries the acceptance statistics.
+    if metrics := getattr(chunk, "metrics", None):
         print(f"\n\nMean accepted length {metrics['speculative_decoding']['mean_acceptance_length']:.2f}")
