@@ -51,19 +51,14 @@ class Acceptance:
         chances[:, FORCED] = 1
         return chances[:, :_GRADES], chances[:, _GRADES:]
 
-    def update(
-        self, request: RequestAcceptance, grade: int, position: int, hit: bool, trial: bool = False
-    ) -> None:
-        """Count a draft whose predecessors were all accepted.
-
-        A `trial` draft follows a long pause in drafting, so it outweighs most of what was seen before.
-        """
+    def update(self, request: RequestAcceptance, grade: int, position: int, hit: bool) -> None:
+        """Count a draft whose predecessors were all accepted."""
         if grade == FORCED:
             return
         for column in (grade,) if grade >= MATCHED else (grade, _GRADES + position):
             at, own = (request.temperature_range, column), self._offset_of[column]
             error = hit - self._means[at]
-            self._counts[at] = min(self._counts[at] + 1, 3 if trial else 95)
+            self._counts[at] = min(self._counts[at] + 1, 95)
             self._means[at] += error / (self._counts[at] + 5)
             request.counts[own] += 1
             request.offsets[own] += (error - request.offsets[own]) * max(1 / (request.counts[own] + 15), 0.04)

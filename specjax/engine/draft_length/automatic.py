@@ -80,13 +80,12 @@ class AutomaticDraftLength(DraftLength):
                 continue
             choice, by_drafter = self._choice, grades[0] < MATCHED
             made = grades.index(UNGRADED) if UNGRADED in grades else len(grades)
-            is_trial = by_drafter and not choice.rows
             # The target's own token also judges the first unverified draft, unless they had separate noise.
             judged = verified + (not by_drafter or self.layout.policy.draft_method != "probabilistic")
             for position in range(min(accepted + 1, judged, made, len(tokens))):
                 hit = position < accepted or (position == verified and tokens[position] == drafts[position])
-                self._acceptance.update(self._request(slot), grades[position], position, hit, is_trial)
-            if is_trial and tokens[0] == drafts[0]:
+                self._acceptance.update(self._request(slot), grades[position], position, hit)
+            if by_drafter and not choice.rows and tokens[0] == drafts[0]:
                 self._rounds_left = 0
                 self._exploration.try_again()
             if not by_drafter and slot in self._slots:

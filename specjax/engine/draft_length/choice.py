@@ -17,8 +17,6 @@ from specjax.decoding.state import Layout
 from specjax.engine.draft_length.costs import Costs
 
 _MARGIN = 1.03  # Drafting must promise this speedup over plain decoding, since both figures are estimates.
-_STEP_MARGIN = 0.25  # It must also gain this share of a step, for work on prompts, which timings leave out.
-_STOP_DISCOUNT = 0.85  # One more draft also leads to the next, and need not be verified if it looks bad.
 _DRAFTER_BONUS = 2  # Where a lookup matches, the text repeats, and the drafter too does better than usual.
 _HORIZON = 200  # A reply is assumed to end within this many tokens.
 
@@ -74,7 +72,7 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
     if layout.policy.automatic and layout.policy.stepwise and layout.ops.branches:
         # The device can stop by itself, so a sure drafter may go further. In a batch it may go only a little
         # further, because each step holds up all the other requests.
-        stop_below = _STOP_DISCOUNT * draft_costs[1:] / batch.acceptance[:, 1:]
+        stop_below = draft_costs[1:] / batch.acceptance[:, 1:]
         drafts = np.minimum(drafts + max(most // drafting**2, 1), batch.max_drafts) * (drafts > 0)
     return Choice(drafts, num_rows, rate, row_costs, _DRAFTER_BONUS * gain, stop_below)
 
@@ -96,8 +94,7 @@ def best_drafts(
         draft_seconds: The time of the drafter, by its number of steps.
     """
     drafts, rate = np.zeros(len(survival), int), requests / verify_seconds[0]
-    to_beat = rate * (_MARGIN + _STEP_MARGIN * np.diff(draft_seconds[:2]).sum() / verify_seconds[0])
-    previous = 0.0
+    to_beat, previous = _MARGIN * rate, 0.0
     for steps in range(1, survival.shape[1] + 1 if len(verify_seconds) > 1 else 0):
         scores = survival[:, :steps].ravel()
         order = np.argsort(-scores, kind="stable")[: len(verify_seconds) - 1]

@@ -47,7 +47,7 @@ class Exploration:
         trial = catch_up.min() + costs.draft_seconds(1, np.array(1)) + with_draft - plain + 4 * self._overhead
         self._cheapest, self._trial_interval = slots[catch_up.argmin()], float(trial / (_TRIAL_SHARE * plain))
         self._lookup_interval = float(_SHORTEST_LOOKUP * self._overhead / (_LOOKUP_SHARE * plain))
-        if 2 * arrivals >= batch.load:  # New requests may repeat text, although the ones before did not.
+        if 4 * arrivals >= batch.load:  # New requests may repeat text, although the ones before did not.
             self._lookup_until = max(self._lookup_until, self._round + _SHORTEST_LOOKUP)
 
     def decide(self, schedule: Schedule, allowed: Decision, has_match: bool) -> Decision:
