@@ -68,12 +68,7 @@ class LLM:
         """Continue raw text or token ids. The results are in the order of the prompts."""
         offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
         batch: Any = prompts if is_batch(prompts) else [prompts]
-        return self._run(
-            [encode_prompt(self._loaded.tokenizer, prompt, tools=offered) for prompt in batch],
-            sampling_params,
-            use_tqdm,
-            offered,
-        )
+        return self._run(self._encode(batch, offered), sampling_params, use_tqdm, offered)
 
     def chat(
         self,
@@ -91,9 +86,7 @@ class LLM:
         if not batch or not all(map(is_conversation, batch)):
             raise InputError('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
         offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
-        encoded = [
-            encode_prompt(self._loaded.tokenizer, item, chat_template_kwargs, tools=offered) for item in batch
-        ]
+        encoded = self._encode(batch, offered, chat_template_kwargs)
         return self._run(encoded, sampling_params, use_tqdm, offered)
 
     def stream(
@@ -124,6 +117,12 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         self._driver.on_each(Engine.reset_prefix_cache)
 
+    def _encode(
+        self, prompts: Any, tools: Tools | None, options: Mapping[str, Any] | None = None, chat: bool = False
+    ) -> list[Encoded]:
+        tokenizer = self._loaded.tokenizer
+        return [encode_prompt(tokenizer, prompt, options, as_chat=chat, tools=tools) for prompt in prompts]
+
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
         if given is None or isinstance(given, SamplingParams):
             return [given or self.get_default_sampling_params()] * count
@@ -138,12 +137,10 @@ class LLM:
         return given
 
     def _run(
-        self, prompts: list[Encoded], given: Params, show_progress: bool, tools: Tools | None = None
+        self, prompts: list[Encoded], given: Params, show_progress: bool, tools: Tools | None
     ) -> list[RequestOutput]:
-        requests = []
-        for index, (prompt, params) in enumerate(
-            zip(prompts, self._params_for(len(prompts), given), strict=True)
-        ):
+        requests, all_params = [], self._params_for(len(prompts), given)
+        for index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
             try:
                 requests.append(self._engine.prepare(prompt.token_ids, params, tools=tools))
                 requests[-1].prompt_text = prompt.text
@@ -240,11 +237,6 @@ def generate(
     llm = _keep_loaded(model, options)
     params = llm._loaded.sampling_params(sampling)
     batch = prompt if is_batch(prompt) else [prompt]
-    encoded = [
-        encode_prompt(llm._loaded.tokenizer, item, chat_template_kwargs, as_chat=not raw, tools=offered)
-        for item in batch
-    ]
-    results = [
-        done.outputs if params.n > 1 else done.outputs[0] for done in llm._run(encoded, params, True, offered)
-    ]
+    outputs = llm._run(llm._encode(batch, offered, chat_template_kwargs, chat=not raw), params, True, offered)
+    results = [done.outputs if params.n > 1 else done.outputs[0] for done in outputs]
     return results if is_batch(prompt) else results[0]

@@ -36,7 +36,7 @@ class Generation:
         self._failure: Failure | None = None
         self._unread: dict[int, Delta] = {}
         self._completions: dict[int, Completion] = {}
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def request_of(self, index: int) -> Request:
         return self.requests[index // self.params.n]
@@ -70,7 +70,7 @@ class Generation:
             delta = dataclasses.replace(earlier, completion=delta.completion, **joined)
         self._unread[delta.index] = delta
         if self._stream or delta.completion:
-            self._news.set()
+            self._changed.set()
 
     def abort(self) -> None:
         """Free the engine. The reader gets what there is, with the finish reason `abort`."""
@@ -82,7 +82,7 @@ class Generation:
 
     def fail(self, failure: Failure) -> None:
         self._failure = self._failure or failure
-        self._news.set()
+        self._changed.set()
         self.abort()
 
     def check(self) -> None:
@@ -95,8 +95,8 @@ class Generation:
             self.check()
             index = next(filter(self._is_ready, self._unread), None)
             if index is None:
-                self._news.clear()
-                await self._news.wait()
+                self._changed.clear()
+                await self._changed.wait()
                 continue
             delta = self._unread.pop(index)
             self._begun.add(index)

@@ -74,9 +74,8 @@ class _Grpc:
 
     async def model(self) -> str:
         request = pb.GetStatisticsRequest()
-        return (
-            await self._stub.GetStatistics(request, metadata=self._metadata, timeout=_CONNECT_SECONDS)
-        ).model
+        reply = await self._stub.GetStatistics(request, metadata=self._metadata, timeout=_CONNECT_SECONDS)
+        return reply.model
 
     async def send(self, model: str, job: Job, timing: Timing) -> None:
         prompt, fields = job.unpacked()
@@ -219,24 +218,23 @@ async def run_load(
             raise InputError(
                 f"Cannot use {endpoint.url}: {_describe(error)}. Check the address, its protocol and the key."
             ) from None
-        places, dice = asyncio.Semaphore(concurrency or len(jobs)), random.Random(0)
+        permits, rng = asyncio.Semaphore(concurrency or len(jobs)), random.Random(0)
 
         async def one(job: Job, delay: float) -> Timing:
             await asyncio.sleep(delay)
             arrived = time.perf_counter()
-            async with places:
+            async with permits:
                 timing = Timing(arrived if rate else time.perf_counter())  # An arrival that waits is late.
                 try:
                     await sender.send(endpoint.model or listed, job, timing)
-                    timing.error = (
-                        None if timing.tokens and timing.arrivals else "The reply ended without its usage."
-                    )
+                    if not (timing.tokens and timing.arrivals):
+                        timing.error = "The reply ended without its usage."
                 except _FAILURES as error:
                     timing.error = _describe(error)
             advance(1)
             return timing
 
-        delays = itertools.accumulate((dice.expovariate(rate) if rate else 0 for _ in jobs[1:]), initial=0.0)
+        delays = itertools.accumulate((rng.expovariate(rate) if rate else 0 for _ in jobs[1:]), initial=0.0)
         with progress_bar("Loading the server", len(jobs)) as advance:
             start = time.perf_counter()
             timings = await asyncio.gather(*map(one, jobs, delays))

@@ -25,7 +25,7 @@ from specjax_serving import settings
 from specjax_serving.errors import Invalid, NotFound, log
 from specjax_serving.settings import ServerConfig
 
-_MOST_ENTRIES = {"stop": 4, "stop_token_ids": 128, "logit_bias": settings.MAX_LOGIT_BIASES}
+_MAX_ENTRIES = {"stop": 4, "stop_token_ids": 128, "logit_bias": settings.MAX_LOGIT_BIASES}
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Order:
+class Query:
     """A client's request, in no protocol's terms."""
 
     prompts: Sequence[Prompt]
@@ -52,9 +52,7 @@ class Order:
     stream: bool = False
     use_defaults: bool = True  # A gateway applies the model's defaults itself.
     rank: int | None = None  # The replica, if the client chooses.
-    tools: Callable[[], Tools | None] | None = (
-        None  # It checks them, which takes too long for the event loop.
-    )
+    tools: Callable[[], Tools | None] | None = None  # It checks them.
     may_think: bool = True  # Before its grammar starts.
     constraint_field: str = "structured_outputs"  # As the client calls it.
     stream_interval: int = 1  # The tokens that a streamed piece waits for, but for a sample's first and last.
@@ -82,25 +80,21 @@ class Model:
         self.max_len = loaded.layout.max_len
         self.defaults = (loaded.sampling_defaults if chosen is None else chosen) | override
         # As in vLLM, max_new_tokens is a cap where the operator set it, and else only a default.
-        self._most_tokens: int | None = ((chosen or {}) | override).get("max_tokens")
+        self._max_tokens: int | None = ((chosen or {}) | override).get("max_tokens")
         if loaded.tokenizer:
             if template:
                 loaded.tokenizer.use_chat_template(template)
-            self._most_characters = loaded.tokenizer.longest_token * self.max_len
-            loaded.tokenizer.encode(
-                "a"
-            )  # Its first call may change its settings, which threads must not race on.
+            self._max_characters = loaded.tokenizer.longest_token * self.max_len
+            # The first call may change the tokenizer's settings, so it is made before threads share it.
+            loaded.tokenizer.encode("a")
         log.info("Compiling for %s.", loaded.layout.ops.description)
         self.engines = [Engine(replica) for replica in replicas]
         self.engine = self.engines[0]  # It prepares the requests of all.
         for engine in self.engines:
             engine.warm_up()
         if dialect := self.engine.inputs.dialect:
-            log.info(
-                "Reasoning parser: %s. Tool call parser: %s.",
-                dialect.reasoning_parser,
-                dialect.tool_call_parser,
-            )
+            parsers = dialect.reasoning_parser, dialect.tool_call_parser
+            log.info("Reasoning parser: %s. Tool call parser: %s.", *parsers)
             with suppress(InputError):  # A request with a grammar will be told.
                 dialect.compiler.vocabulary()
 
@@ -114,22 +108,22 @@ class Model:
         if name and name not in self.names:
             raise NotFound(f"The model {name[:200]!r} does not exist here. Use {self.names[0]!r}.", "model")
 
-    def sampling_params(self, order: Order) -> SamplingParams:
+    def sampling_params(self, query: Query) -> SamplingParams:
         """Quick, whatever the order's size."""
-        for name, most in _MOST_ENTRIES.items():
-            value = order.sampling.get(name)
-            if isinstance(value, Sized) and not isinstance(value, str) and len(value) > most:
-                raise Invalid(f"{name} has {len(value)} entries, and the limit is {most}.", name)
-        values = {"max_tokens": None, **(self.defaults if order.use_defaults else {}), **order.sampling}
+        for name, limit in _MAX_ENTRIES.items():
+            value = query.sampling.get(name)
+            if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limit:
+                raise Invalid(f"{name} has {len(value)} entries, and the limit is {limit}.", name)
+        values = {"max_tokens": None, **(self.defaults if query.use_defaults else {}), **query.sampling}
         params = SamplingParams.of(**values)
-        if self._most_tokens and (params.max_tokens or self.max_len) > self._most_tokens:
-            params = SamplingParams.of(**values | {"max_tokens": self._most_tokens})
+        if self._max_tokens and (params.max_tokens or self.max_len) > self._max_tokens:
+            params = SamplingParams.of(**values | {"max_tokens": self._max_tokens})
         if any(len(stop) > settings.MAX_STOP_LENGTH for stop in params.stop):
             raise Invalid(f"A stop string may have at most {settings.MAX_STOP_LENGTH} characters.", "stop")
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._config.max_logprobs:
                 raise Invalid(f"{name} may be at most {self._config.max_logprobs} on this server.", name)
-        if (samples := len(order.prompts) * params.n) > settings.MAX_SAMPLES:
+        if (samples := len(query.prompts) * params.n) > settings.MAX_SAMPLES:
             raise Invalid(
                 f"n={params.n} for each prompt makes {samples} samples, and the limit is "
                 f"{settings.MAX_SAMPLES}. Split the request.",
@@ -149,19 +143,19 @@ class Model:
         return Encoded(text, ids[-(self.max_len - 1 if prompt.keep_last == -1 else prompt.keep_last) :])
 
     def prepare(
-        self, order: Order, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]
+        self, query: Query, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]
     ) -> list[Request]:
         """A request for each prompt. `listener` makes the callback for a prompt's index."""
-        requests, scores, tools = [], 0, order.tools() if order.tools else None
-        for index, prompt in enumerate(order.prompts):
+        requests, scores, tools = [], 0, query.tools() if query.tools else None
+        for index, prompt in enumerate(query.prompts):
             text, ids = self.encode(prompt, tools)
             try:
                 self.engine.inputs.check_length(len(ids))  # Before each of millions of ids is looked at.
-                request = self.engine.prepare(ids, params, listener(index), tools, order.may_think)
+                request = self.engine.prepare(ids, params, listener(index), tools, query.may_think)
             except InputError as error:
-                where = f"{prompt.field}[{index}]: " if len(order.prompts) > 1 else ""
-                names = {"prompt": prompt.field, "structured_outputs": order.constraint_field}
-                message = str(error).replace("structured_outputs", order.constraint_field, 1)
+                where = f"{prompt.field}[{index}]: " if len(query.prompts) > 1 else ""
+                names = {"prompt": prompt.field, "structured_outputs": query.constraint_field}
+                message = str(error).replace("structured_outputs", query.constraint_field, 1)
                 raise Invalid(where + message, names.get(error.field or "", error.field)) from None
             request.prompt_text = text
             requests.append(request)
@@ -180,7 +174,7 @@ class Model:
     def _encode(self, prompt: Prompt, tools: Tools | None) -> Encoded:
         if prompt.ids is not None:
             return Encoded(None, prompt.ids)
-        text, special = prompt.text or "", prompt.add_special_tokens
+        text = prompt.text or ""
         if prompt.messages is not None:
             if len(prompt.messages) > settings.MAX_MESSAGES:
                 raise InputError(f"A chat may have at most {settings.MAX_MESSAGES} messages.")
@@ -191,14 +185,13 @@ class Model:
             text = self.tokenizer.render_chat(prompt.messages, options | declared)
         if not text:
             return Encoded(text, [])
-        if self.loaded.tokenizer and len(text) > self._most_characters:
+        if self.loaded.tokenizer and len(text) > self._max_characters:
             raise InputError(
                 f"The prompt has {len(text)} characters, far more than a context of {self.max_len} tokens "
                 "holds. Shorten it."
             )
-        return Encoded(
-            text, self.tokenizer.encode(text, prompt.messages is None if special is None else special)
-        )
+        special = prompt.messages is None if prompt.add_special_tokens is None else prompt.add_special_tokens
+        return Encoded(text, self.tokenizer.encode(text, special))
 
 
 def _read_template(given: str) -> str:

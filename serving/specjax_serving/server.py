@@ -23,7 +23,7 @@ from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
 from specjax_serving.sockets import LoopErrors, raise_descriptor_limit
 
-_FAREWELL = 2.0  # Seconds for the last replies to leave.
+_GRACE_SECONDS = 2.0  # Seconds for the last replies to leave.
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> NoReturn:
@@ -35,12 +35,12 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> NoReturn:
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
     sys.setswitchinterval(0.001)  # The engine's thread needs the interpreter briefly, but at once.
-    status = asyncio.run(_live(engine_config, config))
+    status = asyncio.run(_run(engine_config, config))
     logging.shutdown()
     os._exit(status)  # Python would wait for a compiler that is still busy, or a device that hangs.
 
 
-async def _live(engine_config: EngineConfig, config: ServerConfig) -> int:
+async def _run(engine_config: EngineConfig, config: ServerConfig) -> int:
     service, signals = Service(config), asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
@@ -68,16 +68,16 @@ async def _live(engine_config: EngineConfig, config: ServerConfig) -> int:
         metrics = service.metrics
         compiled = metrics.executables - metrics.executables_from_cache
         log.info("Ready on %s. Compiled %d of %d programs.", urls, compiled, metrics.executables)
-        watch = asyncio.create_task(_watch(service))
+        monitor = asyncio.create_task(_monitor(service))
         await asyncio.wait([stop, fault], return_when=asyncio.FIRST_COMPLETED)
-        service.trouble = service.trouble or "The server is shutting down."
+        service.not_ready = service.not_ready or "The server is shutting down."
         await grpc.report_health()
         if not fault.done():
             await _drain(service, signals)
-        watch.cancel()
+        monitor.cancel()
         return int(service.faulted.is_set())
     finally:
-        await asyncio.gather(*(listener.stop(_FAREWELL) for listener in listeners))
+        await asyncio.gather(*(listener.stop(_GRACE_SECONDS) for listener in listeners))
 
 
 def _load(engine_config: EngineConfig, config: ServerConfig) -> Future[Model]:
@@ -95,13 +95,13 @@ def _load(engine_config: EngineConfig, config: ServerConfig) -> Future[Model]:
     return result
 
 
-async def _watch(service: Service) -> None:
+async def _monitor(service: Service) -> None:
     config, before = service.config, service.metrics.snapshot()
     while True:
         await asyncio.sleep(min(1, config.log_stats_interval))
         for rank, worker in enumerate(service.replicas.workers):
             if worker.seconds_in_step > (limit := config.engine_timeout):
-                service.give_up_on(rank, f"A step has run for more than --engine-timeout, {limit:g} s.")
+                service.disable_replica(rank, f"A step has run for more than --engine-timeout, {limit:g} s.")
         if not config.disable_log_stats and time.monotonic() >= before.time + config.log_stats_interval:
             now = service.metrics.snapshot()
             if line := describe_interval(before, now):
@@ -114,8 +114,8 @@ async def _drain(service: Service, signals: asyncio.Semaphore) -> None:
     seconds = service.config.shutdown_timeout
     log.info("Draining, for at most %g s.", seconds)
     deadline = time.monotonic() + seconds
-    while (
-        not service.idle and signals.locked() and not service.faulted.is_set() and time.monotonic() < deadline
-    ):
+    while not service.idle and signals.locked() and time.monotonic() < deadline:
+        if service.faulted.is_set():
+            break
         await asyncio.sleep(0.05)
     service.fail_all(Unavailable("The server shut down before this request ended. Send it again."))

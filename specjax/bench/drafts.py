@@ -22,8 +22,8 @@ from specjax.layers.ragged import Ragged
 
 def with_default_drafts(target: str | Path, **speculative: Any) -> dict[str, Any]:
     """A `speculative_config` with the drafter's usual N. Under automatic N, acceptance depends on timing."""
-    shape = model_spec(EngineConfig.of(model=target, speculative_config=speculative)).layout
-    return speculative | {"num_speculative_tokens": shape.default_drafts}
+    layout = model_spec(EngineConfig.of(model=target, speculative_config=speculative)).layout
+    return speculative | {"num_speculative_tokens": layout.default_drafts}
 
 
 def draft_logits(
@@ -45,23 +45,19 @@ def draft_logits(
     def run(models: Models, anchor: Array) -> tuple[Array, Array]:
         target, drafter = models
         assert drafter is not None
-        ours, *theirs = (
+        target_cache, *drafter_caches = (
             Cache.for_one(layout.ops, spec, len(text), layout.max_drafts) for spec in layout.caches
         )
         rows = Ragged.pack(anchor[None], len(text))
-        step = CachePass(layout.ops, ours, rows)
+        step = CachePass(layout.ops, target_cache, rows)
         seen = Observed(rows, step.positions, target(tokens, step, drafter.taps), rows.counts)
         context = Context(target, step.commit(rows.counts), tokens[None], anchor[None] + 1)
-        memory = drafter.observe(Memory(theirs[0] if theirs else None, drafter.new_carry(1)), context, seen)
-        shape = 1, layout.max_drafter_drafts
-        following = tokens[anchor + 1 + jnp.arange(layout.max_drafter_drafts)][None]
-        blank = Draft(
-            following,
-            jnp.full(1, layout.max_drafter_drafts),
-            jnp.zeros((*shape, layout.vocab_size)),
-            jnp.ones(shape),
-            0 * following,
-        )
+        memory = Memory(drafter_caches[0] if drafter_caches else None, drafter.new_carry(1))
+        memory = drafter.observe(memory, context, seen)
+        count = layout.max_drafter_drafts
+        following = tokens[anchor + 1 + jnp.arange(count)][None]
+        probs = jnp.zeros((1, count, layout.vocab_size))
+        blank = Draft(following, jnp.full(1, count), probs, jnp.ones((1, count)), 0 * following)
         draft, _ = drafter.propose(memory, context, blank, force, 1)
         assert draft.probs is not None
         return draft.probs[0], draft.confidence[0]

@@ -173,7 +173,7 @@ class Level:
         )
 
 
-def take_turns(
+def run_interleaved(
     contenders: Sequence[tuple[Engine, list[Job]]], concurrency: int, repeats: int
 ) -> list[list[Run]]:
     """Each contender's run in each repeat. They have the same prompts, and their order turns round."""
@@ -192,5 +192,5 @@ def take_turns(
 
 def compare(engines: Sequence[Engine], jobs: list[Job], concurrency: int, repeats: int) -> Level:
     """`engines` is the plain one, then perhaps the speculative one."""
-    jobs = at_least(concurrency, jobs)
-    return Level.of(concurrency, *take_turns([(engine, jobs) for engine in engines], concurrency, repeats))
+    contenders = [(engine, at_least(concurrency, jobs)) for engine in engines]
+    return Level.of(concurrency, *run_interleaved(contenders, concurrency, repeats))

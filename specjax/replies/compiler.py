@@ -16,7 +16,7 @@ from specjax.errors import InputError
 TRIAL_SECONDS = 5
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # Or an error quotes the output, which is never logged.
-_SMALL = 4096  # Characters, which cannot nest deeply enough to overflow a stack.
+_MAX_SAFE_SIZE = 4096  # Characters, which cannot nest deeply enough to overflow a stack.
 _TRIAL = """
 import sys, threading, llguidance
 threading.stack_size(2 << 20)
@@ -49,8 +49,8 @@ class Compiler:
         return self._compiled(grammar).deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
-        if len(grammar) > _SMALL:
-            _try_apart(grammar)
+        if len(grammar) > _MAX_SAFE_SIZE:
+            _validate_in_subprocess(grammar)
         matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=_LIMITS)
         mask = matcher.compute_bitmask()  # Some faults show only here.
         reason = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
@@ -64,7 +64,7 @@ class Compiler:
         return matcher
 
 
-def _try_apart(grammar: str) -> None:
+def _validate_in_subprocess(grammar: str) -> None:
     """llguidance cannot be interrupted, and a long chain of rules overflows its stack, which is fatal."""
     command = [sys.executable, "-P", "-c", _TRIAL]
     try:

@@ -49,7 +49,7 @@ class Dialect:
             )
         constraint = None if tools and tools.forced else params.structured_outputs
         if constraint:
-            self._check_spelling(constraint)
+            self._refuse_control_tokens(constraint)
         matcher = None
         if constraint or (tools and (tools.forced or tools.strict)):
             matcher, format = self._matcher(thinking, start, constraint, tools, format)
@@ -130,7 +130,7 @@ class Dialect:
                 raise InputError(f"Cannot use {' with '.join(names)}: {error}.", names[0]) from None
         return None, own
 
-    def _check_spelling(self, constraint: StructuredOutputsParams) -> None:
+    def _refuse_control_tokens(self, constraint: StructuredOutputsParams) -> None:
         """llguidance would force the token, and then refuse it for not being text."""
         text = "\n".join(filter(None, [constraint.regex, *(constraint.choice or ())]))[:MAX_SIZE]
         if text and (token := next((token for token in self._tokenizer.controls if token in text), None)):
@@ -142,13 +142,10 @@ class Dialect:
 
     def _markers(self, thinking: Thinking | None, format: CallFormat | None) -> dict[str, int | None]:
         """With the ids of those that are control tokens."""
-        markers = [
-            *((thinking.open, thinking.close) if thinking else ()),
-            *(format.markers if format else ()),
-        ]
+        markers = ((thinking.open, thinking.close) if thinking else ()) + (format.markers if format else ())
         return {text: self._tokenizer.controls.get(text) for text in markers}
 
 
 def _choose(formats: Mapping[str, Format], name: str, template: str) -> str:
-    fitting = (name for name, format in formats.items() if all(sign in template for sign in format.signs))
+    fitting = (name for name, format in formats.items() if all(hint in template for hint in format.hints))
     return next(fitting, "none") if name == "auto" else name

@@ -13,12 +13,10 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from specjax.config import StructuredOutputsParams
 from specjax.errors import InputError
-from specjax.replies.schemas import close_objects, simplify
+from specjax.replies.schemas import Json, close_objects, simplify
 
 MAX_SIZE = 256 << 10  # Characters of a schema, regex or grammar.
 MAX_GBNF_SIZE = 32 << 10  # Its converter is Python, and takes quadratic time.
-
-Json = dict[str, Any]
 
 # One space after each colon and comma. Free whitespace lets a model pad for ever, and forces few tokens.
 _SPACED = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}

@@ -76,9 +76,8 @@ class Reader:
 
     def _label(self) -> bool:
         label = self._thinking.label
-        return not self._may_become(self._text, label) and self._go(
-            self._thought, self._text.removeprefix(label)
-        )
+        rest = self._text.removeprefix(label)
+        return not self._may_become(self._text, label) and self._go(self._thought, rest)
 
     def _thought(self) -> bool:
         """Some models go from thinking straight to calls. Those count only if no answer follows them."""
@@ -136,14 +135,9 @@ class Reader:
             return False
         # Where a call may end, and where the text then goes on. Its closing marker may be missing.
         stop = len(self._text) if end < 0 else end
-        found = (
-            self._text.find(marker, self._call_at, stop)
-            for marker in (self._format.open, self._format.section[1])
-            if marker
-        )
-        endings = [
-            (len(self._text[:at].removesuffix(self._format.between)), at) for at in sorted(found) if at >= 0
-        ][:1]
+        markers = filter(None, (self._format.open, self._format.section[1]))
+        found = [at for marker in markers if (at := self._text.find(marker, self._call_at, stop)) >= 0]
+        endings = [(len(self._text[:at].removesuffix(self._format.between)), at) for at in sorted(found)[:1]]
         if end >= 0:
             endings.insert(0, (end, end + len(close)))
         elif self._complete and not self._format.section[0]:

@@ -14,11 +14,11 @@ from urllib.parse import unquote
 
 Json = dict[str, Any]
 
-_ONE = ("items", "additionalProperties", "additionalItems", "propertyNames", "unevaluatedProperties")
-_SOME = ("allOf", "anyOf", "oneOf", "prefixItems")
+_ONE_SCHEMA = ("items", "additionalProperties", "additionalItems", "propertyNames", "unevaluatedProperties")
+_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 DEFINITIONS = ("$defs", "definitions")
-_NAMED = ("properties", "patternProperties", *DEFINITIONS)
-_NOTES = {
+_SCHEMA_MAPS = ("properties", "patternProperties", *DEFINITIONS)
+_ANNOTATIONS = {
     *("$comment", "$schema", "contentEncoding", "contentMediaType", "default", "deprecated", "description"),
     *("discriminator", "example", "examples", "externalDocs", "markdownDescription", "nullable"),
     *("propertyOrdering", "readOnly", "title", "writeOnly"),
@@ -37,19 +37,19 @@ _HARMLESS: dict[str, list[Any]] = {
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 # Generators give a machine type's range as bounds. llguidance compiles none that is much past the first.
-_FARTHEST, _FLOATING = 9 * 10**18, 2**64
+_MAX_BOUND, _NO_BOUND = 9 * 10**18, 2**64
 _KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
-_MOST_INLINED, _MOST_DEPTH, _MOST_OPTIONS = 1 << 18, 8, 64  # References may multiply a schema's size.
+_MAX_INLINED, _MAX_DEPTH, _MAX_OPTIONS = 1 << 18, 8, 64  # References may multiply a schema's size.
 
 
 def simplify(schema: Json) -> Json:
     """It changes `schema`. Keywords that forbid nothing go, and parts that are composed become one."""
     _define_targets(schema)
-    for part in list(_parts(schema))[::-1]:
-        _respell(part)
+    for part in list(_subschemas(schema))[::-1]:
+        _normalise(part)
     for _ in range(2):  # The second pass is for what the first has copied out of definitions.
         merger = _Merger(copy.deepcopy(schema))
-        for part in list(_parts(schema))[::-1]:
+        for part in list(_subschemas(schema))[::-1]:
             merger.rewrite(part, inlines=part is schema)
     return schema
 
@@ -60,10 +60,10 @@ def close_objects(schema: Json) -> None:
     def is_merged(part: Json) -> bool:
         return "allOf" in part or ("properties" in part and bool(part.keys() & {"anyOf", "oneOf", "$ref"}))
 
-    merged = [inner for part in _parts(schema) if is_merged(part) for inner in (part, *_options(part))]
+    merged = [inner for part in _subschemas(schema) if is_merged(part) for inner in (part, *_options(part))]
     merged += [target for part in merged if (target := resolve(schema, part.get("$ref")))]
     left_open = set(map(id, merged))
-    for part in _parts(schema):
+    for part in _subschemas(schema):
         if "properties" in part and id(part) not in left_open:
             part.setdefault("additionalProperties", False)
 
@@ -102,22 +102,22 @@ def _options(schema: Json) -> list[Json]:
     return [inner for inner in found if isinstance(inner, dict)]
 
 
-def _parts(schema: Json) -> Iterator[Json]:
+def _subschemas(schema: Json) -> Iterator[Json]:
     """`schema`, and then the schemas within it, each before its own."""
     waiting = [schema]
     while waiting:
         yield (part := waiting.pop())
-        inner = [value for key in (*_ONE, *_SOME) for value in listed(part.get(key))]
-        inner += [value for key in _NAMED if isinstance(part.get(key), dict) for value in part[key].values()]
+        inner = [value for key in (*_ONE_SCHEMA, *_SCHEMA_LISTS) for value in listed(part.get(key))]
+        maps = [part[key] for key in _SCHEMA_MAPS if isinstance(part.get(key), dict)]
+        inner += [value for named in maps for value in named.values()]
         waiting += [value for value in inner if isinstance(value, dict)]
 
 
 def _define_targets(root: Json) -> None:
     """zod refers to a schema by the place of its first use, which may be rewritten. It moves to `$defs`."""
-    parts = {id(part): part for part in _parts(root)}
-    if not isinstance(root.get("$defs", {}), dict) or any(
-        "$id" in x for x in parts.values() if x is not root
-    ):
+    parts = {id(part): part for part in _subschemas(root)}
+    has_inner_id = any("$id" in part for part in parts.values() if part is not root)
+    if not isinstance(root.get("$defs", {}), dict) or has_inner_id:
         return
     defined = (
         value for key in DEFINITIONS if isinstance(root.get(key), dict) for value in root[key].values()
@@ -134,21 +134,21 @@ def _define_targets(root: Json) -> None:
         parts[target]["$ref"] = f"#/$defs/{name}"
 
 
-def _respell(schema: Json) -> None:
+def _normalise(schema: Json) -> None:
     nullable = schema.get("nullable") is True  # OpenAPI's.
     for key, value in list(schema.items()):
-        reach = _BOUNDS[key] * value if key in _BOUNDS and type(value) in (int, float) else 0
+        magnitude = _BOUNDS[key] * value if key in _BOUNDS and type(value) in (int, float) else 0
         if (
-            key in _NOTES
+            key in _ANNOTATIONS
             or key.startswith("x-")
             or (value is None and key != "const")
             or any(type(value) is type(other) and value == other for other in _HARMLESS.get(key, ()))
             or (key == "format" and value not in _FORMATS)  # The standard makes it a mere annotation.
-            or reach > _FLOATING
+            or magnitude > _NO_BOUND
         ):
             del schema[key]
-        elif reach > _FARTHEST:
-            schema[key] = _BOUNDS[key] * _FARTHEST
+        elif magnitude > _MAX_BOUND:
+            schema[key] = _BOUNDS[key] * _MAX_BOUND
     kinds = [kind.lower() if isinstance(kind, str) else kind for kind in listed(schema.get("type"))]
     if nullable and kinds and "null" not in kinds:
         kinds.append("null")
@@ -165,14 +165,14 @@ def _respell(schema: Json) -> None:
 
 class _Merger:
     def __init__(self, root: Json) -> None:
-        self._root, self._room = root, _MOST_INLINED
+        self._root, self._budget = root, _MAX_INLINED
 
     def rewrite(self, schema: Json, inlines: bool) -> None:
         """A lone `$ref` stays, unless it `inlines`."""
         options = schema.get("oneOf")
-        if isinstance(options, list) and "anyOf" not in schema and (apart := self._apart(options)):
+        if isinstance(options, list) and "anyOf" not in schema and (disjoint := self._disjoint(options)):
             del schema["oneOf"]
-            schema["anyOf"] = apart
+            schema["anyOf"] = disjoint
         if isinstance(options := schema.get("anyOf"), list) and len(options) == 1 and "allOf" not in schema:
             schema["allOf"] = schema.pop("anyOf")
         own = {key: value for key, value in schema.items() if key not in DEFINITIONS}
@@ -193,20 +193,20 @@ class _Merger:
 
     def _flat(self, schema: Any, depth: int = 0) -> Json | None:
         """One schema without `$ref` and `allOf` at its top, or None if there is none so simple."""
-        if not isinstance(schema, dict) or depth > _MOST_DEPTH or self._room < 0:
+        if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._budget < 0:
             return None
         parts = listed(schema.get("allOf"))
         if "$ref" in schema:
             text = json.dumps(resolve(self._root, schema["$ref"]))
-            self._room -= len(text)
+            self._budget -= len(text)
             parts = [json.loads(text), *parts]
         own = {key: value for key, value in schema.items() if key not in ("$ref", "allOf", *DEFINITIONS)}
         whole: Json | None = {}
         for part in [*(self._flat(part, depth + 1) for part in parts), own]:
-            whole = None if whole is None or part is None else _both(whole, part)
+            whole = None if whole is None or part is None else _intersection(whole, part)
         return whole
 
-    def _apart(self, options: list[Any]) -> list[Any] | None:
+    def _disjoint(self, options: list[Any]) -> list[Any] | None:
         """The options, if no value fits two. A tag that tells them apart is required, even with a default."""
         flat = [found for option in options if (found := self._flat(option)) is not None]
         if len(flat) < len(options):
@@ -214,9 +214,9 @@ class _Merger:
         if all(values := list(map(values_of, flat))):
             texts = [json.dumps(value) for each in values for value in each]
             return options if len(set(texts)) == len(texts) else None
-        if len(flat) > _MOST_OPTIONS:
+        if len(flat) > _MAX_OPTIONS:
             return None
-        kinds, tags, apart = list(map(_kinds, flat)), list(map(self._tags, flat)), list(options)
+        kinds, tags, disjoint = list(map(_kinds, flat)), list(map(self._tags, flat)), list(options)
         for a, b in itertools.combinations(range(len(flat)), 2):
             if kinds[a] and kinds[b] and not kinds[a] & kinds[b]:
                 continue
@@ -228,8 +228,8 @@ class _Merger:
                 if tag not in required or not kinds[index]:
                     flat[index].setdefault("type", "object")
                     flat[index]["required"] = required + [tag] * (tag not in required)
-                    apart[index] = flat[index]
-        return apart
+                    disjoint[index] = flat[index]
+        return disjoint
 
     def _tags(self, schema: Json) -> dict[str, set[Any]]:
         """The properties that list their values, if those are no lists or objects."""
@@ -247,7 +247,7 @@ def _kinds(schema: Json) -> set[str]:
     return {"number" if name == "integer" else name for name in names}
 
 
-def _both(first: Json, second: Json) -> Json | None:
+def _intersection(first: Json, second: Json) -> Json | None:
     """What fits both, where that takes no more than joining their keywords."""
     for one, other in (first, second), (second, first):
         looks_at_others = one.get("additionalProperties", True) is not True

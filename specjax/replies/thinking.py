@@ -16,7 +16,7 @@ Start = Literal["open", "closed", "undecided"]  # Where the prompt leaves the th
 class Thinking:
     open: str
     close: str
-    signs: tuple[str, ...]  # A chat template that holds them all uses this format.
+    hints: tuple[str, ...]  # A chat template that holds them all uses this format.
     label: str = ""  # It follows `open`, and is no part of the thought.
     gap: str = ""  # The line feeds between `close` and the answer.
 

@@ -16,7 +16,7 @@ import published
 import pytest
 
 from specjax import SamplingParams, drafters
-from specjax.bench.measure import Speed, Spread, take_turns
+from specjax.bench.measure import Speed, Spread, run_interleaved
 from specjax.bench.tune import candidates
 from specjax.bench.tune.candidates import Method
 from specjax.bench.tune.charts import Chart, ticks_around
@@ -140,7 +140,7 @@ def test_every_timed_run_starts_with_nothing_seen_and_the_order_turns(llms, monk
     prepare = engine.prepare
     monkeypatch.setattr(engine, "reset_prefix_cache", lambda: calls.append("reset"))
     monkeypatch.setattr(engine, "prepare", lambda ids, *rest: calls.append(ids[0]) or prepare(ids, *rest))
-    take_turns([(engine, [([token], SamplingParams(max_tokens=1))]) for token in (7, 8)], 1, 2)
+    run_interleaved([(engine, [([token], SamplingParams(max_tokens=1))]) for token in (7, 8)], 1, 2)
     assert calls == ["reset", 7, "reset", 8, "reset", 8, "reset", 7]
 
 

@@ -182,7 +182,7 @@ class Speaker:
         parsers = {"tool_call_parser": name, "reasoning_parser": WRITTEN[name].reasoning_parser}
         loaded = SimpleNamespace(
             config=EngineConfig(model="none", **parsers | settings),
-            layout=SimpleNamespace(vocab_size=size + 7, max_len=100_000, depth=16),
+            layout=SimpleNamespace(vocab_size=size + 7, max_len=100_000, max_drafts=16),
             tokenizer=self.tokenizer,
             eos_token_ids=frozenset([EOS]),
         )

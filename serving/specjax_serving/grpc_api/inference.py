@@ -12,7 +12,7 @@ from specjax.replies.tools import MAX_TOOLS, Tools
 from specjax_serving.errors import Invalid
 from specjax_serving.generation import Generation, likeliest
 from specjax_serving.grpc_api.calls import Context, rpc, write
-from specjax_serving.model import Order, Prompt, parse_json
+from specjax_serving.model import Prompt, Query, parse_json
 from specjax_serving.service import Service
 from specjax_serving.settings import MAX_MESSAGES
 from specjax_serving.v1 import inference_pb2 as pb
@@ -26,12 +26,12 @@ class Inference:
 
     @rpc
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        async with self._service.generate(self._order(request, stream=False)) as generation:
-            return await self._service.off_loop(_response, generation, await generation.whole())
+        async with self._service.generate(self._query(request, stream=False)) as generation:
+            return await self._service.in_thread(_response, generation, await generation.whole())
 
     @rpc
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with self._service.generate(self._order(request, stream=True)) as generation:
+        async with self._service.generate(self._query(request, stream=True)) as generation:
             async for delta in generation:
                 await write(self._service, context, _response(generation, [delta]))
 
@@ -55,19 +55,15 @@ class Inference:
             speculation=_speculation(now.speculation),
         )
 
-    def _order(self, request: pb.GenerateRequest, stream: bool) -> Order:
+    def _query(self, request: pb.GenerateRequest, stream: bool) -> Query:
         sampling = _given(request.sampling)
         if "structured_outputs" in sampling:
             sampling["structured_outputs"] = _given(sampling["structured_outputs"])
         tools = functools.partial(_tools, request) if request.tools or request.WhichOneof("choice") else None
-        return Order([self._prompt(request)], sampling, request.model, stream, tools=tools)
+        return Query([self._prompt(request)], sampling, request.model, stream, tools=tools)
 
     def _prompt(self, request: pb.GenerateRequest) -> Prompt:
-        kind, tokenizer, name = (
-            request.WhichOneof("prompt"),
-            self._service.model.loaded.tokenizer,
-            "chat_template_kwargs",
-        )
+        kind, tokenizer = request.WhichOneof("prompt"), self._service.model.loaded.tokenizer
         if kind is None:
             raise Invalid("The request has no prompt. Set text, chat or tokens.", "prompt")
         if kind == "tokens":
@@ -83,11 +79,9 @@ class Inference:
             raise Invalid('Each message needs a role, such as "user".', kind)
         if sum(len(message.tool_calls) for message in given) > MAX_MESSAGES:
             raise Invalid(f"A chat may have at most {MAX_MESSAGES} tool calls.", kind)
-        return Prompt(
-            kind,
-            messages=[_message(message) for message in given],
-            template_options=parse_json(request.chat_template_kwargs or "{}", name, name),
-        )
+        field = "chat_template_kwargs"
+        options = parse_json(request.chat_template_kwargs or "{}", field, field)
+        return Prompt(kind, messages=[_message(message) for message in given], template_options=options)
 
 
 def _given(message: Any) -> dict[str, Any]:

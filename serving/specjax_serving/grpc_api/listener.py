@@ -19,7 +19,7 @@ from specjax_serving.sockets import HANDSHAKE_SECONDS, listen
 from specjax_serving.v1 import inference_pb2_grpc
 
 _SERVICES = "specjax.v1.Inference", "vllm.grpc.engine.VllmEngine"
-_OPEN = f"/{health.SERVICE_NAME}/", f"/{_SERVICES[1]}/HealthCheck"  # Probes have no key.
+_NO_KEY_NEEDED = f"/{health.SERVICE_NAME}/", f"/{_SERVICES[1]}/HealthCheck"  # Probes have no key.
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
@@ -28,7 +28,7 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         given = dict(details.invocation_metadata).get("authorization", "")
-        if details.method.startswith(_OPEN) or self._config.admits(given.encode(errors="replace")):
+        if details.method.startswith(_NO_KEY_NEEDED) or self._config.admits(given.encode(errors="replace")):
             return await continuation(details)
         return grpc.stream_stream_rpc_method_handler(self._refuse)  # This kind reads no message first.
 
@@ -61,17 +61,15 @@ class GrpcListener:
         )
 
         # gRPC would not say why a port cannot be had.
-        with listen(
-            config.host, config.chosen_grpc_port, "--port" if config.grpc else "--grpc-port"
-        ) as probe:
+        flag = "--port" if config.grpc else "--grpc-port"
+        with listen(config.host, config.chosen_grpc_port, flag) as probe:
             host = probe.getsockname()[0]
         address = join_address(host, config.chosen_grpc_port)
         if config.ssl_certfile:
             pair = (config.ssl_keyfile or config.ssl_certfile).read_bytes(), config.ssl_certfile.read_bytes()
             roots = config.ssl_ca_certs.read_bytes() if config.ssl_ca_certs else None
-            port = server.add_secure_port(
-                address, grpc.ssl_server_credentials([pair], roots, config.ssl_cert_reqs == 2)
-            )
+            credentials = grpc.ssl_server_credentials([pair], roots, config.ssl_cert_reqs == 2)
+            port = server.add_secure_port(address, credentials)
         else:
             port = server.add_insecure_port(address)
         self.url = f"{'grpcs' if config.ssl_certfile else 'grpc'}://{join_address(host, port)}"
@@ -83,7 +81,7 @@ class GrpcListener:
     async def report_health(self) -> None:
         states = health_pb2.HealthCheckResponse
         for name in ("", *_SERVICES):
-            await self._health.set(name, states.NOT_SERVING if self._service.trouble else states.SERVING)
+            await self._health.set(name, states.NOT_SERVING if self._service.not_ready else states.SERVING)
 
     async def stop(self, grace: float) -> None:
         await self._server.stop(grace)

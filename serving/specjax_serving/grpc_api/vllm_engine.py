@@ -21,10 +21,10 @@ from specjax_kernels import PAGE_SIZE
 from specjax_serving.errors import NotFound, unsupported
 from specjax_serving.generation import Generation, likeliest
 from specjax_serving.grpc_api.calls import Context, rpc, write
-from specjax_serving.model import Order, Prompt
+from specjax_serving.model import Prompt, Query
 from specjax_serving.service import Service
 
-_UNDERSTOOD = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
+_SUPPORTED = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
 _NO_EFFECT = {"spaces_between_special_tokens"}
 _ADVERTISED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 _TOKENIZER_FILES = (
@@ -36,7 +36,7 @@ _TOKENIZER_FILES = (
     "vocab.json",
     "merges.txt",
 )
-_PIECE = 64 << 10
+_CHUNK_BYTES = 64 << 10
 
 
 class VllmEngine:
@@ -46,18 +46,15 @@ class VllmEngine:
 
     @rpc
     async def Generate(self, request: Any, context: Context) -> None:
-        async with self._service.generate(_order(request)) as generation:
+        async with self._service.generate(_query(request)) as generation:
             self._names[generation], begun = request.request_id, set()
             try:
                 async for delta in generation:
                     if request.stream:
                         chunk = _fields(generation, delta, with_prompt=delta.index not in begun)
                         begun.add(delta.index)
-                        await write(
-                            self._service,
-                            context,
-                            pb.GenerateResponse(chunk={"token_ids": delta.token_ids, **chunk}),
-                        )
+                        response = pb.GenerateResponse(chunk={"token_ids": delta.token_ids, **chunk})
+                        await write(self._service, context, response)
                     if delta.completion:
                         await write(self._service, context, _complete(generation, delta, not request.stream))
             finally:
@@ -73,8 +70,8 @@ class VllmEngine:
 
     @rpc
     async def HealthCheck(self, request: Any, context: Context) -> Any:
-        trouble = self._service.trouble
-        return pb.HealthCheckResponse(healthy=trouble is None, message=trouble or "Ready.")
+        not_ready = self._service.not_ready
+        return pb.HealthCheckResponse(healthy=not_ready is None, message=not_ready or "Ready.")
 
     @rpc
     async def FlushCache(self, request: Any, context: Context) -> Any:
@@ -147,10 +144,10 @@ class VllmEngine:
         loaded = self._service.model.loaded
         if loaded.tokenizer is None:
             raise NotFound("This model has no tokenizer.")
-        archive = await self._service.off_loop(_zip_tokenizer, loaded.files.folder)
-        for start in range(0, len(archive), _PIECE):
-            digest = hashlib.sha256(archive).hexdigest() if start + _PIECE >= len(archive) else None
-            piece = common_pb2.GetTokenizerChunk(data=archive[start : start + _PIECE], sha256=digest)
+        archive = await self._service.in_thread(_zip_tokenizer, loaded.files.folder)
+        for start in range(0, len(archive), _CHUNK_BYTES):
+            digest = hashlib.sha256(archive).hexdigest() if start + _CHUNK_BYTES >= len(archive) else None
+            piece = common_pb2.GetTokenizerChunk(data=archive[start : start + _CHUNK_BYTES], sha256=digest)
             await write(self._service, context, piece)
 
     def __getattr__(self, name: str) -> Any:
@@ -165,17 +162,16 @@ class VllmEngine:
 def _zip_tokenizer(folder: Path) -> bytes:
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
-        for path in sorted(
-            {path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
-        ):
+        paths = {path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if path.is_file()}
+        for path in sorted(paths):
             archive.write(path, path.name)
     return buffer.getvalue()
 
 
-def _order(request: Any) -> Order:
+def _query(request: Any) -> Query:
     """A number that is left at zero is not listed, and so gets its default."""
     for field, _ in request.ListFields():
-        if field.name not in _UNDERSTOOD:
+        if field.name not in _SUPPORTED:
             raise unsupported(field.name)
     rank = request.data_parallel_rank if request.HasField("data_parallel_rank") else None
     given = {
@@ -195,7 +191,7 @@ def _order(request: Any) -> Order:
         prompt = Prompt("tokenized", ids=request.tokenized.input_ids, keep_last=keep_last)
     else:
         prompt = Prompt("text", text=request.text, keep_last=keep_last)
-    return Order(
+    return Query(
         [prompt],
         {"skip_special_tokens": False, **given},
         stream=request.stream,
@@ -225,9 +221,8 @@ def _fields(generation: Generation, delta: Delta, with_prompt: bool) -> dict[str
         )
     if with_prompt and params.prompt_logprobs is not None:
         fields["input_logprobs"] = scored = pb.InputLogProbs()
-        for token, scores in zip(
-            request.prompt, request.prompt_logprobs, strict=False
-        ):  # An abort cuts it short.
+        # An abort can leave the logprobs shorter than the prompt.
+        for token, scores in zip(request.prompt, request.prompt_logprobs, strict=False):
             scored.token_ids.append(token)
             scored.token_logprobs.add(value=scores[token].logprob if scores else None)
             if params.prompt_logprobs:

@@ -18,16 +18,16 @@ import specjax
 from specjax.errors import InputError
 from specjax_serving.errors import Failure, Invalid, Stalled, TooLarge, Unavailable, as_failure
 from specjax_serving.http_api import bodies
-from specjax_serving.http_api.exchange import Exchange, error_response
 from specjax_serving.http_api.replies import ChatReply, TextReply
+from specjax_serving.http_api.response import GenerationResponse, error_response
 from specjax_serving.model import parse_json
 from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
 
 Body = TypeVar("Body", bound=bodies.Body)
 
-_OPEN = {"/health", "/ping", "/metrics"}
-_SMALL = 64 << 10  # Bytes that parse faster than another thread takes them.
+_NO_KEY_NEEDED = {"/health", "/ping", "/metrics"}
+_MAX_INLINE_BYTES = 64 << 10  # Bytes that parse faster than another thread takes them.
 
 
 class _KeyCheck:
@@ -35,13 +35,12 @@ class _KeyCheck:
         self._app, self._config = app, config
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["path"].removeprefix(self._config.root_path) in _OPEN
+        is_open = scope["path"].removeprefix(self._config.root_path) in _NO_KEY_NEEDED
         if is_open or self._config.admits(dict(scope["headers"]).get(b"authorization", b"")):
             await self._app(scope, receive, send)
         else:
-            await JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})(
-                scope, receive, send
-            )
+            refusal = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
+            await refusal(scope, receive, send)
 
 
 def build_app(service: Service) -> FastAPI:
@@ -67,64 +66,65 @@ def build_app(service: Service) -> FastAPI:
 
     async def read(request: Request, kind: type[Body]) -> Body:
         content = await _receive(request, config)
-        body = (
-            _parse(content, kind) if len(content) < _SMALL else await service.off_loop(_parse, content, kind)
-        )
+        small = len(content) < _MAX_INLINE_BYTES
+        body = _parse(content, kind) if small else await service.in_thread(_parse, content, kind)
         service.model.check_name(body.model)
         return body
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
         body = await read(request, bodies.Chat)
-        return Exchange(service, body.order(service.model), ChatReply(service, body, request.headers))
+        query = body.to_query(service.model)
+        return GenerationResponse(service, query, ChatReply(service, body, request.headers))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         body = await read(request, bodies.Text)
-        return Exchange(service, body.order(service.model), TextReply(service, body, request.headers))
+        query = body.to_query(service.model)
+        return GenerationResponse(service, query, TextReply(service, body, request.headers))
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body, model = await read(request, bodies.Tokenize), service.model
 
         def answer() -> Response:
-            tokens = list(model.encode(body.to_prompt(), body.offered()).token_ids)
+            tokens = list(model.encode(body.to_prompt(), body.parse_tools()).token_ids)
             texts = [model.tokenizer.decode([token]) for token in tokens] if body.return_token_strs else None
             return JSONResponse(
                 {"count": len(tokens), "max_model_len": model.max_len, "tokens": tokens, "token_strs": texts}
             )
 
-        return await service.off_loop(answer)
+        return await service.in_thread(answer)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body, model = await read(request, bodies.Detokenize), service.model
         if len(body.tokens) > model.max_len:
             raise Invalid(f"tokens may hold at most {model.max_len} ids, the model's context.", "tokens")
-        text = await service.off_loop(
+        text = await service.in_thread(
             lambda: model.tokenizer.decode(model.engine.inputs.token_ids("tokens", body.tokens))
         )
         return JSONResponse({"prompt": text})
 
-    def card(name: str) -> dict[str, Any]:
+    def model_card(name: str) -> dict[str, Any]:
         model = service.model
         details = {"owned_by": "specjax", "root": model.loaded.config.model, "max_model_len": model.max_len}
         return {"id": name, "object": "model", "created": int(service.started), **details}
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card(name) for name in service.model.names]})
+        return JSONResponse({"object": "list", "data": [model_card(name) for name in service.model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
         service.model.check_name(name or "/")
-        return JSONResponse(card(name))
+        return JSONResponse(model_card(name))
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "POST"])
     async def health() -> Response:
-        if service.trouble:
-            raise Unavailable(service.trouble)
+        if service.not_ready:
+            raise Unavailable(service.not_ready)
         return Response()
 
     @app.get("/version")
@@ -133,7 +133,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = await service.off_loop(prometheus_client.generate_latest, service.metrics.registry)
+        text = await service.in_thread(prometheus_client.generate_latest, service.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
     return app

@@ -12,25 +12,19 @@ from specjax.config.base import as_input_error
 from specjax.config.structured import KINDS
 from specjax.replies.tools import Tools
 from specjax_serving.errors import Invalid, unsupported
-from specjax_serving.model import Model, Order, Prompt
+from specjax_serving.model import Model, Prompt, Query
 from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
 
-_LACKING = """
+_UNSUPPORTED = """
     allowed_token_ids audio bad_words cache_salt chat_template documents ec_transfer_params functions
     guided_choice guided_grammar guided_json guided_regex kv_transfer_params logits_processors
     logprob_token_ids lora_request priority prompt_embeds repetition_detection return_token_offsets
     return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start structural_tag suffix
     use_beam_search vllm_xargs watermarking web_search_options
 """
-# vLLM's fields that change no reply there either: labels, and the settings of what is refused or absent.
-# spaces_between_special_tokens removes spaces that the tokenizers of these families do not add.
-WITHOUT_EFFECT = frozenset(
-    {"user", "session_id", "length_penalty", "spaces_between_special_tokens"}
-    | {"media_io_kwargs", "mm_processor_kwargs", "return_mm_kwargs"}
-)
 # Each with the values that ask for nothing.
 _REFUSED: dict[str, list[Any]] = {
-    **{name: [False, "", [], {}] for name in _LACKING.split()},
+    **{name: [False, "", [], {}] for name in _UNSUPPORTED.split()},
     "best_of": [1],
     "function_call": ["none", "auto"],
     "guided_json": [],
@@ -63,7 +57,7 @@ class Body(BaseModel):
             raise as_input_error(error) from None
 
 
-class Conversing(Body):
+class ChatFields(Body):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -74,7 +68,7 @@ class Conversing(Body):
     tool_choice: Any = None
     parallel_tool_calls: bool = True
 
-    def offered(self) -> Tools | None:
+    def parse_tools(self) -> Tools | None:
         return Tools.parse(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def conversation(self, messages: list[dict[str, Any]]) -> Prompt:
@@ -99,7 +93,7 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Generating(Body):
+class GenerationFields(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stream_interval: Annotated[int, Field(ge=1)] = 1
@@ -107,22 +101,22 @@ class Generating(Body):
     request_id: str | None = None
     response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
 
-    def _order(self, model: Model, prompts: list[Prompt], **own: Any) -> Order:
+    def _query(self, model: Model, prompts: list[Prompt], **own: Any) -> Query:
         """`own` has the sampling fields that this route spells in its own way."""
         sampling = {k: v for k, v in (self.model_extra or {}).items() if k in SamplingParams.model_fields}
         sampling |= {name: value for name, value in own.items() if value is not None}
-        if (most := sampling.get("max_tokens", 0)) > model.max_len:
+        if (limit := sampling.get("max_tokens", 0)) > model.max_len:
             raise Invalid(
-                f"max_tokens={most} exceeds the model's context of {model.max_len}. Lower it.", "max_tokens"
+                f"max_tokens={limit} exceeds the model's context of {model.max_len}. Lower it.", "max_tokens"
             )
-        order = Order(prompts, sampling, self.model, self.stream, stream_interval=self.stream_interval)
+        query = Query(prompts, sampling, self.model, self.stream, stream_interval=self.stream_interval)
         if (constraint := self._format_constraint()) is None:
-            return order
+            return query
         options = sampling.get("structured_outputs") or {}  # It may hold the whitespace options.
         if not isinstance(options, dict) or any(options.get(name) for name in constraint):
             raise Invalid("response_format and structured_outputs are both set. Keep one.", "response_format")
         sampling["structured_outputs"] = options | constraint
-        return dataclasses.replace(order, constraint_field="response_format")
+        return dataclasses.replace(query, constraint_field="response_format")
 
     def _format_constraint(self) -> dict[str, Any] | None:
         kind, details = self.response_format.get("type"), self.response_format.get("json_schema")
@@ -139,7 +133,7 @@ class Generating(Body):
         )
 
 
-class Chat(Generating, Conversing):
+class Chat(GenerationFields, ChatFields):
     refused: ClassVar[dict[str, list[Any]]] = _REFUSED | {"echo": [False]}
 
     messages: _Messages
@@ -150,19 +144,19 @@ class Chat(Generating, Conversing):
     include_reasoning: bool = True
     return_prompt_text: bool = False
 
-    def order(self, model: Model) -> Order:
+    def to_query(self, model: Model) -> Query:
         if self.top_logprobs and not self.logprobs:
             raise Invalid('top_logprobs needs "logprobs": true.', "top_logprobs")
-        order = self._order(
+        query = self._query(
             model,
             [self.conversation(self.messages)],
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        return dataclasses.replace(order, tools=self.offered) if self.tools or self.tool_choice else order
+        return dataclasses.replace(query, tools=self.parse_tools) if self.tools or self.tool_choice else query
 
 
-class Text(Generating):
+class Text(GenerationFields):
     refused: ClassVar[dict[str, list[Any]]] = _REFUSED | {
         "tools": [False, "", [], {}],
         "tool_choice": ["none", "auto"],
@@ -186,7 +180,7 @@ class Text(Generating):
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         return self.prompt if several else [self.prompt]
 
-    def order(self, model: Model) -> Order:
+    def to_query(self, model: Model) -> Query:
         if len(self.prompts) > MAX_SAMPLES:
             raise Invalid(f"prompt may list at most {MAX_SAMPLES} prompts. Split the request.", "prompt")
         if not all(isinstance(prompt, str | list) for prompt in self.prompts):
@@ -202,18 +196,17 @@ class Text(Generating):
             for prompt in self.prompts
         ]
         scored = [self.prompt_logprobs, self.logprobs if self.echo else None]
-        return self._order(
+        limit = min(16, model.max_len) if self.max_tokens is None else self.max_tokens + self.only_echoes
+        return self._query(
             model,
             prompts,
-            max_tokens=min(16, model.max_len)
-            if self.max_tokens is None
-            else self.max_tokens + self.only_echoes,
+            max_tokens=limit,
             logprobs=self.logprobs,
             prompt_logprobs=max((count for count in scored if count is not None), default=None),
         )
 
 
-class Tokenize(Conversing):
+class Tokenize(ChatFields):
     prompt: str | None = None
     messages: _Messages | None = None
     return_token_strs: bool = False

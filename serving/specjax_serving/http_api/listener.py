@@ -17,15 +17,15 @@ from specjax_serving.service import Service
 from specjax_serving.settings import join_address
 from specjax_serving.sockets import HANDSHAKE_SECONDS, descriptor_limit, listen
 
-_CROWDED_SECONDS = 1.0  # What an idle connection gets while descriptors are short.
+_SHORT_IDLE_SECONDS = 1.0  # What an idle connection gets while descriptors are short.
 
 
 class _Server(uvicorn.Server):
     """uvicorn limits the pause after a reply, but waits for ever for a first request or for whole headers."""
 
-    def __init__(self, config: uvicorn.Config, patience: float) -> None:
+    def __init__(self, config: uvicorn.Config, idle_timeout: float) -> None:
         super().__init__(config)
-        self._patience, self._crowd = patience, descriptor_limit() * 3 // 4
+        self._idle_timeout, self._high_water = idle_timeout, descriptor_limit() * 3 // 4
         self._idle_since: dict[tuple[Any, ...], float] = {}
 
     async def on_tick(self, counter: int) -> bool:
@@ -41,8 +41,9 @@ class _Server(uvicorn.Server):
                 kept_alive = connection.timeout_keep_alive_task is not None
                 state = connection, connection.cycle, kept_alive
                 waited = now - self._idle_since.setdefault(state, earlier.get(state, now))
-                crowded = len(connections) > self._crowd and not connection.transport.get_write_buffer_size()
-                if (crowded and waited > _CROWDED_SECONDS) or (not kept_alive and waited > self._patience):
+                stalled = not kept_alive and waited > self._idle_timeout
+                scarce = len(connections) > self._high_water and waited > _SHORT_IDLE_SECONDS
+                if stalled or (scarce and not connection.transport.get_write_buffer_size()):
                     connection.transport.abort()
 
     @contextmanager
@@ -60,9 +61,8 @@ class HttpListener:
             self._socket.setsockopt(
                 socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(2000 * config.stall_timeout)
             )
-        self.url = (
-            f"{'https' if config.ssl_certfile else 'http'}://{join_address(*self._socket.getsockname()[:2])}"
-        )
+        scheme = "https" if config.ssl_certfile else "http"
+        self.url = f"{scheme}://{join_address(*self._socket.getsockname()[:2])}"
         self._server = _Server(
             uvicorn.Config(
                 build_app(service),

@@ -23,7 +23,7 @@ class Reply:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, service: Service, body: bodies.Generating, headers: Mapping[str, str]) -> None:
+    def __init__(self, service: Service, body: bodies.GenerationFields, headers: Mapping[str, str]) -> None:
         self._model, self._body = service.model, body
         name = (headers.get("x-request-id") or body.request_id or uuid.uuid4().hex)[:128]
         self._head = {
@@ -38,7 +38,7 @@ class Reply:
 
     def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
         choices = [self._choice(generation, delta, first=True) for delta in deltas]
-        return {**self._head, "object": self.whole_kind, "choices": choices, **self._figures(generation)}
+        return {**self._head, "object": self.whole_kind, "choices": choices, **self._totals(generation)}
 
     def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
         first = delta.index not in self._begun
@@ -49,7 +49,7 @@ class Reply:
         usage = {"usage": self._usage(generation)} if self._running_usage else {}
         chunks = [{**head, "choices": [choice], **usage} for choice in choices]
         if generation.finished and self._final_usage:
-            chunks.append({**head, "choices": [], **self._figures(generation)})
+            chunks.append({**head, "choices": [], **self._totals(generation)})
         return chunks
 
     def _opening(self, delta: Delta) -> list[Json]:
@@ -84,7 +84,7 @@ class Reply:
     def _output_tokens(self, generation: Generation) -> int:
         return generation.output_tokens
 
-    def _figures(self, generation: Generation) -> Json:
+    def _totals(self, generation: Generation) -> Json:
         drafts = self._model.loaded.layout.max_drafts > 0
         metrics = {"metrics": {"speculative_decoding": _speculation(generation.stats)}} if drafts else {}
         return {"usage": self._usage(generation), **metrics}
@@ -158,11 +158,8 @@ class TextReply(Reply):
         return 0 if self._body.only_echoes else generation.output_tokens
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
-        body, request, tokenizer = (
-            self._body,
-            generation.request_of(delta.index),
-            self._model.loaded.tokenizer,
-        )
+        body, tokenizer = self._body, self._model.loaded.tokenizer
+        request = generation.request_of(delta.index)
         if body.only_echoes:
             delta = dataclasses.replace(delta, text="", token_ids=[], logprobs=[])
         text = delta.text

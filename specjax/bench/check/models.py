@@ -44,9 +44,8 @@ def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, 
             "transformer_layer_config": body | {"model_type": "llama", "num_hidden_layers": 1},
         },
         "dflash": block | {"architectures": ["DFlashDraftModel"], "block_size": 16},  # Z-Lab's.
-        "dspark": block
-        | heads
-        | {"architectures": ["Qwen3DSparkModel"], "block_size": NUM_DRAFTS},  # DeepSeek's.
+        # DeepSeek's.
+        "dspark": block | heads | {"architectures": ["Qwen3DSparkModel"], "block_size": NUM_DRAFTS},
         "draft_model": body  # Qwen3-0.6B.
         | {name: sizes[name] // 4 for name in ("hidden_size", "intermediate_size")}
         | {"num_hidden_layers": layers * 7 // 9, "num_attention_heads": 16, "tie_word_embeddings": True},

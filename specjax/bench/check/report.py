@@ -76,11 +76,8 @@ def run_checks(
 
 
 def _as_report(case: Callable[[str], kernels.Result], name: str) -> Report:
-    return {
-        key: value
-        for key, value in dataclasses.asdict(case(name)).items()
-        if key != "name" and value is not None
-    }
+    fields = dataclasses.asdict(case(name))
+    return {key: value for key, value in fields.items() if key != "name" and value is not None}
 
 
 def describe(result: Report) -> str:

@@ -75,12 +75,10 @@ class Rounds:
             num_gpu_blocks_override=64,
             enable_prefix_caching=False,
         )
-        plan = model_spec(config, ops=self._ops)
-        [loaded] = plan.load(target=self._target)
-        self._target, self._step_bytes = (
-            loaded.models.target,
-            weight_bytes(plan.target.read_each_pass, plan.precision),
-        )
+        spec = model_spec(config, ops=self._ops)
+        [loaded] = spec.load(target=self._target)
+        self._target = loaded.models.target
+        self._step_bytes = weight_bytes(spec.target.read_each_pass, spec.precision)
         engine = Engine(loaded)
         engine.warm_up()
         return engine

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from specjax.bench.measure import Spread
 from specjax.bench.tune.results import NumDrafts
 
-_MOST_LABELS = 12
+_MAX_LABELS = 12
 
 
 class Mark(NamedTuple):
@@ -46,7 +46,7 @@ class Chart:
     @property
     def labels(self) -> list[NumDrafts]:
         """Counted from the right, so that automatic N always has one."""
-        return self.columns[:: -math.ceil(len(self.columns) / _MOST_LABELS)]
+        return self.columns[:: -math.ceil(len(self.columns) / _MAX_LABELS)]
 
     def x(self, column: NumDrafts) -> float:
         return round(self.left + (self.columns.index(column) + 0.5) * self.pitch, 1)
@@ -58,9 +58,9 @@ class Chart:
     def marks(self, index: int) -> list[Mark]:
         """Each series stands a little aside, so that their ranges do not hide each other."""
         count = len(self.series)
-        aside = (index - (count - 1) / 2) * min(6, 0.6 * self.pitch / count)
+        shift = (index - (count - 1) / 2) * min(6, 0.6 * self.pitch / count)
         return [
-            Mark(round(self.x(at) + aside, 1), self.y(v.median), self.y(v.high), self.y(v.low), at, v)
+            Mark(round(self.x(at) + shift, 1), self.y(v.median), self.y(v.high), self.y(v.low), at, v)
             for at, v in self.series[index].items()
         ]
 

@@ -14,7 +14,7 @@ from specjax.bench.tune.candidates import Method
 from specjax.bench.tune.results import NumDrafts, Stage, label
 
 _MARGIN = 1.03  # A few repeats can agree by chance, so a smaller lead counts for nothing.
-_EVEN = Spread(1.0, 1.0, 1.0)
+_NO_GAIN = Spread(1.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def _leads(a: Spread, b: Spread) -> bool:
 
 def choose(methods: Sequence[Method], stages: Sequence[Stage]) -> Choice:
     """Of those that beat plain decoding, the simpler kind stands unless another beats it."""
-    plain = Choice(label(None, 0), None, [_EVEN] * len(stages))
+    plain = Choice(label(None, 0), None, [_NO_GAIN] * len(stages))
     kinds = {
         "No fixed N beats it beyond the noise, and it follows the load and the text.": [
             _constant(method, "auto", stages) for method in methods
@@ -62,7 +62,7 @@ def choose(methods: Sequence[Method], stages: Sequence[Stage]) -> Choice:
 
 
 def _why_plain(stages: Sequence[Stage]) -> str:
-    gains = [stage for stage in stages if any(_leads(point.speedup, _EVEN) for point in stage.points)]
+    gains = [stage for stage in stages if any(_leads(point.speedup, _NO_GAIN) for point in stage.points)]
     if not gains:
         return "Nothing beats it beyond the noise, on these prompts and at this load."
     levels = ",".join(str(stage.concurrency) for stage in gains)
@@ -71,32 +71,27 @@ def _why_plain(stages: Sequence[Stage]) -> str:
 
 def _constant(method: Method, num_drafts: NumDrafts, stages: Sequence[Stage]) -> Choice:
     config = method.speculative_config | {"num_speculative_tokens": num_drafts}
-    return Choice(
-        label(method.name, num_drafts),
-        config,
-        [stage.of(method.name)[num_drafts].speedup for stage in stages],
-    )
+    speedups = [stage.of(method.name)[num_drafts].speedup for stage in stages]
+    return Choice(label(method.name, num_drafts), config, speedups)
 
 
 def _scheduled(method: Method, stages: Sequence[Stage]) -> Choice | None:
     """The fastest N at each concurrency, or 0 where none leads plain decoding. None if that is one value."""
-    depths, speedups = [], []
+    best, speedups = [], []
     for stage in stages:
-        measured = {num_drafts: stage.of(method.name)[num_drafts].speedup for num_drafts in method.depths}
-        useful = {0: _EVEN} | {
-            num_drafts: speedup for num_drafts, speedup in measured.items() if _leads(speedup, _EVEN)
-        }
-        depths.append(max(useful, key=lambda num_drafts: useful[num_drafts].median))
-        speedups.append(useful[depths[-1]])
-    if len(set(depths)) == 1:
+        measured = {n: stage.of(method.name)[n].speedup for n in method.depths}
+        useful = {0: _NO_GAIN} | {n: speedup for n, speedup in measured.items() if _leads(speedup, _NO_GAIN)}
+        best.append(max(useful, key=lambda n: useful[n].median))
+        speedups.append(useful[best[-1]])
+    if len(set(best)) == 1:
         return None
     levels = [stage.concurrency for stage in stages]
     ends = [math.isqrt(low * high) for low, high in itertools.pairwise(levels)] + levels[-1:]
     rows: list[list[int]] = []
-    for end, num_drafts in zip(ends, depths, strict=True):
+    for end, num_drafts in zip(ends, best, strict=True):
         if rows and rows[-1][2] == num_drafts:
             rows[-1][1] = end
         else:
             rows.append([rows[-1][1] + 1 if rows else 1, end, num_drafts])
-    keys = {"num_speculative_tokens": max(depths), "num_speculative_tokens_per_batch_size": rows}
+    keys = {"num_speculative_tokens": max(best), "num_speculative_tokens_per_batch_size": rows}
     return Choice(f"{method.name}, N by batch size", method.speculative_config | keys, speedups)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from specjax.bench.measure import Job, Level, Speed, at_least, run_jobs, take_turns
+from specjax.bench.measure import Job, Level, Speed, at_least, run_interleaved, run_jobs
 from specjax.bench.records import Prompt
 from specjax.bench.tune.candidates import Candidate, Candidates
 from specjax.bench.tune.results import NumDrafts, Point, Reply, Stage
@@ -13,7 +13,7 @@ from specjax.engine import Engine
 from specjax.replies.tools import Chat
 
 _REPLIES = 3  # For each method.
-_REHEARSAL = {"max_tokens": 32, "min_tokens": 0}
+_WARM_UP = {"max_tokens": 32, "min_tokens": 0}
 
 
 def _contender(candidate: Candidate, num_drafts: NumDrafts, jobs: Sequence[Job]) -> tuple[Engine, list[Job]]:
@@ -28,15 +28,14 @@ def _with(jobs: Sequence[Job], **changes: int) -> list[Job]:
 
 def measure_stage(candidates: Candidates, distinct: list[Job], concurrency: int, repeats: int) -> Stage:
     jobs = at_least(concurrency, distinct)
-    for (
-        engine
-    ) in candidates.engines:  # Pages are touched, and automatic N sees what a round costs at this load.
-        run_jobs(engine, _with(jobs[:concurrency], **_REHEARSAL), concurrency)
+    # A short untimed run touches the pages, and lets automatic N measure what a round costs at this load.
+    for engine in candidates.engines:
+        run_jobs(engine, _with(jobs[:concurrency], **_WARM_UP), concurrency)
     entries: list[tuple[Candidate, NumDrafts]] = []
     for candidate in candidates.drafted:
         entries += [(candidate, "auto"), *((candidate, num_drafts) for num_drafts in candidate.method.depths)]
     contenders = [(candidates.plain, jobs), *(_contender(*entry, jobs) for entry in entries)]
-    plain, *drafted = take_turns(contenders, concurrency, repeats)
+    plain, *drafted = run_interleaved(contenders, concurrency, repeats)
 
     points = [
         _point(candidate.method.name, num_drafts, Level.of(concurrency, plain, runs))
@@ -48,9 +47,8 @@ def measure_stage(candidates: Candidates, distinct: list[Job], concurrency: int,
     for candidate in candidates.drafted:
         name = candidate.method.name
         for num_drafts in ("auto", _fastest_fixed(stage, name)):
-            times.append(
-                round_time(name, num_drafts, trace(*_contender(candidate, num_drafts, few), concurrency))
-            )
+            rounds = trace(*_contender(candidate, num_drafts, few), concurrency)
+            times.append(round_time(name, num_drafts, rounds))
     stage.rounds.extend(filter(None, times))
     return stage
 
@@ -71,19 +69,14 @@ def sample_replies(
 
 def _fastest_fixed(stage: Stage, method: str) -> NumDrafts:
     points = stage.of(method)
-    return max(
-        (num_drafts for num_drafts in points if num_drafts != "auto"),
-        key=lambda num_drafts: points[num_drafts].speedup.median,
-    )
+    return max((n for n in points if n != "auto"), key=lambda n: points[n].speedup.median)
 
 
 def _point(method: str, num_drafts: NumDrafts, level: Level) -> Point:
     assert level.speculative and level.speedup and level.mean_accepted_length
     rates = (level.per_position_acceptance_rate or [])[: None if num_drafts == "auto" else num_drafts]
-    same = level.identical_outputs or 0
-    return Point(
-        method, num_drafts, level.speculative, level.speedup, level.mean_accepted_length, rates, same
-    )
+    same, accepted = level.identical_outputs or 0, level.mean_accepted_length
+    return Point(method, num_drafts, level.speculative, level.speedup, accepted, rates, same)
 
 
 def _as_text(prompt: Prompt) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from specjax.replies.grammar import Grammar, Json
 
-_MOST_SLIPS = 32  # Each costs another reading.
+_MAX_REPAIRS = 32  # Each costs another reading.
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -33,7 +33,7 @@ class CallFormat:
     read: Callable[[str, Mapping[str, Json]], Call]
     # The rule for that text, from a tool's name and schema. It raises Inexact if there is none.
     rule: Callable[[Grammar, str, Json], str]
-    signs: tuple[str, ...]  # A chat template that holds them all uses this format.
+    hints: tuple[str, ...]  # A chat template that holds them all uses this format.
     markers: tuple[str, ...]  # The texts that may be tokens of their own. The first begins the calls.
     opening: str  # How calls begin, as opposed to a mention of their marker.
     between: str = ""
@@ -62,7 +62,7 @@ def read_json(text: str, braces: bool = False) -> Any:
     text = text.strip()
     if fenced := re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL):
         text = fenced[1].strip()
-    for _ in range(_MOST_SLIPS):
+    for _ in range(_MAX_REPAIRS):
         try:
             return json.loads(text, strict=False)  # Models leave line feeds in strings.
         except json.JSONDecodeError as error:

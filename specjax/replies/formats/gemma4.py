@@ -85,5 +85,5 @@ def _value_rule(grammar: Grammar, shape: Shape) -> str:
 
 
 FORMAT = CallFormat(
-    _OPEN, _CLOSE, _read, _rule, signs=(_OPEN,), markers=(_OPEN, _CLOSE, _QUOTE), opening=f"{_OPEN}call:"
+    _OPEN, _CLOSE, _read, _rule, hints=(_OPEN,), markers=(_OPEN, _CLOSE, _QUOTE), opening=f"{_OPEN}call:"
 )

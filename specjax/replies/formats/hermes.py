@@ -32,7 +32,7 @@ FORMAT = CallFormat(
     "</tool_call>",
     _read,
     _rule,
-    signs=("<tool_call>", "arguments"),
+    hints=("<tool_call>", "arguments"),
     markers=("<tool_call>", "</tool_call>"),
     opening="<tool_call>\n{",
     between="\n",

@@ -31,7 +31,7 @@ FORMAT = CallFormat(
     _CLOSE,
     _read,
     _rule,
-    signs=(_SECTION[0],),
+    hints=(_SECTION[0],),
     markers=(*_SECTION, _OPEN, _ARGUMENTS, _CLOSE),
     opening=_SECTION[0],
     section=_SECTION,

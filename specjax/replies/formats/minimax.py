@@ -88,7 +88,7 @@ FORMAT = CallFormat(
     f"{_MARK}</invoke>",
     _read,
     _rule,
-    signs=(_MARK,),
+    hints=(_MARK,),
     markers=(_MARK, "<tool_call>", "</tool_call>"),
     opening=f"{_MARK}<tool_call>",
     between="\n",

@@ -12,9 +12,9 @@ from specjax.replies.formats.base import read_json
 from specjax.replies.grammar import Grammar, Json
 from specjax.replies.schemas import DEFINITIONS, kind_of, listed, resolve, values_of
 
-_NOTES = {"$id", *DEFINITIONS}
+_IGNORED = {"$id", *DEFINITIONS}
 _PYTHON = {"True": True, "False": False, "None": None}  # As templates print them.
-_DEPTH, _MOST_PARTS = 8, 64
+_MAX_DEPTH, _MAX_PARTS = 8, 64
 
 
 class Inexact(Exception):
@@ -33,8 +33,9 @@ class Shape:
     def inner(self, schema: Any) -> Shape:
         """With references followed, and "or null" taken out."""
         nullable = False
-        for _ in range(_DEPTH):
-            schema = {k: v for k, v in schema.items() if k not in _NOTES} if isinstance(schema, dict) else {}
+        for _ in range(_MAX_DEPTH):
+            schema = schema if isinstance(schema, dict) else {}
+            schema = {key: value for key, value in schema.items() if key not in _IGNORED}
             kinds, options = listed(schema.get("type")), listed(schema.get("anyOf"))
             if len(kinds) == 2 and "null" in kinds and "enum" not in schema and "const" not in schema:
                 schema, nullable = schema | {"type": kinds[kinds[0] == "null"]}, True
@@ -51,9 +52,9 @@ class Shape:
         """Its schema, and those that it is composed of. References could make them endless."""
         parts = [self.schema]
         for part in parts:
-            inner = [x for key in ("allOf", "anyOf", "oneOf") for x in listed(part.get(key))[:_MOST_PARTS]]
+            inner = [x for key in ("allOf", "anyOf", "oneOf") for x in listed(part.get(key))[:_MAX_PARTS]]
             inner.append(resolve(self.root, part.get("$ref")))
-            parts += [x for x in inner if isinstance(x, dict)][: _MOST_PARTS - len(parts)]
+            parts += [x for x in inner if isinstance(x, dict)][: _MAX_PARTS - len(parts)]
         return parts
 
     @property
@@ -66,10 +67,9 @@ class Shape:
 
     def item(self, index: int) -> Shape:
         def of(part: Json) -> Any:
-            placed = listed(part.get("prefixItems")) or (
-                x if isinstance(x := part.get("items"), list) else []
-            )
-            return placed[index] if index < len(placed) else part.get("items")
+            items = part.get("items")
+            placed = listed(part.get("prefixItems")) or (items if isinstance(items, list) else [])
+            return placed[index] if index < len(placed) else items
 
         return self._any_of(list(map(of, self.parts)))
 
@@ -101,7 +101,7 @@ class Shape:
         return self.inner(options[0] if len(options) == 1 else {"anyOf": options} if options else {})
 
     def only(self, *keywords: str) -> None:
-        if self.schema.keys() - _NOTES - {"type", *keywords} or self.depth > _DEPTH:
+        if self.schema.keys() - _IGNORED - {"type", *keywords} or self.depth > _MAX_DEPTH:
             raise Inexact
 
     def members(self) -> list[tuple[str, Shape, bool]]:

@@ -13,7 +13,7 @@ from starlette.types import Message, Receive, Scope, Send
 from specjax_serving.errors import Failure, Unavailable, as_failure
 from specjax_serving.generation import Generation
 from specjax_serving.http_api.replies import Reply
-from specjax_serving.model import Order
+from specjax_serving.model import Query
 from specjax_serving.service import Service
 
 _DONE = b"data: [DONE]\n\n"
@@ -45,10 +45,10 @@ def _events(values: list[dict[str, Any]]) -> bytes:
     return text
 
 
-class Exchange(Response):
-    def __init__(self, service: Service, order: Order, reply: Reply) -> None:
+class GenerationResponse(Response):
+    def __init__(self, service: Service, query: Query, reply: Reply) -> None:
         super().__init__()
-        self._service, self._order, self._reply = service, order, reply
+        self._service, self._query, self._reply = service, query, reply
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,7 +58,7 @@ class Exchange(Response):
 
         try:
             try:
-                async with self._service.generate(self._order) as generation:
+                async with self._service.generate(self._query) as generation:
                     watcher = asyncio.create_task(_abort_on_disconnect(receive, generation))
                     try:
                         await self._answer(generation, scope, receive, send_in_time)
@@ -79,9 +79,9 @@ class Exchange(Response):
 
     async def _answer(self, generation: Generation, scope: Scope, receive: Receive, send: Send) -> None:
         reply = self._reply
-        if not self._order.stream:
+        if not self._query.stream:
             deltas = await generation.whole()
-            content = await self._service.off_loop(lambda: _json(reply.whole(generation, deltas)))
+            content = await self._service.in_thread(lambda: _json(reply.whole(generation, deltas)))
             await Response(content, media_type="application/json")(scope, receive, send)
             return
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
