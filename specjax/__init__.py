@@ -1,6 +1,7 @@
 """Fast, exact speculative decoding for LLMs in JAX.
 
-The names here are the public surface. Everything in a submodule is internal.
+`generate` answers a prompt in one call, and `LLM` is a loaded model with vLLM's offline interface. The names
+that this module exports are the public surface. Everything in a submodule is internal.
 """
 
 from typing import TYPE_CHECKING, Any

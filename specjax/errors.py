@@ -1,4 +1,4 @@
-"""The errors that a user can cause, and mend. Each message names the cause and the fix."""
+"""The errors that specjax raises on purpose. Each message names the cause and how to fix it."""
 
 import difflib
 import logging
@@ -12,7 +12,7 @@ class SpecjaxError(Exception):
 
 
 class InputError(SpecjaxError, ValueError):
-    """A setting, prompt or data set is not valid. `field` names the setting, where it is one."""
+    """A setting, prompt or data set is not valid. `field` names the setting at fault, if one is known."""
 
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
@@ -28,23 +28,31 @@ class DeviceError(SpecjaxError):
 
 
 class GenerationError(SpecjaxError):
-    """A request failed after it had started. `outputs` has the results of all the call's prompts."""
+    """A request failed after it had started.
+
+    When a call that waits for whole replies raises this, `outputs` has a `RequestOutput` for each of the
+    call's prompts, including those that succeeded.
+    """
 
     outputs: Sequence[Any] = ()
 
 
 class GrammarError(InputError):
-    """A grammar reached a dead end or a limit in the middle of a reply."""
+    """A grammar reached a dead end or a limit in the middle of a reply.
+
+    The library does not raise this: the sample ends as "abort", with the message in `Completion.error`. The
+    server reports it as a mistake in the request.
+    """
 
 
 def log_failure(log: logging.Logger, error: BaseException) -> None:
-    """Without the exception's text, which may quote a prompt."""
+    """Log an error's type and traceback. Its message is left out, since that may quote a prompt."""
     trace = "".join(traceback.format_tb(error.__traceback__)).rstrip()
     log.error("A request failed with %s:\n%s", type(error).__name__, trace)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or all of them if none is near."""
+    """Return a sentence that offers the choice nearest to `word`, or lists them all if none is near."""
     options = sorted(choices)
     nearest = difflib.get_close_matches(word.lower(), options, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."

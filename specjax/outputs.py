@@ -1,4 +1,4 @@
-"""What generation returns."""
+"""The results of generation: whole completions, streamed deltas, logprobs and acceptance counts."""
 
 from __future__ import annotations
 
@@ -12,19 +12,33 @@ FinishReason = Literal["stop", "length", "abort"]
 
 @dataclass(frozen=True)
 class Logprob:
-    """A token's log-probability under the target, before bias, penalties and temperature."""
+    """A token's log-probability under the target, before logit bias, penalties and temperature.
+
+    Attributes:
+        logprob: The natural logarithm of the token's probability.
+        rank: The token's place in the vocabulary by probability. The likeliest token has rank 1.
+        decoded_token: The token's text, or None if the model has no tokenizer.
+    """
 
     logprob: float
     rank: int
     decoded_token: str | None
 
 
-Logprobs = dict[int, Logprob]  # At one position: the actual token first, then the likeliest ones.
+# The logprobs at one position, by token id. The actual token comes first, then the likeliest ones.
+Logprobs = dict[int, Logprob]
 
 
 @dataclass(frozen=True)
 class SpeculationStats:
-    """Counted as vLLM does: a draft is one round in which a request had draft tokens to verify."""
+    """How many draft tokens the target verified and accepted, counted as vLLM counts them.
+
+    Attributes:
+        num_drafts: The rounds in which a request had draft tokens to verify. In these names, as in vLLM's, "a
+            draft" is all the tokens that one round proposes for one request.
+        num_draft_tokens: The draft tokens that were verified in those rounds.
+        num_accepted_tokens_per_pos: For each position in a draft, how often its token was accepted.
+    """
 
     num_drafts: int = 0
     num_draft_tokens: int = 0
@@ -32,20 +46,22 @@ class SpeculationStats:
 
     @property
     def num_accepted_tokens(self) -> int:
+        """The number of draft tokens that were accepted, at all positions."""
         return sum(self.num_accepted_tokens_per_pos)
 
     @property
     def mean_accepted_length(self) -> float:
-        """Tokens gained per draft, with the one that the target adds."""
+        """The mean number of tokens gained per draft, including the one that the target adds."""
         return 1 + self.num_accepted_tokens / max(self.num_drafts, 1)
 
     @property
     def per_position_acceptance_rate(self) -> list[float]:
-        """The share of drafts that were right up to each position."""
+        """For each position, the share of drafts that were accepted up to and including it."""
         return [count / max(self.num_drafts, 1) for count in self.num_accepted_tokens_per_pos]
 
     @classmethod
     def total(cls, parts: Iterable[SpeculationStats]) -> SpeculationStats:
+        """Add up the counts of several samples or engines."""
         stats = list(parts)
         by_position = zip_longest(*(part.num_accepted_tokens_per_pos for part in stats), fillvalue=0)
         return cls(
@@ -57,13 +73,22 @@ class SpeculationStats:
 
 @dataclass(frozen=True)
 class ToolCall:
-    index: int  # Among its reply's calls.
+    """A call of a function that the model made in its reply.
+
+    Attributes:
+        index: The call's position among the calls of its reply.
+        id: The id to send back as `tool_call_id` with the function's result.
+        name: The function's name.
+        arguments: The arguments, as the text of a JSON object.
+    """
+
+    index: int
     id: str
     name: str
-    arguments: str  # A JSON object.
+    arguments: str
 
     def to_dict(self) -> dict[str, Any]:
-        """In OpenAI's form."""
+        """Return the call in OpenAI's form, as an entry of a message's `tool_calls`."""
         return {
             "id": self.id,
             "type": "function",
@@ -73,29 +98,45 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Completion:
-    """One of a prompt's `n` samples."""
+    """One finished reply to a prompt. A request has `n` of these, one for each sample.
+
+    Attributes:
+        index: The sample's number, from 0 to `n` - 1.
+        text: The generated text.
+        token_ids: The generated tokens.
+        finish_reason: "stop" if the reply ended by itself or by a stop rule, "length" if it reached
+            `max_tokens` or the end of the context, and "abort" if it was cancelled or failed.
+        stop_reason: The stop string or stop token id that ended the reply. It is None for the model's own
+            end-of-text token.
+        logprobs: The logprobs at each generated token, or None if the request asked for none.
+        stats: How many of this sample's drafts were verified and accepted.
+        reasoning: The model's thinking, parsed out of `text`, without its markers.
+        content: The answer, without thinking and tool calls. If nothing is parsed, it is all of `text`.
+        tool_calls: The tool calls parsed out of `text`.
+        error: Why the sample was aborted, unless its caller asked for the abort.
+    """
 
     index: int
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
-    stop_reason: str | int | None  # The stop string or stop id; None for the model's own end of text.
+    stop_reason: str | int | None
     logprobs: list[Logprobs] | None
     stats: SpeculationStats
-    # `text` in parts, without their markers. If nothing is parsed, `content` is all of it.
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
-    error: str | None = None  # Why it was aborted, unless its caller asked for that.
+    error: str | None = None
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, to add to the conversation."""
+        """The reply as an assistant's message, ready to be appended to the conversation."""
         parts = {"reasoning": self.reasoning, "tool_calls": [call.to_dict() for call in self.tool_calls]}
         return {"role": "assistant", "content": self.content, **{k: v for k, v in parts.items() if v}}
 
     @property
     def cumulative_logprob(self) -> float | None:
+        """The sum of the generated tokens' logprobs, or None if the request asked for no logprobs."""
         if self.logprobs is None:
             return None
         return sum(
@@ -105,28 +146,52 @@ class Completion:
 
 @dataclass(frozen=True)
 class RequestOutput:
+    """The result for one prompt.
+
+    Attributes:
+        prompt: The prompt's text after any chat template, or None if it was given as token ids.
+        prompt_token_ids: The prompt's tokens.
+        prompt_logprobs: The logprobs at each prompt token, or None if the request asked for none. The first
+            token's entry is None, since nothing predicts it.
+        outputs: A `Completion` for each of the `n` samples.
+        num_cached_tokens: How many of the prompt's tokens were found in the prefix cache.
+    """
+
     prompt: str | None
     prompt_token_ids: list[int]
-    prompt_logprobs: list[Logprobs | None] | None  # The first token has none.
+    prompt_logprobs: list[Logprobs | None] | None
     outputs: list[Completion]
     num_cached_tokens: int
 
 
 @dataclass(frozen=True)
 class Delta:
-    """What one round added to sample `index`. A sample's deltas join to its completion."""
+    """What one round added to a streamed sample. Joined together, a sample's deltas give its completion.
+
+    Attributes:
+        index: The sample's number, from 0 to `n` - 1.
+        text: The new text. Part of a character, or text that could be the start of a stop string, is held
+            back for a later delta.
+        token_ids: The new tokens.
+        logprobs: The logprobs at each new token, or None if the request asked for none.
+        draft_spans: The (start, end) ranges of `text` that came from accepted drafts.
+        completion: The whole reply on a sample's last delta, and None before that.
+        reasoning: The new thinking. Like `content` and `tool_calls`, it may lag behind `text`.
+        content: The new part of the answer.
+        tool_calls: The calls that were completed. A call is never split between deltas.
+    """
 
     index: int
-    text: str  # Whole characters, and never the start of a stop string.
+    text: str
     token_ids: list[int]
     logprobs: list[Logprobs] | None
-    draft_spans: list[tuple[int, int]]  # The ranges of `text` that came from accepted drafts.
-    completion: Completion | None  # Set on a sample's last delta.
-    # The parts may lag behind `text`. A call comes whole.
+    draft_spans: list[tuple[int, int]]
+    completion: Completion | None
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def finish_reason(self) -> FinishReason | None:
+        """Why the sample ended, or None if it goes on."""
         return self.completion.finish_reason if self.completion else None

@@ -1,4 +1,4 @@
-"""Progress bars: on standard error, and only where that is a terminal."""
+"""Progress bars, which are drawn on standard error and only if that is a terminal."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from rich.progress import Progress
 
 @contextmanager
 def progress_bar(description: str, total: float, show: bool = True) -> Iterator[Callable[[float], None]]:
-    """Yield a function that advances the bar."""
+    """Show a bar while the block runs, and yield a function that advances it by a given amount."""
     console = Console(stderr=True)
     hidden = not (show and console.is_terminal)
     with Progress(console=console, transient=True, disable=hidden, redirect_stdout=False) as progress:

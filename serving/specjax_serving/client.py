@@ -1,4 +1,4 @@
-"""A small client for `specjax.v1`."""
+"""A Python client for the `specjax.v1` gRPC protocol, and the conversion of its arguments to messages."""
 
 from __future__ import annotations
 
@@ -21,12 +21,16 @@ CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 
 
 class Client:
-    """Threads may share one. A call that the server refuses raises `grpc.RpcError`.
+    """A connection to the gRPC port of `specjax serve`. Several threads may share a client.
+
+    Use it as a context manager, or call `close`. An argument that cannot be put into a request raises
+    `specjax.InputError`. A call that the server refuses, or that cannot reach it, raises `grpc.RpcError`.
 
     Args:
-        address: `HOST:PORT` or `grpc://HOST:PORT`; with TLS, `grpcs://HOST:PORT`.
-        api_key: The server's, if it has one.
-        ca_certs: A PEM file of the authorities to trust, in place of the usual ones. It turns TLS on.
+        address: `HOST:PORT` or `grpc://HOST:PORT`, or `grpcs://HOST:PORT` for TLS.
+        api_key: The server's API key, if it has one.
+        ca_certs: A PEM file of the certificate authorities to trust, in place of the usual ones. Giving it
+            turns TLS on.
     """
 
     def __init__(
@@ -42,17 +46,28 @@ class Client:
     def generate(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Any
     ) -> pb.GenerateResponse:
-        """Answer text, messages or token ids.
+        """Send a prompt, and wait for the whole reply.
 
-        `options` are `raw`, `chat_template_kwargs`, `model`, the fields of `Sampling`, and `tools`,
-        `tool_choice` and `parallel_tool_calls` in OpenAI's form.
+        Args:
+            prompt: Text, a list of messages or a list of token ids. The server puts text through the chat
+                template, if the model has one, unless `raw` is set.
+            timeout: The seconds after which the call fails and the server drops the request.
+            **options: `raw`, `chat_template_kwargs`, `model` and any field of the protocol's `Sampling`
+                message. Also `tools`, `tool_choice` and `parallel_tool_calls`, in OpenAI's form.
+
+        Returns:
+            The protocol's `GenerateResponse`, whose `outputs` has an entry for each sample.
         """
         return self._stub.Generate(build_request(prompt, **options), timeout=timeout, metadata=self._metadata)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Any
     ) -> Generator[pb.GenerateResponse, None, None]:
-        """The same, in pieces. Closing the generator cancels the request."""
+        """Send a prompt, and yield the reply in pieces. The arguments are those of `generate`.
+
+        Each piece is a `GenerateResponse` with the new output of one sample, and the last piece has the
+        usage. The request is sent when the first piece is asked for. Closing the generator cancels it.
+        """
         call = self._stub.GenerateStream(
             build_request(prompt, **options), timeout=timeout, metadata=self._metadata
         )
@@ -62,9 +77,11 @@ class Client:
             call.cancel()
 
     def statistics(self, *, timeout: float | None = None) -> pb.Statistics:
+        """Return the server's model, its present load, and its token and acceptance counts so far."""
         return self._stub.GetStatistics(pb.GetStatisticsRequest(), timeout=timeout, metadata=self._metadata)
 
     def close(self) -> None:
+        """Close the connection, which cancels any call that is under way."""
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -75,7 +92,7 @@ class Client:
 
 
 def open_channel(api: Any, address: str, ca_certs: str | PathLike[str] | None) -> Any:
-    """`api` is `grpc` or `grpc.aio`."""
+    """Open a channel to `address`. `api` is the module `grpc`, or `grpc.aio` for an asyncio channel."""
     scheme, _, target = address.rpartition("://")
     if scheme not in ("", "grpc", "grpcs"):
         raise InputError(f"{address} is no gRPC address. Give HOST:PORT, with the server's --grpc-port.")
@@ -86,6 +103,7 @@ def open_channel(api: Any, address: str, ca_certs: str | PathLike[str] | None) -
 
 
 def bearer(api_key: str | None) -> list[tuple[str, str]]:
+    """Return the header that carries an API key, for gRPC or HTTP. The list is empty without a key."""
     return [("authorization", f"Bearer {api_key}")] if api_key else []
 
 
@@ -100,6 +118,7 @@ def build_request(
     parallel_tool_calls: bool | None = None,
     **sampling: Any,
 ) -> pb.GenerateRequest:
+    """Convert the arguments of `Client.generate` to the protocol's request."""
     template = json.dumps(chat_template_kwargs) if chat_template_kwargs else None
     request = pb.GenerateRequest(
         raw=raw, chat_template_kwargs=template, model=model, parallel_tool_calls=parallel_tool_calls
@@ -151,6 +170,7 @@ def _tool(function: Mapping[str, Any]) -> pb.Tool:
 
 
 def _message(turn: Mapping[str, Any]) -> pb.Message:
+    """Convert a message in OpenAI's form. Its tool calls may also be the `ToolCall`s of a response."""
     calls = turn.get("tool_calls") or ()
     message = pb.Message(
         role=turn["role"],

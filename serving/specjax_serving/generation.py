@@ -1,4 +1,4 @@
-"""A client's side of a running order. It lives on the event loop."""
+"""The output of a running query, buffered between the engine and the code that sends it to the client."""
 
 from __future__ import annotations
 
@@ -12,25 +12,31 @@ from specjax.engine import Request, Sample
 from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationStats
 from specjax_serving.errors import Failure
 
+# The fields of a `Delta` that are concatenated when two deltas are joined, besides its ids and logprobs.
 _JOINED = ("text", "reasoning", "content", "tool_calls")
 
 
 class Generation:
-    """Samples are numbered through, prompt by prompt.
+    """A running query. The service puts deltas in, and the protocol's handler iterates over them.
 
-    The engine never waits for a reader. What has not been read is joined into one delta a sample, so a
-    client that stops reading holds no more than its reply.
+    It is used only from the event loop. Its samples are numbered across all the prompts, so sample `j` of
+    prompt `i` has the index `i * n + j`.
+
+    The engine never waits for a reader. Unread output is joined into one delta for each sample, so a client
+    that stops reading takes up no more memory than its reply.
     """
 
     def __init__(self, params: SamplingParams, prompts: int, stream: bool, interval: int = 1) -> None:
         self.params, self.size, self.arrival = params, prompts * params.n, time.monotonic()
         self.requests: list[Request] = []
-        self.ranks: list[int] = []  # The replica of each.
-        self.output_tokens = 0  # In the deltas that have been read.
+        self.ranks: list[int] = []  # The replica that runs each request.
+        self.output_tokens = 0  # The number of tokens in the deltas that have been read.
+        # When each sample's first and latest tokens arrived, for the metrics.
         self.first_output: dict[int, float] = {}
         self.last_output: dict[int, float] = {}
         self.aborted = False
-        self.on_abort: Callable[[Request], None] | None = None  # Set once the engine has the requests.
+        # The service sets this when it submits the requests to the engine.
+        self.on_abort: Callable[[Request], None] | None = None
         self._stream, self._interval = stream, interval
         self._begun: set[int] = set()
         self._failure: Failure | None = None
@@ -46,7 +52,7 @@ class Generation:
 
     @property
     def finished(self) -> bool:
-        """Whether the last delta has been read."""
+        """Whether the last delta of every sample has been read."""
         return len(self._completions) == self.size
 
     @property
@@ -59,9 +65,11 @@ class Generation:
 
     @property
     def stats(self) -> SpeculationStats:
+        """The acceptance counts of the samples whose last delta has been read."""
         return SpeculationStats.total(done.stats for done in self._completions.values())
 
     def put(self, delta: Delta) -> None:
+        """Add a delta from the engine, joining it to the same sample's unread delta if there is one."""
         if earlier := self._unread.get(delta.index):
             earlier.token_ids.extend(delta.token_ids)
             if earlier.logprobs is not None:
@@ -73,7 +81,7 @@ class Generation:
             self._changed.set()
 
     def abort(self) -> None:
-        """Free the engine. The reader gets what there is, with the finish reason `abort`."""
+        """Abort the engine's requests. The reader still gets the output so far, finished as `abort`."""
         if not self.aborted and self.on_abort:
             self.aborted = True
             for request in self.requests:
@@ -81,16 +89,18 @@ class Generation:
                     self.on_abort(request)
 
     def fail(self, failure: Failure) -> None:
+        """Abort the requests, and make the reader raise `failure`. Of several failures, the first counts."""
         self._failure = self._failure or failure
         self._changed.set()
         self.abort()
 
     def check(self) -> None:
+        """Raise the generation's failure, if it has one."""
         if self._failure:
             raise self._failure
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
-        """Without streaming, each sample comes whole."""
+        """Yield deltas until every sample has finished. Without streaming, each sample is one delta."""
         while not self.finished:
             self.check()
             index = next(filter(self._is_ready, self._unread), None)
@@ -106,10 +116,13 @@ class Generation:
             yield delta
 
     async def whole(self) -> list[Delta]:
+        """Wait for a query that is not streamed, and return one delta for each sample, in order."""
         return sorted([delta async for delta in self], key=lambda delta: delta.index)
 
     def _is_ready(self, index: int) -> bool:
-        # A prompt's first sample scores it, and the others may be ahead of that one.
+        """Whether the unread delta of a sample may be given to the reader."""
+        # A reply may start with the prompt's logprobs. The prompt's first sample computes those, so any other
+        # sample that is ahead of it must wait.
         scored = self.aborted or not self.request_of(index).samples[0].owes_prompt_logprobs
         delta = self._unread[index]
         is_due = index not in self._begun or len(delta.token_ids) >= self._interval
@@ -117,4 +130,5 @@ class Generation:
 
 
 def likeliest(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
+    """Return the `count` likeliest tokens at a position, with their logprobs, likeliest first."""
     return sorted(position.items(), key=lambda entry: -entry[1].logprob)[:count]

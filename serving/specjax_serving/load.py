@@ -1,4 +1,8 @@
-"""Loading a running server, over gRPC or any OpenAI-compatible HTTP API, and timing what comes back."""
+"""A load generator, which sends requests to a running server and times the replies.
+
+It speaks `specjax.v1` over gRPC, and the OpenAI API of any server over HTTP. `specjax bench --endpoint` uses
+it.
+"""
 
 from __future__ import annotations
 
@@ -29,20 +33,24 @@ _CONNECT_SECONDS, _SILENCE_SECONDS = 10, 600
 
 
 class Endpoint(NamedTuple):
+    """A server to send requests to. The scheme of `url` selects the protocol."""
+
     url: str
-    model: str | None = None  # By default, the first that the server lists.
+    model: str | None = None  # None selects the first model that the server lists.
     api_key: str | None = None
     ca_certs: Path | None = None
 
 
 class Job(NamedTuple):
+    """One request to send."""
+
     prompt: Any  # Text, messages or a `Chat`.
     sampling: Mapping[str, Any]
     raw: bool = False
     template_options: Mapping[str, Any] | None = None
 
     def unpacked(self) -> tuple[Any, dict[str, Any]]:
-        """The text or the messages, and the request's other fields."""
+        """Return the prompt as text or messages, and the request's other fields."""
         if isinstance(self.prompt, Chat):
             return self.prompt.messages, {"tools": self.prompt.tools, **self.sampling}
         return self.prompt, dict(self.sampling)
@@ -50,6 +58,8 @@ class Job(NamedTuple):
 
 @dataclass
 class Timing:
+    """What was observed of one request. `arrivals` has the time at which each streamed chunk came."""
+
     start: float
     arrivals: list[float] = field(default_factory=list)
     tokens: int = 0
@@ -59,16 +69,20 @@ class Timing:
 
 
 class Refused(Exception):
-    """The server's or the network's own words."""
+    """An HTTP server answered with an error. The message quotes the answer."""
 
 
 class Sender(Protocol):
+    """A connection in one protocol. `model` asks for the served name, and `send` fills in a `Timing`."""
+
     async def model(self) -> str: ...
 
     async def send(self, model: str, job: Job, timing: Timing) -> None: ...
 
 
 class _Grpc:
+    """A `Sender` for `specjax.v1`."""
+
     def __init__(self, channel: Any, api_key: str | None) -> None:
         self._stub, self._metadata = InferenceStub(channel), bearer(api_key)
 
@@ -91,6 +105,8 @@ class _Grpc:
 
 
 class _Http:
+    """A `Sender` for the OpenAI API."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._base = session, url.rstrip("/").removesuffix("/v1") + "/v1"
 
@@ -122,6 +138,7 @@ class _Http:
 
     @staticmethod
     def _note(event: dict[str, Any], timing: Timing) -> None:
+        """Record one server-sent event. A chunk that has only the role does not count as output."""
         if "error" in event:
             raise Refused(json.dumps(event["error"])[:300])
         for choice in event.get("choices") or []:
@@ -133,6 +150,7 @@ class _Http:
             timing.drafts, timing.accepted = figures["num_spec_steps"], figures["num_accepted_draft_tokens"]
 
 
+# The errors of a refusal, of the network, and of a reply that is not in the expected form.
 _FAILURES = Refused, grpc.RpcError, aiohttp.ClientError, OSError, ValueError, LookupError, TypeError
 
 
@@ -166,6 +184,8 @@ async def _connect(endpoint: Endpoint) -> AsyncIterator[Sender]:
 
 @dataclass(frozen=True)
 class Latency:
+    """The median and the 99th percentile of some durations, in milliseconds."""
+
     median: float
     p99: float
 
@@ -176,7 +196,7 @@ class Latency:
 
 @dataclass(frozen=True)
 class Result:
-    """Of the requests that succeeded."""
+    """The summary of one run. The token counts and latencies cover only the requests that succeeded."""
 
     requests: int
     failures: int
@@ -210,7 +230,11 @@ class Result:
 async def run_load(
     endpoint: Endpoint, jobs: Sequence[Job], concurrency: int | None, rate: float | None = None
 ) -> tuple[list[Timing], float]:
-    """Each job's timing, and the seconds that all took. At a `rate`, arrivals are a Poisson process."""
+    """Send all the jobs, and return the timing of each and the seconds that the whole run took.
+
+    At most `concurrency` requests are open at once. With a `rate`, in requests a second, they arrive as a
+    Poisson process. Without one, each is sent as soon as there is room.
+    """
     async with _connect(endpoint) as sender:
         try:
             listed = await sender.model()
@@ -224,7 +248,8 @@ async def run_load(
             await asyncio.sleep(delay)
             arrived = time.perf_counter()
             async with permits:
-                timing = Timing(arrived if rate else time.perf_counter())  # An arrival that waits is late.
+                # At a given rate, the time spent waiting for room counts as latency.
+                timing = Timing(arrived if rate else time.perf_counter())
                 try:
                     await sender.send(endpoint.model or listed, job, timing)
                     if not (timing.tokens and timing.arrivals):

@@ -1,4 +1,4 @@
-"""Prometheus metrics under vLLM's names, and the periodic log line."""
+"""The server's Prometheus metrics, under vLLM's names, and its periodic log line of statistics."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _HISTOGRAMS = {
 
 
 class Snapshot(NamedTuple):
+    """The load at one moment, and the counts from the server's start until then."""
+
     time: float
     running: int
     waiting: int
@@ -44,7 +46,11 @@ class Snapshot(NamedTuple):
 
 
 class Metrics:
-    """Counts are read from the engine when asked for, so they are up to date before a reply ends."""
+    """The Prometheus registry, and a collector for the engines' counts.
+
+    Latencies are recorded as deltas arrive. Counts are read from the engines when the metrics are asked for,
+    so they already include a request by the time that its reply ends.
+    """
 
     def __init__(self) -> None:
         prom.disable_created_metrics()
@@ -58,6 +64,7 @@ class Metrics:
         jax.monitoring.register_event_duration_secs_listener(self._count_executable)
 
     def watch(self, model: str, workers: Sequence[Worker]) -> None:
+        """Register the metrics of each replica, once the model is loaded."""
         self._model, self._workers, self._output_tokens = model, workers, [0] * len(workers)
         histograms = {
             name: prom.Histogram(
@@ -85,6 +92,7 @@ class Metrics:
         self.registry.register(self)
 
     def record(self, generation: Generation, delta: Delta, now: float) -> None:
+        """Update the histograms and counters for a delta that arrived at the time `now`."""
         index, seen = delta.index, {}
         rank = generation.ranks[index // generation.params.n]
         if delta.token_ids:
@@ -115,7 +123,7 @@ class Metrics:
             self._histograms[rank][name].observe(value)
 
     def snapshot(self, rank: int | None = None) -> Snapshot:
-        """Of one replica, or of all."""
+        """Read the load and counts of the replica `rank`, or of all the replicas together."""
         chosen = slice(None) if rank is None else slice(rank, rank + 1)
         loads, engines = zip(*((worker.load, worker.engine) for worker in self._workers[chosen]), strict=True)
         return Snapshot(
@@ -131,6 +139,7 @@ class Metrics:
         )
 
     def collect(self) -> Iterable[Metric]:
+        """Yield the counters and gauges. prometheus_client calls this for each scrape."""
         families: dict[str, Any] = {}
         for rank in range(len(self._workers)):
             for name, text, value in self._read(rank):
@@ -150,6 +159,7 @@ class Metrics:
         )
 
     def _read(self, rank: int) -> Iterator[tuple[str, str, Any]]:
+        """Yield the name, help text and value of each of a replica's counters and gauges."""
         now, engine = self.snapshot(rank), self._workers[rank].engine
         asked = now.prompt_tokens * engine.loaded.config.enable_prefix_caching
         yield "vllm:num_requests_running", "Requests that have a slot.", now.running
@@ -177,7 +187,7 @@ class Metrics:
 
 
 def describe_interval(before: Snapshot, now: Snapshot) -> str | None:
-    """None if nothing happened."""
+    """Return the log line for the time between two snapshots, or None if the server was idle."""
     prompt, output = now.prompt_tokens - before.prompt_tokens, now.output_tokens - before.output_tokens
     if not (prompt or output or now.running or now.waiting):
         return None

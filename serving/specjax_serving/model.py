@@ -1,4 +1,4 @@
-"""The model as clients see it: its names, its defaults, and the way from an order to engine requests."""
+"""The served model: its names, its sampling defaults, and the conversion of queries to engine requests."""
 
 from __future__ import annotations
 
@@ -30,7 +30,10 @@ _MAX_ENTRIES = {"stop": 4, "stop_token_ids": 128, "logit_bias": settings.MAX_LOG
 
 @dataclass(frozen=True)
 class Prompt:
-    """One of text, messages and ids, with the name of the field that it came in."""
+    """A prompt as a client sent it: one of text, messages and token ids.
+
+    `field` is the name of the request's field that held it, for use in error messages.
+    """
 
     field: str
     text: str | None = None
@@ -38,28 +41,31 @@ class Prompt:
     ids: Sequence[int] | None = None
     template_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reasoning_effort: str | None = None
-    add_special_tokens: bool | None = None  # By default, text gets them and a rendered chat does not.
-    keep_last: int | None = None  # Tokens; -1 is as many as fit.
+    add_special_tokens: bool | None = None  # None adds special tokens to text, but not to a rendered chat.
+    keep_last: int | None = None  # Truncate to this many tokens at the end. -1 keeps as many as fit.
 
 
 @dataclass(frozen=True)
 class Query:
-    """A client's request, in no protocol's terms."""
+    """A client's request for generation, in a form that is the same for every protocol."""
 
     prompts: Sequence[Prompt]
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # What the client set.
+    sampling: Mapping[str, Any] = field(default_factory=dict)  # Only the fields that the client set.
     model: str | None = None
     stream: bool = False
-    use_defaults: bool = True  # A gateway applies the model's defaults itself.
-    rank: int | None = None  # The replica, if the client chooses.
-    tools: Callable[[], Tools | None] | None = None  # It checks them.
-    may_think: bool = True  # Before its grammar starts.
-    constraint_field: str = "structured_outputs"  # As the client calls it.
-    stream_interval: int = 1  # The tokens that a streamed piece waits for, but for a sample's first and last.
+    use_defaults: bool = True  # False for a gateway, which applies the model's sampling defaults itself.
+    rank: int | None = None  # The replica to run on, if the client chooses one.
+    # A function that parses the tools. Parsing is too slow for the event loop, so it is left until later.
+    tools: Callable[[], Tools | None] | None = None
+    may_think: bool = True  # Whether the model may think before the grammar starts to constrain its reply.
+    constraint_field: str = "structured_outputs"  # The client's name for the constraint, for errors.
+    # The number of tokens that a streamed chunk waits for. A sample's first and last chunks do not wait.
+    stream_interval: int = 1
 
 
 def parse_json(text: str | bytes, name: str, field: str | None = None) -> dict[str, Any]:
-    try:  # The parser stops at 200 levels.
+    """Parse a JSON object from a client. An error calls the text `name`, and blames `field`."""
+    try:  # This parser refuses JSON that is nested more than 200 levels deep.
         value = pydantic_core.from_json(text, allow_inf_nan=False)
     except ValueError as error:
         raise Invalid(f"{name} is not valid JSON: {error}.", field) from None
@@ -69,7 +75,10 @@ def parse_json(text: str | bytes, name: str, field: str | None = None) -> dict[s
 
 
 class Model:
-    """Building one loads the weights and compiles every bucket."""
+    """The loaded model and the engine of each replica.
+
+    Creating it loads weights and compiles every bucket.
+    """
 
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
         self._config, self.names = config, config.served_model_name or [engine_config.model]
@@ -79,7 +88,7 @@ class Model:
         self.loaded = loaded = replicas[0]
         self.max_len = loaded.layout.max_len
         self.defaults = (loaded.sampling_defaults if chosen is None else chosen) | override
-        # As in vLLM, max_new_tokens is a cap where the operator set it, and else only a default.
+        # As in vLLM, max_new_tokens is a cap if the operator set it. The model's own is only a default.
         self._max_tokens: int | None = ((chosen or {}) | override).get("max_tokens")
         if loaded.tokenizer:
             if template:
@@ -89,13 +98,15 @@ class Model:
             loaded.tokenizer.encode("a")
         log.info("Compiling for %s.", loaded.layout.ops.description)
         self.engines = [Engine(replica) for replica in replicas]
-        self.engine = self.engines[0]  # It prepares the requests of all.
+        self.engine = self.engines[0]  # The first engine prepares the requests of every replica.
         for engine in self.engines:
             engine.warm_up()
         if dialect := self.engine.inputs.dialect:
             parsers = dialect.reasoning_parser, dialect.tool_call_parser
             log.info("Reasoning parser: %s. Tool call parser: %s.", *parsers)
-            with suppress(InputError):  # A request with a grammar will be told.
+            # Build llguidance's vocabulary before any request comes, since that holds the GIL. If it cannot
+            # be built, only the requests that have a grammar get the error.
+            with suppress(InputError):
                 dialect.compiler.vocabulary()
 
     @property
@@ -105,11 +116,15 @@ class Model:
         return self.loaded.tokenizer
 
     def check_name(self, name: str | None) -> None:
+        """Raise `NotFound` if a request names a model other than this one."""
         if name and name not in self.names:
             raise NotFound(f"The model {name[:200]!r} does not exist here. Use {self.names[0]!r}.", "model")
 
     def sampling_params(self, query: Query) -> SamplingParams:
-        """Quick, whatever the order's size."""
+        """Apply the defaults to a query's sampling fields, and check them against the server's limits.
+
+        This runs on the event loop. Sizes are checked first, so it is quick however large the query is.
+        """
         for name, limit in _MAX_ENTRIES.items():
             value = query.sampling.get(name)
             if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limit:
@@ -132,6 +147,7 @@ class Model:
         return params
 
     def encode(self, prompt: Prompt, tools: Tools | None = None) -> Encoded:
+        """Tokenize a prompt, and truncate it if the client asked for that."""
         try:
             text, ids = self._encode(prompt, tools)
         except InputError as error:
@@ -145,12 +161,17 @@ class Model:
     def prepare(
         self, query: Query, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]
     ) -> list[Request]:
-        """A request for each prompt. `listener` makes the callback for a prompt's index."""
+        """Tokenize and check a query's prompts, and return an engine request for each.
+
+        `listener` takes a prompt's index, and returns the callback for that prompt's deltas. This can be
+        slow, so it runs off the event loop.
+        """
         requests, scores, tools = [], 0, query.tools() if query.tools else None
         for index, prompt in enumerate(query.prompts):
             text, ids = self.encode(prompt, tools)
             try:
-                self.engine.inputs.check_length(len(ids))  # Before each of millions of ids is looked at.
+                # Check the length first, so that millions of ids are not validated one by one.
+                self.engine.inputs.check_length(len(ids))
                 request = self.engine.prepare(ids, params, listener(index), tools, query.may_think)
             except InputError as error:
                 where = f"{prompt.field}[{index}]: " if len(query.prompts) > 1 else ""
@@ -195,8 +216,8 @@ class Model:
 
 
 def _read_template(given: str) -> str:
-    """A file, or the template itself."""
-    if "{" not in given or os.path.isfile(given):  # noqa: PTH113  Path raises on a name that is too long.
+    """Return the Jinja source for `--chat-template`, which is a file's path or the template itself."""
+    if "{" not in given or os.path.isfile(given):  # noqa: PTH113  Path raises if the name is too long.
         try:
             given = Path(given).expanduser().read_text("utf-8-sig")
         except (OSError, ValueError) as error:
@@ -209,7 +230,7 @@ def _read_template(given: str) -> str:
 
 
 def _chosen_defaults(config: ServerConfig) -> dict[str, Any] | None:
-    """None leaves them to the model."""
+    """Return the sampling defaults that `--generation-config` selects, or None to use the model's own."""
     if config.generation_config in ("auto", "vllm"):
         return None if config.generation_config == "auto" else {}
     folder = Path(config.generation_config).expanduser()
@@ -221,6 +242,7 @@ def _chosen_defaults(config: ServerConfig) -> dict[str, Any] | None:
 
 
 def _override(given: dict[str, Any]) -> dict[str, Any]:
+    """Check `--override-generation-config`, and return it as fields of `SamplingParams`."""
     values = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in given.items()}
     try:
         checked = SamplingParams.of(**{"max_tokens": None, **values})

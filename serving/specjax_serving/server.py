@@ -1,4 +1,4 @@
-"""A server's life: listen, load, serve, drain."""
+"""The server's life cycle: it opens its ports, loads the model, serves, and drains on a signal."""
 
 from __future__ import annotations
 
@@ -23,24 +23,27 @@ from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
 from specjax_serving.sockets import LoopErrors, raise_descriptor_limit
 
-_GRACE_SECONDS = 2.0  # Seconds for the last replies to leave.
+_GRACE_SECONDS = 2.0  # How long the last replies get to reach their clients when the ports close.
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> NoReturn:
-    """Exit with 0 after a signal, and with 1 after a fault."""
+    """Run the server, and end the process: with status 0 after a signal, and 1 after an engine fault."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     for name, level in (("specjax", "INFO"), ("uvicorn.access", "INFO"), ("uvicorn.error", "WARNING")):
         logger = logging.getLogger(name)
         logger.handlers, logger.propagate = [handler], False
         logger.setLevel(level)
-    sys.setswitchinterval(0.001)  # The engine's thread needs the interpreter briefly, but at once.
+    # The engine's thread needs the GIL only briefly, but must not be kept waiting for it.
+    sys.setswitchinterval(0.001)
     status = asyncio.run(_run(engine_config, config))
     logging.shutdown()
-    os._exit(status)  # Python would wait for a compiler that is still busy, or a device that hangs.
+    # A normal exit would wait for a compiler that is still busy, or for a device that hangs.
+    os._exit(status)
 
 
 async def _run(engine_config: EngineConfig, config: ServerConfig) -> int:
+    """Serve until a signal or a fault, and return the exit status."""
     service, signals = Service(config), asyncio.Semaphore(0)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.release)
@@ -63,7 +66,7 @@ async def _run(engine_config: EngineConfig, config: ServerConfig) -> int:
         if stop.done():
             return 0
         service.start(loading.result())
-        gc.freeze()  # A full collection over what has been imported would stop every stream for a while.
+        gc.freeze()  # Otherwise a full garbage collection over everything imported would pause every stream.
         await grpc.report_health()
         metrics = service.metrics
         compiled = metrics.executables - metrics.executables_from_cache
@@ -81,7 +84,7 @@ async def _run(engine_config: EngineConfig, config: ServerConfig) -> int:
 
 
 def _load(engine_config: EngineConfig, config: ServerConfig) -> Future[Model]:
-    """On a thread that nobody waits for at exit."""
+    """Load the model on a daemon thread, so that a signal need not wait for the loading to end."""
     result: Future[Model] = Future()
 
     def load() -> None:
@@ -96,6 +99,7 @@ def _load(engine_config: EngineConfig, config: ServerConfig) -> Future[Model]:
 
 
 async def _monitor(service: Service) -> None:
+    """Disable any replica whose step takes too long, and log the statistics at their interval."""
     config, before = service.config, service.metrics.snapshot()
     while True:
         await asyncio.sleep(min(1, config.log_stats_interval))
@@ -110,7 +114,7 @@ async def _monitor(service: Service) -> None:
 
 
 async def _drain(service: Service, signals: asyncio.Semaphore) -> None:
-    """Let the open requests end, until the time is up or a second signal comes."""
+    """Wait for the open requests to end. Fail them at the timeout, a second signal or an engine fault."""
     seconds = service.config.shutdown_timeout
     log.info("Draining, for at most %g s.", seconds)
     deadline = time.monotonic() + seconds

@@ -1,4 +1,4 @@
-"""What both protocols call: admission, the engines' threads, and health."""
+"""The core of the server, which both protocols call: admission, the engines' threads, and health."""
 
 from __future__ import annotations
 
@@ -26,25 +26,34 @@ _FAULT = "The engine failed during this request. Send it again."
 
 
 class Service:
-    """It answers from the start, and is unavailable until it has been given a model."""
+    """Admits queries, submits them to the replicas, and passes their output to the event loop.
+
+    It exists before the model is loaded, so that the ports can answer from the start. It refuses queries
+    until `start` gives it the model.
+    """
 
     replicas: Replicas
 
     def __init__(self, config: ServerConfig) -> None:
         self.config, self.metrics, self.started = config, Metrics(), time.time()
-        self.not_ready: str | None = "The server is loading its model."  # Why it takes no requests.
+        # Why the server takes no requests, or None while it does.
+        self.not_ready: str | None = "The server is loading its model."
+        # This is set when the last replica is out of service.
         self.faulted = asyncio.Event()
         self._model: Model | None = None
         self._loop = asyncio.get_running_loop()
         self._pool = ThreadPoolExecutor(4, "specjax-text")
-        self._compilers = ThreadPoolExecutor(2, "specjax-grammar")  # Slow ones hold up only their like.
+        # Grammars have their own threads, so that a slow one delays only other requests with grammars.
+        self._compilers = ThreadPoolExecutor(2, "specjax-grammar")
         self._open: set[Generation] = set()
-        self._disabled: set[int] = set()  # The replicas that are out of service.
-        self._num_samples = 0  # Their samples.
-        self._undelivered: deque[tuple[Generation, Delta]] = deque()  # From the engine's thread.
+        self._disabled: set[int] = set()  # The ranks of the replicas that are out of service.
+        self._num_samples = 0  # The number of samples in the open generations.
+        # Deltas that the engines' threads have produced, and the event loop has not yet taken.
+        self._undelivered: deque[tuple[Generation, Delta]] = deque()
 
     @property
     def model(self) -> Model:
+        """The loaded model. While it is still loading, this raises `Unavailable`."""
         if self._model is None:
             raise Unavailable(f"{self.not_ready} Try again shortly.")
         return self._model
@@ -54,6 +63,7 @@ class Service:
         return not self._open
 
     def start(self, model: Model) -> None:
+        """Start a thread for each of the model's engines, and begin to take requests."""
         self._model = model
         self.replicas = Replicas(model.engines, self._after_step, self._on_fault)
         slots = len(model.engines) * model.loaded.layout.num_slots
@@ -62,12 +72,15 @@ class Service:
         self.not_ready = None
 
     async def in_thread(self, work: Callable[..., Result], *args: Any) -> Result:
-        """For work that grows with a request, and would hold up the other streams."""
+        """Run work whose time grows with the request off the event loop, where it would delay all streams."""
         return await self._loop.run_in_executor(self._pool, work, *args)
 
     @asynccontextmanager
     async def generate(self, query: Query) -> AsyncIterator[Generation]:
-        """Leaving the block, for any reason, frees what the order holds in the engine."""
+        """Admit and submit a query, and yield its `Generation`.
+
+        Leaving the block, for any reason, aborts whatever the query still has running in the engine.
+        """
         generation = self._admit(query)
 
         def listener(prompt: int) -> Callable[[Delta], None]:
@@ -95,7 +108,10 @@ class Service:
             generation.fail(failure)
 
     def disable_replica(self, rank: int, reason: str) -> None:
-        """A replica that is broken or hangs takes no more requests. Without the last, the server stops."""
+        """Take a broken or hung replica out of service, and fail its requests.
+
+        If it was the last replica, the server stops.
+        """
         self.replicas.workers[rank].broken = True
         if rank in self._disabled:
             return
@@ -110,6 +126,7 @@ class Service:
             self.faulted.set()
 
     def _admit(self, query: Query) -> Generation:
+        """Check a query, and reserve room in the queue for its samples."""
         if self.not_ready:
             raise Unavailable(f"{self.not_ready} Try again shortly.")
         self.model.check_name(query.model)
@@ -131,20 +148,24 @@ class Service:
         return generation
 
     def _after_step(self) -> None:
+        """Wake the event loop if a step has produced output. This runs on an engine's thread."""
         if self._undelivered:
             self._from_engine(self._deliver)
 
     def _on_fault(self, error: BaseException) -> None:
+        """Log an engine's error, and disable any replica that did not recover. This runs on its thread."""
         log.error("An engine failed, and so did its requests.", exc_info=error)
         for rank, worker in enumerate(self.replicas.workers):
             if worker.broken:
                 self._from_engine(self.disable_replica, rank, "It failed again when it was tried.")
 
     def _from_engine(self, callback: Callable[..., None], *args: Any) -> None:
+        """Schedule a callback on the event loop from an engine's thread."""
         with suppress(RuntimeError):  # The loop has closed.
             self._loop.call_soon_threadsafe(callback, *args)
 
     def _deliver(self) -> None:
+        """Pass the waiting deltas to their generations and to the metrics."""
         now = time.monotonic()
         for _ in range(len(self._undelivered)):
             generation, delta = self._undelivered.popleft()

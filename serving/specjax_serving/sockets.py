@@ -1,4 +1,4 @@
-"""Opening a port."""
+"""Opening listening sockets, and coping with the limit on file descriptors."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from specjax.errors import InputError
 from specjax_serving.errors import log
 from specjax_serving.settings import join_address
 
-HANDSHAKE_SECONDS = 10.0  # For TLS, and for gRPC's first frames.
+HANDSHAKE_SECONDS = 10.0  # The time allowed for a TLS handshake, and for gRPC's first frames.
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
+    """Open a listening socket. If that fails, the error tells the user to change `flag`."""
     try:
-        # IPv4 first: most clients of "localhost" try that.
+        # `min` prefers an IPv4 address, which is what most clients of "localhost" try.
         family, _, _, _, address = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM))
         both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
         return socket.create_server(address, family=family, dualstack_ipv6=both)
@@ -30,7 +31,7 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def raise_descriptor_limit() -> None:
-    """Each connection takes one, and the usual soft limit is only 1,024."""
+    """Raise the soft limit on open files, often only 1,024, to the hard one. Each connection takes one."""
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
@@ -41,7 +42,10 @@ def descriptor_limit() -> int:
 
 
 class LoopErrors:
-    """The event loop's handler. asyncio's own logs a traceback for every connection that it cannot accept."""
+    """The event loop's exception handler, which warns once a minute while file descriptors run out.
+
+    asyncio's own handler would log a traceback for every connection that it cannot accept.
+    """
 
     def __init__(self) -> None:
         self._quiet_until = 0.0

@@ -1,1 +1,1 @@
-"""Measuring speculation against plain decoding."""
+"""Benchmarks and checks: the code behind `specjax bench`, `specjax tune` and `specjax doctor --check`."""

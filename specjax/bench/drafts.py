@@ -1,4 +1,4 @@
-"""Comparing drafters: with each other at a fixed N, and with another implementation by their logits."""
+"""Tools for comparing drafters: with each other at a fixed N, and with other implementations by logits."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from specjax.layers.ragged import Ragged
 
 
 def with_default_drafts(target: str | Path, **speculative: Any) -> dict[str, Any]:
-    """A `speculative_config` with the drafter's usual N. Under automatic N, acceptance depends on timing."""
+    """Return a `speculative_config` whose N is fixed at the drafter's default.
+
+    Under automatic N, acceptance depends on timing, so two runs could not be compared.
+    """
     layout = model_spec(EngineConfig.of(model=target, speculative_config=speculative)).layout
     return speculative | {"num_speculative_tokens": layout.default_drafts}
 
@@ -29,13 +32,18 @@ def with_default_drafts(target: str | Path, **speculative: Any) -> dict[str, Any
 def draft_logits(
     loaded: LoadedModel, text: Sequence[int], anchors: Sequence[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Logits `[anchor, N, V]` and confidences `[anchor, N]`, if each draft were the text's next token."""
+    """Return the drafter's logits `[anchor, N, V]` and confidences `[anchor, N]` under teacher forcing.
+
+    `anchors` are positions in `text`. At each, the target reads the text before the anchor, and the drafter
+    then drafts as if each of its drafts had been the text's next token.
+    """
     layout, tokens = loaded.layout, jnp.asarray(text)
     layout = replace(layout, max_drafts=layout.default_drafts or layout.max_drafts)
 
     def force(
         draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
     ) -> Draft:
+        """Stand in for the sampler: record a step's logits, and leave the text's tokens as the drafts."""
         if confidence is not None:
             draft = draft._replace(confidence=draft.confidence.at[0, step].set(confidence[0]))
         assert draft.probs is not None

@@ -1,4 +1,4 @@
-"""A model's whole output for one sequence, for comparing it with other implementations."""
+"""A plain forward pass of the target over one sequence, for comparing it with other implementations."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def _run(ops: Backend, taps: tuple[int, ...], target: Target, tokens: Array, len
 
 
 def forward(loaded: LoadedModel, tokens: Sequence[int], taps: tuple[int, ...] = ()) -> list[np.ndarray]:
-    """The logits at every position, then each tap."""
+    """Return the logits at every position, followed by the hidden states at each of the `taps`."""
     padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % 128))
     outputs = _run(loaded.layout.ops, taps, loaded.models.target, padded, np.int32(len(tokens)))
     return [np.asarray(output, np.float32)[: len(tokens)] for output in outputs]

@@ -1,4 +1,7 @@
-"""Counting what a compiled call makes a GPU and its host do, from XLA's optimised HLO."""
+"""Counting the kernel launches, host waits and memory traffic of compiled programs, from XLA's HLO.
+
+The counts come from the text of the optimised HLO, so the program does not have to be run.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +14,7 @@ from typing import NamedTuple
 
 from specjax.engine.programs import Call, Programs
 
+# The ops that launch no kernel.
 _FREE = {
     "parameter",
     "constant",
@@ -22,20 +26,27 @@ _FREE = {
     "opt-barrier",
 }
 _IN_PLACE = "scatter", "dynamic-update-slice"
+# The parameters that a program should never copy: the weights and the caches.
 _GUARDED = re.compile(r'op_name="(weights\[|state\.(memory\.)?cache\.(pages|recurrent))')
-_SMALLEST_GUARDED, _ALWAYS_A_COPY = 1 << 16, 1 << 26  # In elements. The first leaves out norms and biases.
+# Both sizes are in elements. A parameter below the first, such as a norm or a bias, is not guarded. An op
+# that reads a guarded array copies it if it writes half as many elements, or the second size.
+_SMALLEST_GUARDED, _ALWAYS_A_COPY = 1 << 16, 1 << 26
 
 
 @dataclass
 class Counts:
-    launches: Counter[str] = field(default_factory=Counter)  # By kernel, or by the kind of XLA's own.
-    host_waits: int = 0  # Predicates that the host reads back before it can launch more.
-    bytes_written: int = 0  # By XLA's own kernels, and not in place.
-    copies: list[str] = field(default_factory=list)  # Those that copy, widen or join a weight or a cache.
+    """What one or more compiled calls make a GPU and its host do."""
+
+    # Pallas kernels are counted by name, and XLA's own kernels by their kind of op.
+    launches: Counter[str] = field(default_factory=Counter)
+    host_waits: int = 0  # The predicates that the host must read back before it can launch more.
+    bytes_written: int = 0  # The bytes that XLA's own kernels write, apart from updates in place.
+    # The ops that copy, widen or concatenate a weight or a cache.
+    copies: list[str] = field(default_factory=list)
     working_bytes: int = 0
 
     def __add__(self, other: Counts) -> Counts:
-        """One call after the other."""
+        """Return the counts of running one call after the other."""
         return Counts(
             self.launches + other.launches,
             self.host_waits + other.host_waits,
@@ -45,6 +56,7 @@ class Counts:
         )
 
     def figures(self) -> dict[str, int]:
+        """Return the totals, under the keys that reports use."""
         return {
             "launches": self.launches.total(),
             "host_waits": self.host_waits,
@@ -67,6 +79,8 @@ class _Array(NamedTuple):
 
 
 class _Instruction(NamedTuple):
+    """One line of HLO: `%name = shape op(rest`."""
+
     name: str
     shape: str
     op: str
@@ -85,19 +99,23 @@ class _Instruction(NamedTuple):
 
     @property
     def updated_in_place(self) -> list[str]:
-        """Of a custom call's operands."""
+        """The operands of a custom call that its outputs alias."""
         aliases = re.search(r"output_to_operand_aliasing=([^a-z]*)", self.rest)
         return [
             self.operands[int(index)] for index in re.findall(r": \((\d+),", aliases[1] if aliases else "")
         ]
 
     def called(self, attribute: str) -> list[str]:
+        """Return the computations that an attribute names. `attribute` is a regex."""
         lists = re.findall(rf"{attribute}=(\{{[^}}]*|%[\w.-]+)", self.rest)
         return re.findall(r"%([\w.-]+)", " ".join(lists))
 
 
 def of_calls(programs: Programs, calls: Sequence[Call]) -> Counts:
-    """One after the other. A kernel that does not compile is an error here, not a reason to fall back."""
+    """Compile the calls, and return the counts of running them one after another.
+
+    A kernel that does not compile is an error here, and is not replaced by its reference.
+    """
     programs.compile(calls, fall_back=False)
     counts = {call: of_text(programs.compiled(call).as_text()) for call in set(calls)}
     for call, one in counts.items():
@@ -106,7 +124,10 @@ def of_calls(programs: Programs, calls: Sequence[Call]) -> Counts:
 
 
 def of_text(text: str) -> Counts:
-    """A loop of unknown length is counted as one turn, and a conditional as its longest branch."""
+    """Return the counts for the text of an HLO module.
+
+    A loop of unknown length counts as one iteration, and a conditional as its branch with the most launches.
+    """
     computations: dict[str, list[_Instruction]] = {}
     for line in text.splitlines():
         if head := re.match(r"(ENTRY )?%(\S+) \(.*\{$", line):

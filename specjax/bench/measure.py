@@ -1,4 +1,4 @@
-"""Timing an engine on a list of prompts, and comparing engines in turns."""
+"""Timing an engine on a list of prompts, and comparing engines in interleaved runs."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from specjax.errors import InputError
 from specjax.outputs import Delta, SpeculationStats
 from specjax.progress import progress_bar
 
+# A request to time: its prompt's token ids, and its sampling parameters.
 Job = tuple[Sequence[int], SamplingParams]
 Item = TypeVar("Item")
 
@@ -29,7 +30,7 @@ def make_jobs(
     template_options: Mapping[str, Any],
     raw: bool,
 ) -> list[Job]:
-    """A job for each prompt, which all the engines of this one target can take."""
+    """Tokenize each prompt as a job, and check that every engine accepts it. The engines share a target."""
     loaded, jobs = engines[0].loaded, []
     for number, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True), 1):
         params = loaded.sampling_params(sampling)
@@ -44,13 +45,13 @@ def make_jobs(
 
 
 def at_least(count: int, items: Sequence[Item]) -> list[Item]:
-    """All the items, going round again if they are fewer than `count`."""
+    """Return all the items, repeated from the start as needed to make at least `count`."""
     return list(itertools.islice(itertools.cycle(items), max(len(items), count)))
 
 
 @dataclass
 class Trace:
-    """One request: when it was submitted, and when each round's output came."""
+    """The record of one request: when it was submitted, when each round's output came, and that output."""
 
     start: float
     arrivals: list[float] = field(default_factory=list)
@@ -60,6 +61,8 @@ class Trace:
 
 @dataclass
 class Run:
+    """The traces of some requests, and the seconds that they took in all."""
+
     seconds: float = 0.0
     traces: list[Trace] = field(default_factory=list)
 
@@ -73,12 +76,13 @@ class Run:
 
     @property
     def seconds_per_round(self) -> float | None:
+        """The mean time between two outputs of a request, or None if no request had two."""
         gaps = [b - a for trace in self.traces for a, b in itertools.pairwise(trace.arrivals)]
         return statistics.fmean(gaps) if gaps else None
 
 
 def run_jobs(engine: Engine, jobs: Sequence[Job], concurrency: int = 1) -> Run:
-    """Keep `concurrency` requests going until all are done."""
+    """Run the jobs on an engine, keeping `concurrency` requests going until all are done."""
     waiting, traces, active = deque(jobs), [], 0
 
     def record(trace: Trace, delta: Delta) -> None:
@@ -98,7 +102,8 @@ def run_jobs(engine: Engine, jobs: Sequence[Job], concurrency: int = 1) -> Run:
             active += 1
         engine.step()
     seconds = time.perf_counter() - start
-    engine.runner.wait()  # The round that ran ahead must not be on the next contender's clock.
+    # The engine runs a round ahead. Wait for that round, so that it is not timed as part of the next run.
+    engine.runner.wait()
     for request in requests:
         request.check()
     return Run(seconds, traces)
@@ -106,7 +111,7 @@ def run_jobs(engine: Engine, jobs: Sequence[Job], concurrency: int = 1) -> Run:
 
 @dataclass(frozen=True)
 class Spread:
-    """Over the repeats."""
+    """The median and the range of a measurement over its repeats."""
 
     median: float
     low: float
@@ -122,9 +127,11 @@ class Spread:
 
 @dataclass(frozen=True)
 class Speed:
+    """One engine's throughput and latency over the repeats."""
+
     tokens_per_second: Spread  # Output tokens over the whole time, prefill included.
-    time_to_first_token_ms: float  # The median.
-    output_tokens: int  # In one repeat.
+    time_to_first_token_ms: float  # The median over all the requests.
+    output_tokens: int  # The count in the first repeat.
 
     @classmethod
     def of(cls, runs: list[Run]) -> Speed:
@@ -135,7 +142,7 @@ class Speed:
 
 @dataclass(frozen=True)
 class Level:
-    """The results at one concurrency. Without a drafter, only the first three are set."""
+    """The results at one concurrency. Without a drafter, only the first three fields are set."""
 
     concurrency: int
     requests: int
@@ -145,11 +152,12 @@ class Level:
     mean_accepted_length: float | None = None
     per_position_acceptance_rate: list[float] | None = None
     round_cost_in_plain_steps: float | None = None
-    identical_outputs: int | None = None  # Requests whose tokens were plain decoding's in every repeat.
+    # The number of requests whose tokens equalled plain decoding's in every repeat.
+    identical_outputs: int | None = None
 
     @classmethod
     def of(cls, concurrency: int, plain: list[Run], drafted: list[Run] | None = None) -> Level:
-        """From the runs of each repeat."""
+        """Summarise the runs of plain decoding and of speculation. Each list has a run for each repeat."""
         requests = len(plain[0].traces)
         if drafted is None:
             return cls(concurrency, requests, Speed.of(plain))
@@ -176,7 +184,11 @@ class Level:
 def run_interleaved(
     contenders: Sequence[tuple[Engine, list[Job]]], concurrency: int, repeats: int
 ) -> list[list[Run]]:
-    """Each contender's run in each repeat. They have the same prompts, and their order turns round."""
+    """Time several engines on the same prompts, and return for each a list with a run for each repeat.
+
+    The engines alternate, and their order is reversed each time, so that a drift in the machine's speed
+    affects them alike. At concurrency 1 they alternate after every prompt.
+    """
     count = len(contenders[0][1])
     batches = [slice(i, i + 1) for i in range(count)] if concurrency == 1 else [slice(count)]
     runs = [[Run() for _ in range(repeats)] for _ in contenders]
@@ -184,13 +196,14 @@ def run_interleaved(
         for turn, (repeat, batch) in enumerate(itertools.product(range(repeats), batches)):
             for index in range(len(contenders))[:: -1 if turn % 2 else 1]:
                 engine, jobs = contenders[index]
-                engine.reset_prefix_cache()  # A lookup would find the reply that it gave a turn ago.
+                # Otherwise a lookup would find the reply from the previous repeat.
+                engine.reset_prefix_cache()
                 runs[index][repeat].add(run_jobs(engine, jobs[batch], concurrency))
                 advance(1)
     return runs
 
 
 def compare(engines: Sequence[Engine], jobs: list[Job], concurrency: int, repeats: int) -> Level:
-    """`engines` is the plain one, then perhaps the speculative one."""
+    """Measure one concurrency. `engines` has the plain engine, and then the speculative one if any."""
     contenders = [(engine, at_least(concurrency, jobs)) for engine in engines]
     return Level.of(concurrency, *run_interleaved(contenders, concurrency, repeats))

@@ -1,4 +1,4 @@
-"""From a grammar to a matcher over one model's tokens."""
+"""Compiling a grammar to an llguidance matcher, which says which of a model's tokens may come next."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from specjax.checkpoint import Tokenizer
 from specjax.errors import InputError
 
+# The time that a large grammar gets to compile in a subprocess.
 TRIAL_SECONDS = 5
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # Or an error quotes the output, which is never logged.
-_MAX_SAFE_SIZE = 4096  # Characters, which cannot nest deeply enough to overflow a stack.
+# A verbose error would quote the model's output, which must never be logged.
+_LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_SAFE_SIZE = 4096  # A grammar of this many characters cannot nest deeply enough to overflow a stack.
 _TRIAL = """
 import sys, threading, llguidance
 threading.stack_size(2 << 20)
@@ -25,7 +27,10 @@ threading.Thread(target=llguidance.LLMatcher.validate_grammar, args=[sys.stdin.r
 
 
 class Compiler:
-    """Any thread may use it. llguidance drops the GIL while it compiles a grammar."""
+    """Compiles grammars for one model's vocabulary, and caches the most recent ones.
+
+    Any thread may use it. llguidance releases the GIL while it compiles a grammar.
+    """
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, sorted(eos_ids)
@@ -34,7 +39,10 @@ class Compiler:
         self._compiled = functools.lru_cache(32)(self._compile)
 
     def vocabulary(self) -> LLTokenizer:
-        """The first call holds the GIL for a second or so, so a server makes it before it takes requests."""
+        """Return llguidance's form of the tokenizer, building it on the first call.
+
+        Building it holds the GIL for a second or so, so a server calls this before it takes requests.
+        """
         with self._lock:
             if self._vocabulary is None:
                 if not self._eos_ids:
@@ -46,13 +54,14 @@ class Compiler:
             return self._vocabulary
 
     def matcher(self, grammar: str) -> LLMatcher:
+        """Return a new matcher at the start of `grammar`, which `Grammar.dump` has written."""
         return self._compiled(grammar).deep_copy()
 
     def _compile(self, grammar: str) -> LLMatcher:
         if len(grammar) > _MAX_SAFE_SIZE:
             _validate_in_subprocess(grammar)
         matcher = LLMatcher(self.vocabulary(), grammar, log_level=0, limits=_LIMITS)
-        mask = matcher.compute_bitmask()  # Some faults show only here.
+        mask = matcher.compute_bitmask()  # Some faults in a grammar show only when a mask is computed.
         reason = matcher.get_error().replace("<non-verbose/>", "").partition("<backtrace>")[0]
         if reason.startswith("NoExtension") or not (reason or any(mask)):
             raise InputError("no text can match it")
@@ -65,7 +74,10 @@ class Compiler:
 
 
 def _validate_in_subprocess(grammar: str) -> None:
-    """llguidance cannot be interrupted, and a long chain of rules overflows its stack, which is fatal."""
+    """Compile a grammar in another process first, and raise `InputError` if that fails or is too slow.
+
+    llguidance cannot be interrupted, and a long chain of rules overflows its stack, which kills the process.
+    """
     command = [sys.executable, "-P", "-c", _TRIAL]
     try:
         trial = subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=TRIAL_SECONDS)

@@ -1,4 +1,4 @@
-"""One model's formats, and what they make of a request: its grammar, and how its replies are read."""
+"""A model's formats for thinking and tool calls, and the grammar and parsing that they give a request."""
 
 from __future__ import annotations
 
@@ -26,6 +26,12 @@ Format = TypeVar("Format", Thinking, CallFormat)
 
 
 class Dialect:
+    """The formats in which one model writes its thinking and its tool calls.
+
+    `reasoning_parser` and `tool_call_parser` are the formats' names, as in vLLM, or "none". The settings of
+    the same names choose them, and "auto" detects them from the chat template.
+    """
+
     def __init__(
         self, config: EngineConfig, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
@@ -36,6 +42,11 @@ class Dialect:
     def plan(
         self, prompt: Sequence[int], params: SamplingParams, tools: Tools | None, may_think: bool = True
     ) -> tuple[LLMatcher | None, Reading | None]:
+        """Return a request's grammar matcher, and the settings with which its replies are parsed.
+
+        The matcher is None if nothing constrains the reply, and the `Reading` is None if all of the reply is
+        content. With `may_think` false, the grammar applies from the first token and no thinking is parsed.
+        """
         thinking = THINKING.get(self.reasoning_parser) if may_think else None
         start = thinking.start(self._tokenizer, prompt) if thinking else "closed"
         thinking = None if start == "closed" else thinking
@@ -71,10 +82,13 @@ class Dialect:
         )
 
     def options_for(self, effort: str) -> dict[str, object]:
-        """The chat template's variables for a `reasoning_effort`. Few templates know more than on and off."""
+        """Return the chat template's variables for a `reasoning_effort`.
+
+        Few templates know more than on and off, so the level is also given as those switches.
+        """
         is_on, template = effort != "none", self._tokenizer.chat_template
         if effort not in EFFORTS:
-            if "reasoning_effort" in template:  # It may have levels of its own.
+            if "reasoning_effort" in template:  # The template may have levels of its own.
                 return {"reasoning_effort": effort}
             raise InputError(
                 f"reasoning_effort is one of {', '.join(EFFORTS)}, not {effort!r:.40}.", "reasoning_effort"
@@ -87,8 +101,9 @@ class Dialect:
         return {"reasoning_effort": effort, "enable_thinking": is_on, **own}
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to the text, which may be part of a character."""
-        # An id that pads the vocabulary has no text. A decoder may strip a lone space, but not a second.
+        """Return the bytes that a token adds to the text, which may be only part of a character."""
+        # An id that only pads the vocabulary has no text. To detect that, the token is decoded twice over,
+        # since a decoder may strip a lone space but not a second one.
         if self._vocabulary is not None and self._tokenizer.decode([token, token]):
             return self._vocabulary.decode_bytes([token])
         return self._tokenizer.decode([token]).encode()
@@ -108,7 +123,12 @@ class Dialect:
         tools: Tools | None,
         own: CallFormat | None,
     ) -> tuple[LLMatcher | None, CallFormat | None]:
-        """Calls are in the model's own format if that can be held to the schemas, and else in JSON."""
+        """Compile the grammar of a whole reply, and return its matcher and the format of its tool calls.
+
+        Calls are in the model's `own` format if a grammar for that format can enforce the schemas. Otherwise
+        they are in the hermes format, which is JSON. If free text may come before the calls, only the model's
+        own format is tried, and if that fails the reply is left unconstrained.
+        """
         schemas = copy.deepcopy(tools.schemas) if tools else {}
         for schema in schemas.values():
             close_objects(schema)
@@ -131,7 +151,10 @@ class Dialect:
         return None, own
 
     def _refuse_control_tokens(self, constraint: StructuredOutputsParams) -> None:
-        """llguidance would force the token, and then refuse it for not being text."""
+        """Refuse a regex or a choice that spells out one of the model's control tokens.
+
+        llguidance would force the token, and then reject it for not being text.
+        """
         text = "\n".join(filter(None, [constraint.regex, *(constraint.choice or ())]))[:MAX_SIZE]
         if text and (token := next((token for token in self._tokenizer.controls if token in text), None)):
             raise InputError(
@@ -141,11 +164,12 @@ class Dialect:
             )
 
     def _markers(self, thinking: Thinking | None, format: CallFormat | None) -> dict[str, int | None]:
-        """With the ids of those that are control tokens."""
+        """Return the formats' markers, each with its id if it is a control token, and else with None."""
         markers = ((thinking.open, thinking.close) if thinking else ()) + (format.markers if format else ())
         return {text: self._tokenizer.controls.get(text) for text in markers}
 
 
 def _choose(formats: Mapping[str, Format], name: str, template: str) -> str:
+    """Return `name`, or for "auto" the first format whose hints are all in the chat template."""
     fitting = (name for name, format in formats.items() if all(hint in template for hint in format.hints))
     return next(fitting, "none") if name == "auto" else name

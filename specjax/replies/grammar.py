@@ -1,4 +1,7 @@
-"""From a user's constraint to llguidance's grammar. A schema is only read: no `$ref` is ever fetched."""
+"""Building a grammar for llguidance from a user's constraint and a model's formats.
+
+A schema is only read: no `$ref` is ever fetched.
+"""
 
 from __future__ import annotations
 
@@ -15,17 +18,21 @@ from specjax.config import StructuredOutputsParams
 from specjax.errors import InputError
 from specjax.replies.schemas import Json, close_objects, simplify
 
-MAX_SIZE = 256 << 10  # Characters of a schema, regex or grammar.
-MAX_GBNF_SIZE = 32 << 10  # Its converter is Python, and takes quadratic time.
+MAX_SIZE = 256 << 10  # The most characters that a schema, regex or grammar may have.
+MAX_GBNF_SIZE = 32 << 10  # The converter from GBNF is written in Python, and takes quadratic time.
 
-# One space after each colon and comma. Free whitespace lets a model pad for ever, and forces few tokens.
+# The default spacing of JSON is one space after each colon and comma. Free whitespace would let a model pad
+# its reply for ever, and would leave the grammar few tokens to force.
 _SPACED = {"whitespace_flexible": False, "key_separator": ": ", "item_separator": ", "}
 
 
 class Grammar:
-    """Lark rules, and the whole grammars that they refer to.
+    """A builder for a grammar: Lark rules, and the sub-grammars, such as JSON schemas, that they refer to.
 
-    `markers` has an id for each that is a control token, which no text in a grammar matches.
+    The methods return fragments of Lark, which the caller combines and finally passes to `dump`.
+
+    `markers` gives the id of each marker that is a control token, and None for any other. No text in a
+    grammar matches a control token, so such a marker has to be written as its id.
     """
 
     def __init__(self, markers: Mapping[str, int | None]) -> None:
@@ -40,7 +47,11 @@ class Grammar:
         return f"r{len(self._rules) - 1}"
 
     def text(self, text: str) -> str:
-        """The lexer is greedy and never goes back, so texts that begin alike must be cut alike."""
+        """Return a fragment that matches exactly `text`.
+
+        The text is always split at its markers. llguidance's lexer is greedy and never backtracks, so texts
+        that begin alike must be split alike.
+        """
         pieces = re.split(f"({'|'.join(map(re.escape, self._markers))})", text) if self._markers else [text]
         return " ".join(
             literal(piece) if (id := self._markers.get(piece)) is None else f"<[{id}]>"
@@ -48,19 +59,22 @@ class Grammar:
         )
 
     def free(self, *banned: str) -> str:
-        """Any text without these."""
+        """Return a fragment that matches any text that contains none of the `banned` strings."""
         return self._terminal(f"/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(literal, banned))}) /(?s:.*)/)")
 
     def until(self, marker: str, *banned: str) -> str:
-        """Any text, to the end of the first `marker`."""
+        """Return a fragment that matches any text, without `banned` strings, through the first `marker`."""
         rule = f"{self.free(marker, *banned)} {self.text(marker)}"
-        # As two terminals, the first would take in the start of the marker, and never give it back.
+        # A marker that is plain text must be in the same terminal as the text before it. Otherwise the first
+        # terminal would consume the start of the marker, and never give it back.
         return self._terminal(rule) if self._markers.get(marker) is None else rule
 
     def json(self, schema: Mapping[str, Any], spacing: Json = _SPACED) -> str:
+        """Return a fragment that matches JSON that fits `schema`."""
         return self._part(json_schema={**schema, "x-guidance": spacing})
 
     def constraint(self, given: StructuredOutputsParams) -> str:
+        """Return a fragment for a request's `structured_outputs`."""
         if given.regex is not None:
             return self._part(lark_grammar=f"start: /{regex_to_lark(_bounded(given.regex), 'd')}/")
         if given.choice is not None:
@@ -76,6 +90,7 @@ class Grammar:
         return self.json(schema, {"whitespace_flexible": False} if given.disable_any_whitespace else _SPACED)
 
     def dump(self, start: str) -> str:
+        """Return the whole grammar in llguidance's JSON form, with the fragment `start` as its start rule."""
         if start == "@g0":
             return json.dumps({"grammars": self._parts})
         terminals = [f"{name}: {body}" for body, name in self._terminals.items()]
@@ -86,23 +101,26 @@ class Grammar:
         return self._terminals.setdefault(body, f"T{len(self._terminals)}")
 
     def _counted(self, source: str) -> str:
+        """Add `source` to the grammar's size, which is limited, and return it."""
         self._size += len(source)
         if self._size > 4 * MAX_SIZE:
             raise InputError(f"its grammar has over {4 * MAX_SIZE} characters")
         return source
 
     def _part(self, **source: Any) -> str:
+        """Add a sub-grammar, and return the reference to it."""
         self._counted(str(source))
         self._parts.append({"name": f"g{len(self._parts)}", **source})
         return f"@{self._parts[-1]['name']}"
 
 
 def literal(text: str) -> str:
+    """Quote a text as a Lark string."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def read_schema(given: str | Mapping[str, Any]) -> Json:
-    """A copy that is plain JSON, in its simplest spelling."""
+    """Return a user's schema as a simplified copy that consists of plain JSON values."""
     try:
         text = given if isinstance(given, str) else json.dumps(dict(given), ensure_ascii=False)
         schema = pydantic_core.from_json(_bounded(text).encode(), allow_inf_nan=False)
@@ -116,6 +134,7 @@ def read_schema(given: str | Mapping[str, Any]) -> Json:
 
 
 def _bounded(text: str) -> str:
+    """Return `text` after checking that it is valid Unicode and within the size limit."""
     if len(text) > MAX_SIZE:
         raise InputError(f"it has {len(text)} characters, and the limit is {MAX_SIZE}")
     try:
@@ -126,6 +145,7 @@ def _bounded(text: str) -> str:
 
 
 def _as_lark(text: str) -> str:
+    """Return a user's grammar in Lark. One without a Lark start rule is converted from GBNF."""
     if re.search(r"(?m)^[ \t]*(%llguidance\b|start[ \t]*:(?!:=))", text):
         return text
     if len(text) > MAX_GBNF_SIZE:

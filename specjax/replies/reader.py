@@ -1,4 +1,7 @@
-"""Sorting a reply into thinking, content and tool calls as it comes. How it is cut changes nothing."""
+"""Parsing a reply into reasoning, content and tool calls while it is being generated.
+
+The result is the same however the text is split into pieces.
+"""
 
 from __future__ import annotations
 
@@ -15,28 +18,37 @@ from specjax.replies.thinking import Start, Thinking
 
 @dataclass(frozen=True)
 class Reading:
-    """How one request's replies are read."""
+    """The settings with which one request's replies are parsed. `Dialect.plan` chooses them."""
 
     thinking: Thinking | None = None
     start: Start = "closed"
     format: CallFormat | None = None
     schemas: Mapping[str, Json] = field(default_factory=dict)
-    one_call: bool = False  # The reply ends with its first.
-    calls_or_content: bool = False  # Content has a grammar, in which a marker is mere text.
-    markers: Mapping[int, str] = field(default_factory=dict)  # Those that decoding leaves out.
+    one_call: bool = False  # Whether the reply ends after its first call.
+    # Whether the answer is either all calls or all content. That is so when the content has a grammar of its
+    # own, within which a marker is ordinary text.
+    calls_or_content: bool = False
+    # The text of each marker that the detokeniser skips as a special token, by token id.
+    markers: Mapping[int, str] = field(default_factory=dict)
 
 
 @dataclass
 class Sorted:
+    """A reply, or a stretch of one, sorted into reasoning, content and tool calls."""
+
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 class Reader:
-    """Each state takes what it can from `_text`, and returns whether another may go on.
+    """A state machine that parses one reply. `whole` has everything that it has parsed so far.
 
-    A call is held until it is whole, because one that is garbled or cut off turns out to be content.
+    Each state is a method. It consumes what it can of the unparsed `_text`, and returns True if parsing can
+    go on, or False if it must wait for more text. A reply with thinking and calls passes through
+    `_undecided`, `_label`, `_thought`, `_gap`, `_answer`, `_content`, `_call` and `_after_call`.
+
+    A call is held back until it is whole, because a call that is garbled or cut off becomes content.
     """
 
     def __init__(self, reading: Reading) -> None:
@@ -44,29 +56,34 @@ class Reader:
         self.reading, self._format = reading, reading.format
         self._thinking = reading.thinking or Thinking("", "", ())
         self._text, self._final, self._complete = "", False, False
+        # Where in `_text` the current call's body starts, and where to resume the search for its end.
         self._call_at = self._searched = 0
         first = {"undecided": self._undecided, "open": self._thought, "closed": self._answer}
         self._state: Callable[[], bool] = first[reading.start]
 
     @property
     def satisfied(self) -> bool:
+        """Whether the reply should stop, because it has made the one call that it is allowed."""
         return self.reading.one_call and bool(self.whole.tool_calls)
 
     def feed(self, text: str) -> None:
+        """Add text to the reply, and parse as far as possible."""
         self._text += text
         while self._state():
             pass
 
     def finish(self, complete: bool) -> None:
-        """`complete` is whether the reply stopped, rather than ran out of room."""
+        """Parse whatever was held back. `complete` is True if the reply stopped, and was not cut off."""
         self._final, self._complete = True, complete
         self.feed("")
 
     def release(self) -> Sorted:
+        """Return what has been parsed since the last call of this method."""
         new, self._new = self._new, Sorted()
         return new
 
     def _undecided(self) -> bool:
+        """Find out whether the reply begins with thinking."""
         text = self._text.lstrip()
         for marker, state in (self._thinking.open, self._label), (self._thinking.close, self._gap):
             if text.startswith(marker):
@@ -75,12 +92,17 @@ class Reader:
         return not waits and self._go(self._answer, self._text)
 
     def _label(self) -> bool:
+        """Skip the label that follows the thinking's opening marker."""
         label = self._thinking.label
         rest = self._text.removeprefix(label)
         return not self._may_become(self._text, label) and self._go(self._thought, rest)
 
     def _thought(self) -> bool:
-        """Some models go from thinking straight to calls. Those count only if no answer follows them."""
+        """Emit reasoning up to the closing marker.
+
+        Some models go from thinking straight to tool calls. A call inside the thinking counts as a call only
+        if no answer follows it, so the text is held back from there until that is known.
+        """
         close, opening = self._thinking.close, self._format.opening if self._format else ""
         if (end := self._text.find(close)) >= 0:
             thought, answer = self._text[:end], self._text[end + len(close) :]
@@ -101,11 +123,13 @@ class Reader:
         return bool(format and ends and format.opening in thought and thought.rstrip().endswith(ends))
 
     def _gap(self) -> bool:
+        """Skip the line feeds between the thinking and the answer."""
         gap = self._thinking.gap
         rest = self._text[: len(gap)].lstrip("\n") + self._text[len(gap) :]
         return not self._may_become(self._text, gap) and self._go(self._answer, rest)
 
     def _answer(self) -> bool:
+        """If the answer must be either calls or content, decide which from its beginning."""
         if self._format and self.reading.calls_or_content:
             if self._may_become(self._text, self._format.opening):
                 return False
@@ -114,6 +138,7 @@ class Reader:
         return self._go(self._content, self._text)
 
     def _content(self) -> bool:
+        """Emit content up to the next call."""
         if not self._format:
             self._emit("content", len(self._text))
             return False
@@ -121,19 +146,23 @@ class Reader:
         at = self._text.find(marker)
         before = self._text[: at if at >= 0 else self._settled(marker, section)]
         if at >= 0 or not self._final:
-            before = before.rstrip().removesuffix(section).rstrip()  # The rest belongs to a call.
+            # Whitespace and a section marker just before a call belong to the call.
+            before = before.rstrip().removesuffix(section).rstrip()
         self._emit("content", len(before))
         self._call_at = self._searched = at - len(before) + len(marker)
         return at >= 0 and self._go(self._call, self._text)
 
     def _call(self) -> bool:
+        """Parse the current call once it has ended. If it is garbled, treat its opening as content."""
         assert self._format is not None
         close = self._format.close
         end = self._text.find(close, self._searched)
         if end < 0 and not self._final:
             self._searched = max(self._searched, len(self._text) - len(close))
             return False
-        # Where a call may end, and where the text then goes on. Its closing marker may be missing.
+        # Each ending is a position where the call's body may end, and the position where the text then
+        # resumes. The closing marker is tried first. It may be missing, so the start of the next call and the
+        # end of the section are candidates too.
         stop = len(self._text) if end < 0 else end
         markers = filter(None, (self._format.open, self._format.section[1]))
         found = [at for marker in markers if (at := self._text.find(marker, self._call_at, stop)) >= 0]
@@ -147,6 +176,7 @@ class Reader:
                 self._add_call(self._format, self._text[self._call_at : at])
                 return self._go(self._after_call, self._text[after:])
             except (ValueError, RecursionError) as error:
+                # If this closing marker is inside a string, look for the next one.
                 if isinstance(error, Unfinished) and at == end:
                     self._searched = after
                     return True
@@ -154,6 +184,7 @@ class Reader:
         return self._go(self._content, self._text)
 
     def _after_call(self) -> bool:
+        """Skip the whitespace and the section's closing marker that follow a call."""
         assert self._format is not None
         text, end = self._text.lstrip(), self._format.section[1]
         if end and text.startswith(end):
@@ -163,11 +194,13 @@ class Reader:
         return self._go(self._content, self._text if self.whole.content else text)
 
     def _add_call(self, format: CallFormat, body: str) -> None:
+        """Parse a call's body and record the call. This raises ValueError if it is not a valid call."""
         name, arguments, given = format.read(body, self.reading.schemas)
         if not isinstance(name, str) or name not in self.reading.schemas or not isinstance(arguments, dict):
             raise ValueError
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        text = text.encode(errors="backslashreplace").decode()  # Half a surrogate pair stays an escape.
+        # Half of a surrogate pair cannot be encoded, so it stays a JSON escape.
+        text = text.encode(errors="backslashreplace").decode()
         if given is None or any(call.id == given for call in self.whole.tool_calls):
             given = f"call_{uuid.uuid4().hex[:24]}"
         call = ToolCall(len(self.whole.tool_calls), given, name, text)
@@ -175,19 +208,22 @@ class Reader:
         self._new.tool_calls.append(call)
 
     def _go(self, state: Callable[[], bool], text: str) -> bool:
+        """Change to `state`, with `text` left to parse."""
         self._state, self._text = state, text
         return True
 
     def _emit(self, part: str, length: int) -> None:
+        """Move the first `length` characters of `_text` to `part`, which is "reasoning" or "content"."""
         for parts in (self.whole, self._new):
             setattr(parts, part, getattr(parts, part) + self._text[:length])
         self._text = self._text[length:]
 
     def _may_become(self, text: str, marker: str) -> bool:
+        """Whether `text` is an incomplete `marker` that more text could still complete."""
         return not self._final and len(text) < len(marker) and marker.startswith(text)
 
     def _settled(self, *markers: str) -> int:
-        """The length of the text before any ending that could still grow into a marker."""
+        """Return the length of `_text` without any ending that could still grow into one of the markers."""
         text = self._text
         for at in range(max(len(text) - max(map(len, markers)), 0), len(text)):
             if any(self._may_become(text[at:], marker) for marker in markers):

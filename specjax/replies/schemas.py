@@ -1,6 +1,7 @@
-"""JSON schemas as generators write them, put into the spelling that grammars and readers of calls know.
+"""Rewriting JSON schemas into the simple form that llguidance and the parsers of tool calls understand.
 
-A schema may be nonsense. What is not understood here stays as it is, for llguidance to explain.
+Generators such as pydantic, zod and OpenAPI tools spell the same constraint in many ways. A schema may also
+be nonsense. Whatever is not understood here is left as it is, so that llguidance can report it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from urllib.parse import unquote
 
 Json = dict[str, Any]
 
+# The keywords whose value is a schema, a list of schemas, or a map from names to schemas.
 _ONE_SCHEMA = ("items", "additionalProperties", "additionalItems", "propertyNames", "unevaluatedProperties")
 _SCHEMA_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 DEFINITIONS = ("$defs", "definitions")
@@ -34,20 +36,28 @@ _HARMLESS: dict[str, list[Any]] = {
     "propertyNames": [True, {}, {"type": "string"}],
     "required": [[], True, False],  # The last two are draft 3's, which current drafts ignore.
 }
+# The string formats that are enforced. Any other is dropped.
 _FORMATS = ("date", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "time", "uri", "uuid")
+# Each numeric bound, with the sign of the direction in which it limits a value.
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-# Generators give a machine type's range as bounds. llguidance compiles none that is much past the first.
+# Generators give the range of a machine type as bounds, but llguidance cannot compile a bound far beyond
+# _MAX_BOUND. Such a bound is clamped, and one beyond _NO_BOUND, as for a float, is dropped.
 _MAX_BOUND, _NO_BOUND = 9 * 10**18, 2**64
 _KINDS = {str: "string", bool: "boolean", list: "array", dict: "object", type(None): "null"}
-_MAX_INLINED, _MAX_DEPTH, _MAX_OPTIONS = 1 << 18, 8, 64  # References may multiply a schema's size.
+# References can multiply a schema's size, so there are limits on the characters that are inlined, on the
+# depth of the inlining, and on the options of a oneOf that are compared in pairs.
+_MAX_INLINED, _MAX_DEPTH, _MAX_OPTIONS = 1 << 18, 8, 64
 
 
 def simplify(schema: Json) -> Json:
-    """It changes `schema`. Keywords that forbid nothing go, and parts that are composed become one."""
+    """Simplify `schema` in place and return it.
+
+    Keywords that forbid nothing are removed, and schemas that `allOf` or `$ref` composes are merged.
+    """
     _define_targets(schema)
     for part in list(_subschemas(schema))[::-1]:
         _normalise(part)
-    for _ in range(2):  # The second pass is for what the first has copied out of definitions.
+    for _ in range(2):  # The second pass simplifies what the first has copied out of the definitions.
         merger = _Merger(copy.deepcopy(schema))
         for part in list(_subschemas(schema))[::-1]:
             merger.rewrite(part, inlines=part is schema)
@@ -55,7 +65,11 @@ def simplify(schema: Json) -> Json:
 
 
 def close_objects(schema: Json) -> None:
-    """Objects that list their properties get no others, unless they say so or are merged with another."""
+    """Forbid extra properties, in place, in each object schema that lists its properties.
+
+    An object is left alone if it sets `additionalProperties` itself, or if it is combined with another
+    schema, whose properties it would then forbid.
+    """
 
     def is_merged(part: Json) -> bool:
         return "allOf" in part or ("properties" in part and bool(part.keys() & {"anyOf", "oneOf", "$ref"}))
@@ -69,7 +83,7 @@ def close_objects(schema: Json) -> None:
 
 
 def resolve(root: Json, reference: Any) -> Json | None:
-    """What a `$ref` names, if it lies within `root`."""
+    """Return the schema that a `$ref` points to, or None if it is not within `root`."""
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     found: Any = root
@@ -83,27 +97,30 @@ def resolve(root: Json, reference: Any) -> Json | None:
 
 
 def listed(value: Any) -> list[Any]:
+    """Return a keyword's value as a list: empty for None, and of one item for a single value."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def kind_of(value: Any) -> str:
+    """Return the JSON type of a value. An integer counts as a "number"."""
     return _KINDS.get(type(value), "number")
 
 
 def values_of(schema: Any) -> list[Any]:
-    """Those that its `const` or `enum` lists."""
+    """Return the values that a schema's `const` or `enum` allows, or an empty list if it has neither."""
     if not isinstance(schema, dict):
         return []
     return [schema["const"]] if "const" in schema else listed(schema.get("enum"))
 
 
 def _options(schema: Json) -> list[Json]:
+    """Return the schemas in a schema's `allOf`, `anyOf` and `oneOf`."""
     found = (inner for key in ("allOf", "anyOf", "oneOf") for inner in listed(schema.get(key)))
     return [inner for inner in found if isinstance(inner, dict)]
 
 
 def _subschemas(schema: Json) -> Iterator[Json]:
-    """`schema`, and then the schemas within it, each before its own."""
+    """Yield `schema` and every schema within it, each before the schemas that it contains."""
     waiting = [schema]
     while waiting:
         yield (part := waiting.pop())
@@ -114,7 +131,10 @@ def _subschemas(schema: Json) -> Iterator[Json]:
 
 
 def _define_targets(root: Json) -> None:
-    """zod refers to a schema by the place of its first use, which may be rewritten. It moves to `$defs`."""
+    """Move every schema that a `$ref` points to into `$defs`, unless it is a definition or the root.
+
+    zod refers to a schema by the place of its first use, and simplifying may rewrite that place.
+    """
     parts = {id(part): part for part in _subschemas(root)}
     has_inner_id = any("$id" in part for part in parts.values() if part is not root)
     if not isinstance(root.get("$defs", {}), dict) or has_inner_id:
@@ -135,7 +155,8 @@ def _define_targets(root: Json) -> None:
 
 
 def _normalise(schema: Json) -> None:
-    nullable = schema.get("nullable") is True  # OpenAPI's.
+    """Remove the keywords of one schema that forbid nothing, and put the others in their standard form."""
+    nullable = schema.get("nullable") is True  # This keyword comes from OpenAPI.
     for key, value in list(schema.items()):
         magnitude = _BOUNDS[key] * value if key in _BOUNDS and type(value) in (int, float) else 0
         if (
@@ -159,16 +180,22 @@ def _normalise(schema: Json) -> None:
     if "if" not in schema or not schema.keys() & {"then", "else"}:
         for key in ("if", "then", "else"):
             schema.pop(key, None)
-    if isinstance(options := schema.get("anyOf"), list):  # zod's "optional" has an option that is nothing.
+    # zod writes "optional" as an anyOf with an option that matches nothing.
+    if isinstance(options := schema.get("anyOf"), list):
         schema["anyOf"] = [option for option in options if option not in ({"not": {}}, False)] or options
 
 
 class _Merger:
+    """Merges composed schemas. References are looked up in `root`, within a budget of inlined text."""
+
     def __init__(self, root: Json) -> None:
         self._root, self._budget = root, _MAX_INLINED
 
     def rewrite(self, schema: Json, inlines: bool) -> None:
-        """A lone `$ref` stays, unless it `inlines`."""
+        """Merge a schema's `allOf` and `$ref` into it, and turn its `oneOf` into `anyOf` where that is safe.
+
+        A `$ref` with no other keyword beside it is kept, unless `inlines` is set.
+        """
         options = schema.get("oneOf")
         if isinstance(options, list) and "anyOf" not in schema and (disjoint := self._disjoint(options)):
             del schema["oneOf"]
@@ -192,7 +219,7 @@ class _Merger:
         return "unevaluatedProperties" in schema and not schema.keys() & others
 
     def _flat(self, schema: Any, depth: int = 0) -> Json | None:
-        """One schema without `$ref` and `allOf` at its top, or None if there is none so simple."""
+        """Return an equivalent schema without `$ref` and `allOf` at its top, or None if merging fails."""
         if not isinstance(schema, dict) or depth > _MAX_DEPTH or self._budget < 0:
             return None
         parts = listed(schema.get("allOf"))
@@ -207,7 +234,11 @@ class _Merger:
         return whole
 
     def _disjoint(self, options: list[Any]) -> list[Any] | None:
-        """The options, if no value fits two. A tag that tells them apart is required, even with a default."""
+        """Return the options of a `oneOf` if no value can fit two of them, and otherwise None.
+
+        Objects are told apart by a tag, which is a property with different listed values in each. The
+        returned options make the tag required, even if it has a default.
+        """
         flat = [found for option in options if (found := self._flat(option)) is not None]
         if len(flat) < len(options):
             return None
@@ -232,7 +263,7 @@ class _Merger:
         return disjoint
 
     def _tags(self, schema: Json) -> dict[str, set[Any]]:
-        """The properties that list their values, if those are no lists or objects."""
+        """Return an object's possible tags, which are the properties that list only scalar values."""
         properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
         found = {key: values_of(self._flat(inner)) for key, inner in properties.items()}
         return {
@@ -243,12 +274,13 @@ class _Merger:
 
 
 def _kinds(schema: Json) -> set[str]:
+    """Return the JSON types that a schema allows, or an empty set if it does not say."""
     names = {*map(kind_of, values_of(schema))} or {*map(str, listed(schema.get("type")))}
     return {"number" if name == "integer" else name for name in names}
 
 
 def _intersection(first: Json, second: Json) -> Json | None:
-    """What fits both, where that takes no more than joining their keywords."""
+    """Return the schema of what fits both schemas, or None if joining their keywords does not give it."""
     for one, other in (first, second), (second, first):
         looks_at_others = one.get("additionalProperties", True) is not True
         if looks_at_others and other.keys() & {"properties", "patternProperties"}:

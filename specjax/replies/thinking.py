@@ -1,4 +1,4 @@
-"""How models mark their thinking, under vLLM's parser names."""
+"""The formats in which models mark their thinking, under the names of vLLM's reasoning parsers."""
 
 from __future__ import annotations
 
@@ -9,19 +9,26 @@ from typing import Literal
 from specjax.checkpoint import Tokenizer
 from specjax.replies.grammar import Grammar
 
-Start = Literal["open", "closed", "undecided"]  # Where the prompt leaves the thinking.
+# The state in which a prompt leaves the thinking: begun, already ended, or for the model to decide.
+Start = Literal["open", "closed", "undecided"]
 
 
 @dataclass(frozen=True)
 class Thinking:
+    """A format of thinking: the text between the markers `open` and `close` is the model's reasoning."""
+
     open: str
     close: str
-    hints: tuple[str, ...]  # A chat template that holds them all uses this format.
-    label: str = ""  # It follows `open`, and is no part of the thought.
+    hints: tuple[str, ...]  # A chat template that contains all of these texts uses this format.
+    label: str = ""  # Text that follows `open`, and is not part of the reasoning.
     gap: str = ""  # The line feeds between `close` and the answer.
 
     def start(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> Start:
-        """Only the last turn counts, so a marker that a user quotes does not."""
+        """Find whether a prompt has opened the thinking, closed it, or done neither.
+
+        Only the text after the last control token, other than the two markers, is searched. That is the
+        assistant's turn, so a marker that a user quotes does not count.
+        """
         own = {tokenizer.controls.get(self.open), tokenizer.controls.get(self.close)}
         first = len(prompt)
         while first and (prompt[first - 1] in own or prompt[first - 1] not in tokenizer.control_ids):
@@ -31,7 +38,7 @@ class Thinking:
         return "undecided" if opened == closed else "open" if opened > closed else "closed"
 
     def rule(self, grammar: Grammar, start: Start) -> str:
-        """What may come before the answer."""
+        """Return the grammar fragment for the thinking that may come before the answer."""
         if start == "closed":
             return ""
         rest = f"{grammar.until(self.close)} {grammar.text(self.gap)}"
@@ -43,11 +50,12 @@ class Thinking:
 _QWEN = Thinking("<think>", "</think>", ("<think>",), gap="\n\n")
 _KIMI = Thinking("<think>", "</think>", ("<think>", "<|im_assistant|>"))
 
+# The values of a request's `reasoning_effort`.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 # The variables with which templates turn thinking off and on, besides the usual `enable_thinking`.
 SWITCHES = {"thinking": (False, True), "thinking_mode": ("disabled", "enabled")}
 
-THINKING = {  # A model is given the first whose signs it has.
+THINKING = {  # A model gets the first format whose hints are all in its chat template.
     "gemma4": Thinking("<|channel>", "<channel|>", ("<channel|>",), label="thought\n"),
     "minimax_m3": Thinking("<mm:think>", "</mm:think>", ("<mm:think>",)),
     "kimi_k2": _KIMI,

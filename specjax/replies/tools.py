@@ -1,4 +1,4 @@
-"""A request's tools, in OpenAI's form."""
+"""Checking a request's tools and its `tool_choice`, which come in OpenAI's form."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _EXAMPLE = '{"type": "function", "function": {"name": "f"}}'
 
 @dataclass(frozen=True)
 class Chat:
-    """A prompt from a file that brings its own tools."""
+    """A conversation from a data set that comes with its own tools."""
 
     messages: list[Json]
     tools: list[Json]
@@ -27,19 +27,24 @@ class Chat:
 
 @dataclass(frozen=True)
 class Tools:
-    declared: list[Json]  # For the chat template.
-    schemas: dict[str, Json]  # The parameters of each that may be called.
-    choice: str  # auto, none, required or named.
+    """The checked tools of a request, and the rules for calling them."""
+
+    declared: list[Json]  # All the tools, as the chat template expects them.
+    schemas: dict[str, Json]  # The schema of the parameters of each tool that may be called, by name.
+    choice: str  # One of "auto", "none", "required" and "named".
+    # Whether a reply may have several calls.
     parallel: bool
+    # Whether a grammar must enforce the schemas even if the model is free not to call a tool.
     strict: bool
 
     @property
     def forced(self) -> bool:
+        """Whether the reply must be a tool call."""
         return self.choice in ("required", "named")
 
     @classmethod
     def parse(cls, tools: Any, choice: Any = None, parallel: bool = True) -> Tools | None:
-        """None if there are none."""
+        """Check a request's `tools`, `tool_choice` and `parallel_tool_calls`. Without tools, return None."""
         if not isinstance(tools, Sequence | None) or isinstance(tools, str) or len(tools or ()) > MAX_TOOLS:
             raise InputError(f"tools must be a list of at most {MAX_TOOLS} like {_EXAMPLE}.", "tools")
         declared: list[Json] = []
@@ -77,6 +82,7 @@ class Tools:
 
 
 def _function(tool: Any, where: str, field: str) -> Json:
+    """Return the checked `function` object of a tool or of a named choice, without its null fields."""
     is_function = isinstance(tool, Mapping) and tool.get("type", "function") == "function"
     if not is_function or not isinstance(function := tool.get("function"), Mapping):
         raise InputError(f"{where} must look like {_EXAMPLE}, not {tool!r:.80}.", field)

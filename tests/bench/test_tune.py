@@ -54,7 +54,7 @@ def measured(levels, noise=0.02, name="m"):
         ({1: {"auto": 1.5, 2: 1.7, 4: 1.6}}, 0.02, 2),
         ({1: {"auto": 1.5, 2: 1.5}, 16: {"auto": 1.0, 2: 0.7}}, 0.02, "auto"),
         ({1: {"auto": 1.5, 2: 2.5}, 16: {"auto": 1.3, 2: 1.1}}, 0.02, "auto"),  # It loses under load.
-        ({1: {"auto": 1.04, 2: 1.1}}, 0.05, 2),  # Only that one is clear of plain decoding.
+        ({1: {"auto": 1.04, 2: 1.1}}, 0.05, 2),  # Only N = 2 leads plain decoding beyond the noise.
         ({1: {"auto": 1.01, 2: 0.8}, 4: {"auto": 0.99, 2: 0.6}}, 0.005, None),
         ({1: {"auto": 1.2, 2: 1.2}}, 0.25, None),
     ],

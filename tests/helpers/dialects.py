@@ -1,4 +1,4 @@
-"""A reply in each model's format, and a way to read one without a model."""
+"""A sample reply in each model's format, and a way to parse and constrain replies without a model."""
 
 import functools
 import json
@@ -150,12 +150,15 @@ WRITTEN = {
         ("]<]minimax[>[<tool_call>\n", "\n]<]minimax[>[</tool_call>"),
     ),
 }
-MARKINGS = ["special", "added", "plain"]  # What a tokenizer makes of the markers.
+MARKINGS = ["special", "added", "plain"]  # The markers may be special tokens, added tokens or plain text.
 
 
 @functools.cache
 def tokenizer(name, marking):
-    """Its tokens are learnt without word boundaries, so some straddle the ends of plain markers."""
+    """Train a tiny tokenizer.
+
+    It has no word boundaries, so some tokens straddle the ends of plain markers.
+    """
     inner = tokenizers.Tokenizer(tokenizers.models.BPE())
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
@@ -175,7 +178,7 @@ def tokenizer(name, marking):
 
 
 class Speaker:
-    """An engine's intake, with no model behind it."""
+    """An engine's input processor without a model. A test supplies the tokens that a model would write."""
 
     def __init__(self, name="hermes", marking="special", **settings):
         self.tokenizer, size = tokenizer(name, marking)
@@ -198,7 +201,7 @@ class Speaker:
         )
 
     def say(self, reply, rng=None, **options):
-        """The completion, if a model wrote `reply`: in one block, or with `rng` in blocks of 1 to 16."""
+        """Return the completion for `reply`, written as one block, or with `rng` in blocks of 1 to 16."""
         deltas, tokens = [], [*self.encode(reply), EOS] if isinstance(reply, str) else list(reply)
         [sample] = self.request(on_delta=deltas.append, **options).samples
         while not sample.completion:
@@ -212,6 +215,7 @@ class Speaker:
         return done
 
     def allows(self, reply, **options):
+        """Whether the request's grammar accepts `reply` as a whole reply."""
         tokens, matcher = self.encode(reply), self.request(**options).matcher
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 

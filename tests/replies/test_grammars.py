@@ -83,7 +83,8 @@ def test_the_constraint_starts_after_the_thinking(name, marking):
     for prompt, allowed in ("a", [0, 1]), (opening, [2]), (opening + closing, [1]):
         options = {"prompt": prompt, "tools": None, "structured_outputs": {"json": Pet}}
         found = [index for index, reply in enumerate(replies) if speaker.allows(reply, **options)]
-        assert [index for index in found if index or prompt != opening] == allowed  # A thought may quote.
+        # The thinking may quote a marker.
+        assert [index for index in found if index or prompt != opening] == allowed
 
 
 @each_format
@@ -221,7 +222,7 @@ def test_compiling_leaves_other_threads_running(monkeypatch):
 
     def watched(*args, **options):
         begun.set()
-        for _ in range(200):  # However late the system wakes the other thread.
+        for _ in range(200):  # Repeat, since the system may be slow to wake the other thread.
             matcher = build(*args, **options)
             if ran:
                 return matcher

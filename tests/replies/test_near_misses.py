@@ -1,4 +1,4 @@
-"""Calls that are nearly in their format: read where there is no doubt, and else left as text."""
+"""Tool calls with small mistakes. They are parsed if their meaning is clear, and else left as text."""
 
 import random
 

@@ -1,4 +1,4 @@
-"""Schemas as generators write them. jsonschema says what each allows."""
+"""Simplifying schemas as generators write them. The jsonschema package is the oracle for what each allows."""
 
 import json
 from typing import Literal

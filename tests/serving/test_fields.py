@@ -74,7 +74,7 @@ OWN = {
     },
     TEXT: {"add_special_tokens": (False, {}), "echo": (True, {}), "logprobs": (1, {})},
 }
-# Each with a value that asks for something, and vLLM's default.
+# The refused fields, each with a value that asks for something and with vLLM's default.
 REFUSED = {
     "allowed_token_ids": ([5], None),
     "bad_words": (["a"], []),

@@ -1,4 +1,4 @@
-"""Starting, stopping and failing, alone and behind a gateway."""
+"""How a server starts, stops and fails, alone and behind a gateway."""
 
 import os
 import re
@@ -23,7 +23,8 @@ from specjax_serving import Client
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS = {"ignore_eos": True, "max_tokens": 40_000}
-# Loading waits for a file, and each round too while another exists. A third makes the round fail.
+# This code lets a test control the server through files. Loading waits while the file "loading" exists, each
+# round waits while "paused" exists, and "fail" makes either raise an error.
 LEVERS = """
 import os, time
 from specjax.engine import Engine

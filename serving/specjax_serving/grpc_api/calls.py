@@ -1,4 +1,4 @@
-"""What the calls of both services share."""
+"""Error handling and streamed writes, shared by the methods of both gRPC services."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Method = Callable[[Any, Any, Context], Awaitable[Any]]
 
 
 def rpc(method: Method) -> Method:
-    """Turn what a method raises into the call's status."""
+    """Decorate a service's method, so that an exception ends the call with the matching gRPC status."""
 
     @functools.wraps(method)
     async def call(self: Any, request: Any, context: Context) -> Any:
@@ -31,10 +31,11 @@ def rpc(method: Method) -> Method:
 
 
 async def write(service: Service, context: Context, message: Any) -> None:
+    """Send a message on a stream. This raises `Stalled` if the client does not read it in time."""
     try:
         async with asyncio.timeout(seconds := service.config.stall_timeout):
             await context.write(message)
     except TimeoutError:
         raise Stalled(f"The client read nothing for {seconds:g} s.") from None
-    except grpc.aio.BaseError:  # The client has gone, and the cancellation is on its way.
+    except grpc.aio.BaseError:  # The client has gone, and gRPC is about to cancel this call.
         raise asyncio.CancelledError from None

@@ -1,4 +1,4 @@
-"""`specjax.v1.Inference`."""
+"""The gRPC service `specjax.v1.Inference`, which `v1/inference.proto` defines and documents."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ _REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 class Inference:
+    """The handlers of the service's calls."""
+
     def __init__(self, service: Service) -> None:
         self._service = service
 
@@ -85,6 +87,7 @@ class Inference:
 
 
 def _given(message: Any) -> dict[str, Any]:
+    """Return the fields that are set in a protobuf message, by name."""
     return {field.name: value for field, value in message.ListFields()}
 
 
@@ -94,6 +97,7 @@ def _message(message: pb.Message) -> dict[str, Any]:
 
 
 def _tools(request: pb.GenerateRequest) -> Tools | None:
+    """Parse a request's tools by way of OpenAI's form."""
     functions = [_given(tool) for tool in request.tools[: MAX_TOOLS + 1]]
     for index, function in enumerate(functions):
         if "parameters" in function:
@@ -106,6 +110,7 @@ def _tools(request: pb.GenerateRequest) -> Tools | None:
 
 
 def _response(generation: Generation, deltas: Sequence[Delta]) -> pb.GenerateResponse:
+    """Build a response from deltas. The last response of a call also has the usage and prompt logprobs."""
     response = pb.GenerateResponse(
         outputs=[_output(delta, generation.params.logprobs or 0) for delta in deltas]
     )
@@ -137,6 +142,8 @@ def _output(delta: Delta, top: int) -> pb.Output:
 
 
 def _position(scores: Logprobs, top: int) -> pb.Position:
+    """Convert the logprobs at one position: the actual token's, and those of the `top` likeliest."""
+
     def entry(token: int, score: Logprob) -> pb.Logprob:
         return pb.Logprob(token_id=token, text=score.decoded_token, logprob=score.logprob, rank=score.rank)
 

@@ -1,4 +1,4 @@
-"""The gRPC server: its port, TLS, the API key, health and reflection."""
+"""The gRPC server: its port, TLS, the API key, health checks and reflection."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from specjax_serving.sockets import HANDSHAKE_SECONDS, listen
 from specjax_serving.v1 import inference_pb2_grpc
 
 _SERVICES = "specjax.v1.Inference", "vllm.grpc.engine.VllmEngine"
-_NO_KEY_NEEDED = f"/{health.SERVICE_NAME}/", f"/{_SERVICES[1]}/HealthCheck"  # Probes have no key.
+_NO_KEY_NEEDED = f"/{health.SERVICE_NAME}/", f"/{_SERVICES[1]}/HealthCheck"  # Health probes carry no API key.
 
 
 class _KeyCheck(grpc.aio.ServerInterceptor):
+    """An interceptor that refuses every call without a valid API key, except for health checks."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
 
@@ -30,7 +32,8 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         given = dict(details.invocation_metadata).get("authorization", "")
         if details.method.startswith(_NO_KEY_NEEDED) or self._config.admits(given.encode(errors="replace")):
             return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)  # This kind reads no message first.
+        # A stream-to-stream handler can refuse any call without first reading a message.
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
 
     @staticmethod
     async def _refuse(requests: Any, context: Context) -> None:
@@ -38,18 +41,21 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 
 
 class GrpcListener:
+    """The gRPC server, with both services on one port. Creating it binds the port."""
+
     def __init__(self, service: Service) -> None:
         self._service, config = service, service.config
         self._server = server = grpc.aio.server(
             interceptors=[_KeyCheck(config)] if config.api_key else [],
             options=[
                 ("grpc.max_receive_message_length", config.max_request_bytes),
-                ("grpc.so_reuseport", 0),  # A second server on the port would get half the calls.
-                ("grpc.keepalive_time_ms", 60_000),  # Notice clients that vanish.
+                # Otherwise a second server could bind the same port, and would get half of the calls.
+                ("grpc.so_reuseport", 0),
+                ("grpc.keepalive_time_ms", 60_000),  # Ping, to notice clients that have vanished.
                 ("grpc.server_handshake_timeout_ms", int(1000 * HANDSHAKE_SECONDS)),
-                ("grpc.max_connection_idle_ms", 300_000),  # A channel connects again by itself.
+                ("grpc.max_connection_idle_ms", 300_000),  # An idle channel reconnects by itself.
                 ("grpc.keepalive_permit_without_calls", 1),
-                ("grpc.http2.max_ping_strikes", 0),  # Gateways ping often.
+                ("grpc.http2.max_ping_strikes", 0),  # Gateways ping often, so allow any number of pings.
             ],
         )
         self._health = health.aio.HealthServicer()
@@ -60,7 +66,7 @@ class GrpcListener:
             [*_SERVICES, health.SERVICE_NAME, reflection.SERVICE_NAME], server
         )
 
-        # gRPC would not say why a port cannot be had.
+        # Try the port with a plain socket first, since gRPC would not say why it cannot bind it.
         flag = "--port" if config.grpc else "--grpc-port"
         with listen(config.host, config.chosen_grpc_port, flag) as probe:
             host = probe.getsockname()[0]
@@ -79,6 +85,7 @@ class GrpcListener:
         await self._server.start()
 
     async def report_health(self) -> None:
+        """Update the standard health service to say whether the server takes requests."""
         states = health_pb2.HealthCheckResponse
         for name in ("", *_SERVICES):
             await self._health.set(name, states.NOT_SERVING if self._service.not_ready else states.SERVING)

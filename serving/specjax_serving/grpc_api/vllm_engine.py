@@ -1,4 +1,7 @@
-"""`vllm.grpc.engine.VllmEngine`, through which the SMG gateway drives a node. It deals in token ids."""
+"""vLLM's gRPC service, `vllm.grpc.engine.VllmEngine`, through which the SMG gateway drives a server.
+
+The gateway tokenizes prompts and parses replies itself, so replies here consist of token ids.
+"""
 
 from __future__ import annotations
 
@@ -24,8 +27,10 @@ from specjax_serving.grpc_api.calls import Context, rpc, write
 from specjax_serving.model import Prompt, Query
 from specjax_serving.service import Service
 
+# The fields of a request that specjax honours. Any other field is refused by name.
 _SUPPORTED = {"request_id", "tokenized", "text", "sampling_params", "stream", "data_parallel_rank"}
 _NO_EFFECT = {"spaces_between_special_tokens"}
+# The sampling defaults that the gateway is told about, and then applies itself.
 _ADVERTISED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -40,6 +45,8 @@ _CHUNK_BYTES = 64 << 10
 
 
 class VllmEngine:
+    """The handlers of the service's calls. `_names` has the request id of each open call, for `Abort`."""
+
     def __init__(self, service: Service) -> None:
         self._service, self._version = service, specjax.__version__
         self._names: dict[Generation, str] = {}
@@ -76,7 +83,7 @@ class VllmEngine:
     @rpc
     async def FlushCache(self, request: Any, context: Context) -> Any:
         for engine, worker in zip(self._service.model.engines, self._service.replicas.workers, strict=True):
-            worker.call(engine.reset_prefix_cache)  # It comes before any later request.
+            worker.call(engine.reset_prefix_cache)  # The worker runs this before any later request.
         return common_pb2.FlushCacheResponse(success=True)
 
     @rpc
@@ -141,6 +148,7 @@ class VllmEngine:
 
     @rpc
     async def GetTokenizer(self, request: Any, context: Context) -> None:
+        """Stream a zip archive of the tokenizer's files. The last chunk carries the archive's SHA-256."""
         loaded = self._service.model.loaded
         if loaded.tokenizer is None:
             raise NotFound("This model has no tokenizer.")
@@ -151,7 +159,10 @@ class VllmEngine:
             await write(self._service, context, piece)
 
     def __getattr__(self, name: str) -> Any:
-        """Embeddings, profiles and KV events, and whatever a later release of the protocol adds."""
+        """Answer every other call with UNIMPLEMENTED.
+
+        That covers embeddings, profiles, KV events, and whatever a later release of the protocol adds.
+        """
 
         async def refuse(request: Any, context: Context) -> None:
             await context.abort(grpc.StatusCode.UNIMPLEMENTED, f"specjax does not support {name}.")
@@ -169,7 +180,10 @@ def _zip_tokenizer(folder: Path) -> bytes:
 
 
 def _query(request: Any) -> Query:
-    """A number that is left at zero is not listed, and so gets its default."""
+    """Convert the gateway's request to a `Query`.
+
+    Protobuf does not list a plain number that is left at zero, so such a field gets its default.
+    """
     for field, _ in request.ListFields():
         if field.name not in _SUPPORTED:
             raise unsupported(field.name)
@@ -203,7 +217,7 @@ def _query(request: Any) -> Query:
 
 
 def _fields(generation: Generation, delta: Delta, with_prompt: bool) -> dict[str, Any]:
-    """Those that a chunk and a completion share."""
+    """Return the fields that a streamed chunk and a `complete` message have in common."""
     [request], params = generation.requests, generation.params
     fields: dict[str, Any] = {
         "index": delta.index,
@@ -236,7 +250,10 @@ def _top(scores: Logprobs, count: int) -> Any:
 
 
 def _complete(generation: Generation, delta: Delta, with_prompt: bool) -> Any:
-    """In a stream it repeats only the last chunk, as vLLM's does: the gateway adds the chunks up."""
+    """Build a sample's final message.
+
+    In a stream it repeats only the last chunk's tokens, as vLLM's does, since the gateway adds the chunks up.
+    """
     done = delta.completion
     assert done is not None
     matched = "matched_stop_str" if isinstance(done.stop_reason, str) else "matched_token_id"

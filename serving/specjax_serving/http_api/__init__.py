@@ -1,1 +1,1 @@
-"""HTTP: the OpenAI API as vLLM serves it."""
+"""The HTTP server, which offers the OpenAI API as vLLM does."""

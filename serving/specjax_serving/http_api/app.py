@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes, the API key check, and the reading of request bodies."""
 
 from __future__ import annotations
 
@@ -27,10 +27,12 @@ from specjax_serving.settings import ServerConfig
 Body = TypeVar("Body", bound=bodies.Body)
 
 _NO_KEY_NEEDED = {"/health", "/ping", "/metrics"}
-_MAX_INLINE_BYTES = 64 << 10  # Bytes that parse faster than another thread takes them.
+_MAX_INLINE_BYTES = 64 << 10  # A smaller body is parsed faster than it is handed to another thread.
 
 
 class _KeyCheck:
+    """ASGI middleware that refuses requests without a valid API key, except on the open routes."""
+
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
         self._app, self._config = app, config
 
@@ -44,6 +46,7 @@ class _KeyCheck:
 
 
 def build_app(service: Service) -> FastAPI:
+    """Build the FastAPI application with all of its routes."""
     config, app = service.config, FastAPI(openapi_url=None)
     app.add_middleware(_KeyCheck, config=config)
     if config.allowed_origins:
@@ -140,6 +143,7 @@ def build_app(service: Service) -> FastAPI:
 
 
 async def _receive(request: Request, config: ServerConfig) -> bytes:
+    """Read a request's body, within the limits on its size and on the time that it takes."""
     content, declared = bytearray(), int(request.headers.get("content-length", 0))
     too_large = TooLarge(
         f"The body is over the limit of {config.max_request_bytes} bytes (--max-request-bytes)."

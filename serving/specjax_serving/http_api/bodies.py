@@ -1,4 +1,7 @@
-"""Request bodies. Unknown fields are ignored; known ones that cannot be honoured are refused."""
+"""The bodies of HTTP requests, and their conversion to queries.
+
+Unknown fields are ignored. A field that vLLM knows and specjax cannot honour is refused by name.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,10 @@ from specjax_serving.errors import Invalid, unsupported
 from specjax_serving.model import Model, Prompt, Query
 from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
 
+# vLLM's fields that specjax cannot honour. Seven others are ignored, since they change no reply in vLLM
+# either: the labels user and session_id; length_penalty, media_io_kwargs, mm_processor_kwargs and
+# return_mm_kwargs, which tune features that are refused; and spaces_between_special_tokens, which removes
+# spaces that the tokenizers of the supported families do not add.
 _UNSUPPORTED = """
     allowed_token_ids audio bad_words cache_salt chat_template documents ec_transfer_params functions
     guided_choice guided_grammar guided_json guided_regex kv_transfer_params logits_processors
@@ -22,7 +29,7 @@ _UNSUPPORTED = """
     return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start structural_tag suffix
     use_beam_search vllm_xargs watermarking web_search_options
 """
-# Each with the values that ask for nothing.
+# The fields that are refused, each with the values that are allowed because they ask for nothing.
 _REFUSED: dict[str, list[Any]] = {
     **{name: [False, "", [], {}] for name in _UNSUPPORTED.split()},
     "best_of": [1],
@@ -38,6 +45,8 @@ _Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class Body(BaseModel):
+    """The base of every request body. Sampling fields that a subclass does not declare are kept as extras."""
+
     model_config = ConfigDict(extra="allow")
     refused: ClassVar[dict[str, list[Any]]] = _REFUSED
 
@@ -45,7 +54,7 @@ class Body(BaseModel):
 
     @classmethod
     def read(cls, fields: dict[str, Any]) -> Self:
-        """null stands for a field's default."""
+        """Validate a parsed JSON object. A field that is null gets its default."""
         known = fields.keys() & {*cls.model_fields, *cls.refused, *SamplingParams.model_fields}
         given = {name: fields[name] for name in sorted(known) if fields[name] is not None}
         for name, harmless in cls.refused.items():
@@ -58,6 +67,8 @@ class Body(BaseModel):
 
 
 class ChatFields(Body):
+    """The fields that control how messages are rendered, shared by chat completions and `/tokenize`."""
+
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -72,6 +83,7 @@ class ChatFields(Body):
         return Tools.parse(self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def conversation(self, messages: list[dict[str, Any]]) -> Prompt:
+        """Return the messages as a `Prompt` with this body's template options. Only text is allowed."""
         for message in messages:
             content = message.get("content")
             for part in content if isinstance(content, list) else []:
@@ -94,6 +106,8 @@ class StreamOptions(BaseModel):
 
 
 class GenerationFields(Body):
+    """The fields that chat completions and text completions share."""
+
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     stream_interval: Annotated[int, Field(ge=1)] = 1
@@ -102,7 +116,7 @@ class GenerationFields(Body):
     response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
 
     def _query(self, model: Model, prompts: list[Prompt], **own: Any) -> Query:
-        """`own` has the sampling fields that this route spells in its own way."""
+        """Build the query. `own` has the sampling fields that the route spells in its own way."""
         sampling = {k: v for k, v in (self.model_extra or {}).items() if k in SamplingParams.model_fields}
         sampling |= {name: value for name, value in own.items() if value is not None}
         if (limit := sampling.get("max_tokens", 0)) > model.max_len:
@@ -112,13 +126,15 @@ class GenerationFields(Body):
         query = Query(prompts, sampling, self.model, self.stream, stream_interval=self.stream_interval)
         if (constraint := self._format_constraint()) is None:
             return query
-        options = sampling.get("structured_outputs") or {}  # It may hold the whitespace options.
+        # Beside response_format, structured_outputs may still hold options, such as those for whitespace.
+        options = sampling.get("structured_outputs") or {}
         if not isinstance(options, dict) or any(options.get(name) for name in constraint):
             raise Invalid("response_format and structured_outputs are both set. Keep one.", "response_format")
         sampling["structured_outputs"] = options | constraint
         return dataclasses.replace(query, constraint_field="response_format")
 
     def _format_constraint(self) -> dict[str, Any] | None:
+        """Convert `response_format` to fields of `structured_outputs`, or to None if it is plain text."""
         kind, details = self.response_format.get("type"), self.response_format.get("json_schema")
         if kind == "text":
             return None
@@ -134,6 +150,8 @@ class GenerationFields(Body):
 
 
 class Chat(GenerationFields, ChatFields):
+    """The body of `/v1/chat/completions`."""
+
     refused: ClassVar[dict[str, list[Any]]] = _REFUSED | {"echo": [False]}
 
     messages: _Messages
@@ -157,6 +175,8 @@ class Chat(GenerationFields, ChatFields):
 
 
 class Text(GenerationFields):
+    """The body of `/v1/completions`."""
+
     refused: ClassVar[dict[str, list[Any]]] = _REFUSED | {
         "tools": [False, "", [], {}],
         "tool_choice": ["none", "auto"],
@@ -172,11 +192,15 @@ class Text(GenerationFields):
 
     @property
     def only_echoes(self) -> bool:
-        """Evaluation harnesses score a text this way."""
+        """Whether the request only scores its prompt, as evaluation harnesses do.
+
+        The engine still generates one token for such a request, and the reply leaves that token out.
+        """
         return self.echo and self.max_tokens == 0
 
     @property
     def prompts(self) -> list[Any]:
+        """The request's prompts, each of which is text or a list of token ids."""
         several = isinstance(self.prompt, list) and self.prompt and isinstance(self.prompt[0], str | list)
         return self.prompt if several else [self.prompt]
 
@@ -207,6 +231,8 @@ class Text(GenerationFields):
 
 
 class Tokenize(ChatFields):
+    """The body of `/tokenize`."""
+
     prompt: str | None = None
     messages: _Messages | None = None
     return_token_strs: bool = False
@@ -220,4 +246,6 @@ class Tokenize(ChatFields):
 
 
 class Detokenize(Body):
+    """The body of `/detokenize`."""
+
     tokens: list[Any]

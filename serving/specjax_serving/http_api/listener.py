@@ -1,4 +1,4 @@
-"""The HTTP server, on the event loop that gRPC uses."""
+"""The HTTP server: uvicorn, running on the same event loop as gRPC."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ from specjax_serving.service import Service
 from specjax_serving.settings import join_address
 from specjax_serving.sockets import HANDSHAKE_SECONDS, descriptor_limit, listen
 
-_SHORT_IDLE_SECONDS = 1.0  # What an idle connection gets while descriptors are short.
+_SHORT_IDLE_SECONDS = 1.0  # How long a connection may be idle while file descriptors are scarce.
 
 
 class _Server(uvicorn.Server):
-    """uvicorn limits the pause after a reply, but waits for ever for a first request or for whole headers."""
+    """A uvicorn server that also closes idle connections, and leaves signals alone.
+
+    uvicorn limits the pause after a reply, but it would wait for ever for a first request or for the rest of
+    the headers.
+    """
 
     def __init__(self, config: uvicorn.Config, idle_timeout: float) -> None:
         super().__init__(config)
@@ -29,11 +33,16 @@ class _Server(uvicorn.Server):
         self._idle_since: dict[tuple[Any, ...], float] = {}
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 5 == 0:  # Twice a second.
+        if counter % 5 == 0:  # uvicorn ticks ten times a second, so this runs twice a second.
             self._close_idle_connections()
         return await super().on_tick(counter)
 
     def _close_idle_connections(self) -> None:
+        """Close the connections that have been without a whole request for too long.
+
+        The limit is `idle_timeout`, unless uvicorn's keep-alive timer is running. While connections take
+        three quarters of the file descriptors, it is a second for any that has nothing left to send.
+        """
         connections: list[Any] = list(self.server_state.connections)
         now, earlier, self._idle_since = time.monotonic(), self._idle_since, {}
         for connection in connections:
@@ -48,14 +57,16 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # They are the whole server's, which keeps answering while it drains.
+        yield  # `server.py` handles the signals, so that HTTP keeps answering while the server drains.
 
 
 class HttpListener:
+    """The HTTP server. Creating it binds the port."""
+
     def __init__(self, service: Service) -> None:
         config = service.config
         self._socket = listen(config.host, config.port, "--port")
-        # Connections inherit these. The second drops one whose peer has stopped taking data.
+        # Connections inherit these options. TCP_USER_TIMEOUT drops one whose peer has stopped taking data.
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with suppress(AttributeError, OSError):
             self._socket.setsockopt(
@@ -66,13 +77,14 @@ class HttpListener:
         self._server = _Server(
             uvicorn.Config(
                 build_app(service),
-                http="h11",  # It bounds the size of headers.
+                http="h11",  # This parser limits the size of headers.
                 ws="none",
                 lifespan="off",
                 log_config=None,
                 access_log=not config.disable_uvicorn_access_log,
                 root_path=config.root_path,
-                timeout_keep_alive=75,  # Longer than clients keep a connection, so that they close it first.
+                # This is longer than clients keep a connection, so that the client closes it first.
+                timeout_keep_alive=75,
                 ssl_certfile=config.ssl_certfile,
                 ssl_keyfile=config.ssl_keyfile,
                 ssl_ca_certs=config.ssl_ca_certs and str(config.ssl_ca_certs),

@@ -1,4 +1,4 @@
-"""Replies in OpenAI's shapes, with vLLM's additions."""
+"""The JSON of HTTP replies, whole and streamed, in OpenAI's form with vLLM's additions."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ Json = dict[str, Any]
 
 
 class Reply:
+    """Builds the reply to one request. Each route has a subclass, which supplies the form of a choice.
+
+    `prefix` begins the reply's id. `whole_kind` and `chunk_kind` are the `object` field of a whole reply and
+    of a streamed chunk.
+    """
+
     prefix: str
     whole_kind: str
     chunk_kind: str
@@ -37,10 +43,12 @@ class Reply:
         self._begun: set[int] = set()
 
     def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
+        """Return the reply to a request that is not streamed, from one delta for each sample."""
         choices = [self._choice(generation, delta, first=True) for delta in deltas]
         return {**self._head, "object": self.whole_kind, "choices": choices, **self._totals(generation)}
 
     def chunks(self, generation: Generation, delta: Delta) -> list[Json]:
+        """Return the chunks to stream for a delta. After the last delta, one may follow with the usage."""
         first = delta.index not in self._begun
         self._begun.add(delta.index)
         choices = self._opening(delta) if first else []
@@ -53,9 +61,11 @@ class Reply:
         return chunks
 
     def _opening(self, delta: Delta) -> list[Json]:
+        """Return the choices to stream before a sample's first output."""
         return []
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
+        """Return the entry of `choices` for a delta. `first` is whether it is its sample's first."""
         stop_reason = delta.completion and delta.completion.stop_reason
         choice: Json = {
             "index": delta.index,
@@ -85,18 +95,22 @@ class Reply:
         return generation.output_tokens
 
     def _totals(self, generation: Generation) -> Json:
+        """Return the usage, and the acceptance metrics if the server speculates."""
         drafts = self._model.loaded.layout.max_drafts > 0
         metrics = {"metrics": {"speculative_decoding": _speculation(generation.stats)}} if drafts else {}
         return {"usage": self._usage(generation), **metrics}
 
 
 class ChatReply(Reply):
+    """The reply of `/v1/chat/completions`."""
+
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _body: bodies.Chat
 
     def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
         reply = super().whole(generation, deltas)
-        for choice in reply["choices"]:  # A chat has one prompt, so what concerns it stands at the top.
+        # A chat has one prompt, so the prompt's fields move from the choices to the top level.
+        for choice in reply["choices"]:
             reply |= {
                 name: choice.pop(name) for name in ("prompt_token_ids", "prompt_logprobs") if name in choice
             }
@@ -115,13 +129,14 @@ class ChatReply(Reply):
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
         dialect = self._model.engine.inputs.dialect
-        assert dialect is not None  # A chat has been through the tokenizer.
+        assert dialect is not None  # A chat needs a tokenizer, and a model with one has a dialect.
         if not self._body.include_reasoning and dialect.reasoning_parser != "none":
-            # As in vLLM. The ids and the logprobs would give the thinking away.
+            # As in vLLM, the ids and the logprobs are left out too, since they would reveal the thinking.
             delta = dataclasses.replace(delta, reasoning="", token_ids=[], logprobs=None)
         choice, top = super()._choice(generation, delta, first), generation.params.logprobs or 0
         message: Json = {"content": delta.content}
-        if delta.reasoning:  # vLLM's name, and its older one, which many clients read.
+        # Many clients still read reasoning_content, which is vLLM's older name for the field.
+        if delta.reasoning:
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
         if delta.tool_calls:
             message["tool_calls"] = [
@@ -131,7 +146,8 @@ class ChatReply(Reply):
         if len(message) > 1:
             message["content"] = delta.content or None
         choice |= {"delta": message} if self._body.stream else {"message": {"role": "assistant", **message}}
-        named = isinstance(self._body.tool_choice, dict)  # OpenAI then says "stop".
+        # If the request names a tool, OpenAI's finish reason stays "stop".
+        named = isinstance(self._body.tool_choice, dict)
         if delta.completion and delta.completion.tool_calls and delta.finish_reason == "stop" and not named:
             choice["finish_reason"] = "tool_calls"
 
@@ -147,6 +163,8 @@ class ChatReply(Reply):
 
 
 class TextReply(Reply):
+    """The reply of `/v1/completions`."""
+
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
     _body: bodies.Text
 
@@ -182,7 +200,8 @@ class TextReply(Reply):
             "tokens": names,
             "text_offset": offsets,
             "token_logprobs": [scores and _finite(scores[token]) for token, scores in scored],
-            "top_logprobs": [  # Reversed, so that of tokens with one name the actual one stays, or the best.
+            # If tokens share a name, `reversed` keeps the actual token, or else the likeliest.
+            "top_logprobs": [
                 scores and {_name(token, score): _finite(score) for token, score in reversed(scores.items())}
                 for _, scores in scored
             ],
@@ -194,10 +213,12 @@ def _name(token: int, score: Logprob) -> str:
 
 
 def _finite(score: Logprob) -> float:
+    """Return the logprob with vLLM's floor of -9999, since JSON has no infinity."""
     return max(score.logprob, -9999.0)
 
 
 def _speculation(stats: SpeculationStats) -> Json:
+    """Return the acceptance metrics. Entry i of the histogram counts the drafts with i tokens accepted."""
     reached = [stats.num_drafts, *stats.num_accepted_tokens_per_pos, 0]
     return {
         "mean_acceptance_length": stats.mean_accepted_length,

@@ -1,4 +1,4 @@
-"""One generation over HTTP, from admission to the last byte."""
+"""Sending a generation over HTTP, as one JSON body or as server-sent events, and sending errors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx holds the events back.
+    (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the events back.
 ]
 
 
@@ -30,6 +30,7 @@ def _error(failure: Failure) -> dict[str, Any]:
 
 
 def error_response(failure: Failure) -> Response:
+    """Return the response for a failure, with a body in OpenAI's form."""
     headers = {"Retry-After": "1"} if isinstance(failure, Unavailable) else None
     return JSONResponse(_error(failure), failure.http_status, headers)
 
@@ -39,13 +40,20 @@ def _json(value: Any) -> bytes:
 
 
 def _events(values: list[dict[str, Any]]) -> bytes:
+    """Encode each value as a server-sent event."""
     text = b"".join(b"data: %b\n\n" % _json(value) for value in values)
-    for separator in "\x85\u2028\u2029":  # Some clients split lines at these too.
+    for separator in "\x85\u2028\u2029":  # Some clients split lines at these too, so they are escaped.
         text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return text
 
 
 class GenerationResponse(Response):
+    """A response that runs a query, from its admission to the last byte of its reply.
+
+    The query is aborted if the client disconnects or stops reading. A failure becomes an HTTP status, or an
+    error event if the stream has already begun.
+    """
+
     def __init__(self, service: Service, query: Query, reply: Reply) -> None:
         super().__init__()
         self._service, self._query, self._reply = service, query, reply

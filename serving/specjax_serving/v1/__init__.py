@@ -1,1 +1,1 @@
-"""The `specjax.v1` protocol: `inference.proto`, and the stubs that protoc makes of it."""
+"""The `specjax.v1` protocol: `inference.proto`, and the Python stubs that protoc generates from it."""

@@ -1,1 +1,1 @@
-"""`specjax doctor --check`: the kernels and whole rounds on the device at hand, without the network."""
+"""`specjax doctor --check`, which tests and times kernels and whole rounds on the device, offline."""

@@ -1,4 +1,4 @@
-"""Each kernel beside its reference: how far apart their results are, and how long they take."""
+"""Comparing each kernel with its plain-XLA reference, in its results and in its speed."""
 
 from __future__ import annotations
 
@@ -17,22 +17,30 @@ from jax import Array
 from specjax.checkpoint import dummy_tensors
 from specjax_kernels import CAUSAL, PAGE_SIZE, Backend, Format, KVPages, Mask, Sequences, stored_bytes
 
-_TOLERANCE = 0.02  # Of the relative error. Rounding to bfloat16 or to int8 activations gives under half.
+# The largest relative error that passes. Rounding to bfloat16, or to int8 activations, gives under half of
+# it.
+_TOLERANCE = 0.02
 
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of one kernel's check. `relative_error` is -1 if the error is not finite."""
+
     name: str
     passed: bool
     relative_error: float
     microseconds: float
     xla_microseconds: float
-    gigabytes_per_second: float  # Of the bytes that it must read.
-    dense_microseconds: float | None = None  # JAX's own attention at its best, over an unpaged cache.
+    gigabytes_per_second: float  # The bytes that the kernel must read, over its time.
+    # The best time of JAX's own attention, over a cache without pages.
+    dense_microseconds: float | None = None
 
 
 def seconds(function: Callable[..., Any], *args: Any) -> float:
-    """The best of five, once compiled. A GPU gets several calls at once, as a wait outlasts most kernels."""
+    """Return the time of one call, as the best of five runs after a run that compiles it.
+
+    On a GPU each run queues several calls, because waiting for the device takes longer than most kernels.
+    """
     times, queued = [], 1 if jax.default_backend() == "cpu" else 8
     for _ in range(6):
         start = time.perf_counter()
@@ -42,13 +50,17 @@ def seconds(function: Callable[..., Any], *args: Any) -> float:
 
 
 def measure_bandwidth(ops: Backend) -> float:
-    """Bytes a second that XLA reads in a plain sum."""
+    """Measure the memory bandwidth, as the bytes a second that XLA reads while it sums a large array."""
     array = jnp.ones((1024, 1 << (15 if ops.on_host else 19)), jnp.float32)
     return array.nbytes / seconds(jax.jit(functools.partial(jnp.sum, axis=1)), array)
 
 
 class Bench:
-    """A call runs its op on several copies of the data, so that launches and caches count as in a model."""
+    """The kernel checks for one device, at the sizes of one model.
+
+    At full size, a timed call runs its op on several copies of the data, as a model does over its layers.
+    Launch overhead and the device's caches then count as they would in a model.
+    """
 
     def __init__(self, ops: Backend, sizes: dict[str, int]) -> None:
         self._ops, self._sizes, self._reference = ops, sizes, Backend(on_host=ops.on_host)
@@ -56,7 +68,7 @@ class Bench:
         self._copies, self._dtype = 1 if self._small else 8, ops.activation_dtype("bfloat16")
 
     def cases(self) -> Iterator[tuple[str, Callable[[str], Result]]]:
-        """Ops for which this device has no kernel are left out."""
+        """Yield each check's name, and a function that runs it. Ops without a kernel here are left out."""
         long, batch = (256, 4) if self._small else (4096, 32)
         attention: list[tuple[str, int, int, str, Mask]] = [
             ("decode", 1, 1, "bfloat16", CAUSAL),
@@ -81,7 +93,11 @@ class Bench:
         return jax.random.normal(jax.random.key(seed), shape, self._dtype)
 
     def _compare(self, name: str, run: Callable[..., Array], inputs: list[Any], read: float) -> Result:
-        """`inputs` has those of the kernel, then those of the reference."""
+        """Run an op as a kernel and as its reference.
+
+        `inputs` has the kernel's arguments and then the reference's. `read` is the bytes that the op must
+        read.
+        """
         results, times = [], []
         for ops, given in zip((self._ops, self._reference), inputs, strict=True):
             call = jax.jit(functools.partial(run, ops))
@@ -98,6 +114,7 @@ class Bench:
         )
 
     def _linear(self, format: Format, groups: int | None, name: str) -> Result:
+        """Check a matmul of 8 rows, or with `groups` a grouped matmul over that many experts."""
         width, outputs = self._sizes["hidden_size"], 2 * self._sizes["intermediate_size"]
         matrix = dummy_tensors({"": (outputs, width)})[""].read()
         counts = jnp.array([0, 1, 0, 0] * 8)
@@ -119,6 +136,7 @@ class Bench:
         return self._compare(name, run, inputs, stored_bytes(matrix.shape, format) / (4 if groups else 1))
 
     def _attention(self, count: int, rows: int, length: int, dtype: str, mask: Mask, name: str) -> Result:
+        """Check paged attention for `count` sequences of `length` tokens, each with `rows` queries."""
         heads, kv_heads, dim = (
             self._sizes[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
         )
@@ -148,13 +166,16 @@ class Bench:
         return replace(result, dense_microseconds=self._dense(q, k, v))
 
     def _dense(self, q: Array, k: Array, v: Array) -> float | None:
-        """Without a mask, which only favours it while the rows are few."""
+        """Return the best time of JAX's own attention in microseconds, or None if it cannot run.
+
+        It runs without a mask, which can only favour it while the rows are few.
+        """
         copies, times = [(jnp.copy(k), jnp.copy(v)) for _ in range(self._copies)], []
 
         def run(how: Any, q: Array, copies: list[tuple[Array, Array]]) -> list[Array]:
             return [jax.nn.dot_product_attention(q, k, v, implementation=how) for k, v in copies]
 
         for how in ("xla", "cudnn"):
-            with suppress(Exception):  # Not every device has each.
+            with suppress(Exception):  # Not every device has both implementations.
                 times.append(1e6 * seconds(jax.jit(functools.partial(run, how)), q, copies) / self._copies)
         return min(times, default=None)

@@ -1,4 +1,4 @@
-"""Configs with the shapes of Qwen3-8B and its published drafters, to run with random weights."""
+"""Configs with the shapes of Qwen3-8B and its published drafters, to be run with random weights."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ QWEN3_8B = {
     "head_dim": 128,
     "vocab_size": 151936,
 }
+# The sizes for a CPU.
 SMALL = QWEN3_8B | {
     "num_hidden_layers": 4,
     "hidden_size": 128,
@@ -26,7 +27,7 @@ NUM_DRAFTS = 7
 
 
 def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, dict[str, Any]]]:
-    """The target's folder, and a `speculative_config` for each kind of drafter."""
+    """Write the configs, and return the target's folder and a `speculative_config` for each method."""
     body = {"model_type": "qwen3", "rope_theta": 1e6, "max_position_embeddings": 40960, **sizes}
     layers, vocab = sizes["num_hidden_layers"], sizes["vocab_size"]
     taps = list(range(1, layers - 1, max(layers // 4 - 1, 1)))
@@ -38,15 +39,16 @@ def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, 
     }
     configs = {
         "target": body,
-        "eagle3": {  # Red Hat's.
+        "eagle3": {  # This is Red Hat's layout.
             "speculators_model_type": "eagle3",
             "draft_vocab_size": min(32000, vocab // 2),
             "transformer_layer_config": body | {"model_type": "llama", "num_hidden_layers": 1},
         },
-        "dflash": block | {"architectures": ["DFlashDraftModel"], "block_size": 16},  # Z-Lab's.
-        # DeepSeek's.
+        # This is Z-Lab's layout.
+        "dflash": block | {"architectures": ["DFlashDraftModel"], "block_size": 16},
+        # This is DeepSeek's layout.
         "dspark": block | heads | {"architectures": ["Qwen3DSparkModel"], "block_size": NUM_DRAFTS},
-        "draft_model": body  # Qwen3-0.6B.
+        "draft_model": body  # At full size, this is Qwen3-0.6B.
         | {name: sizes[name] // 4 for name in ("hidden_size", "intermediate_size")}
         | {"num_hidden_layers": layers * 7 // 9, "num_attention_heads": 16, "tie_word_embeddings": True},
     }

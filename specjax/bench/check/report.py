@@ -1,4 +1,4 @@
-"""Running the checks within their time, and putting the results into words."""
+"""Running the checks within a time limit, and describing their results."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from specjax.bench.check.rounds import Rounds
 from specjax_kernels import Backend
 
 FORMAT_VERSION = 1
+# The prefixes of the environment variables that the report records.
 _ENVIRONMENT = (
     "XLA_",
     "SPECJAX_HIP",
@@ -33,7 +34,11 @@ Report = dict[str, Any]
 def run_checks(
     ops: Backend, devices: int, minutes: float, report: Report, progress: Callable[[str], None]
 ) -> None:
-    """Fill `report`. `progress` gets a line after each check, so that a crash loses only one."""
+    """Run the checks for about `minutes` at most, and put their results in `report`.
+
+    The kernels get a third of the time. `report` is updated and `progress` gets a line after every check, so
+    a crash loses only the check that was running.
+    """
     sizes, start, longest = models.SMALL if ops.on_host else models.QWEN3_8B, time.monotonic(), 0.0
     report |= {
         "format_version": FORMAT_VERSION,
@@ -46,6 +51,10 @@ def run_checks(
     }
 
     def attempt(name: str, check: Callable[[], Report], deadline: float) -> bool:
+        """Run a check if it is likely to end within `deadline` minutes of the start. Return whether it ran.
+
+        A check that raises an error is recorded as failed, and counts as not having run.
+        """
         nonlocal longest
         began = time.monotonic()
         result: Report
@@ -81,6 +90,7 @@ def _as_report(case: Callable[[str], kernels.Result], name: str) -> Report:
 
 
 def describe(result: Report) -> str:
+    """Describe one check's result in a line."""
     words = {
         "skipped": "skipped: {}",
         "error": "{:.200}",

@@ -1,4 +1,4 @@
-"""Whole rounds of a model with random weights, in the real engine, at batch 1."""
+"""Timing whole rounds in the real engine, at batch size 1, on a model with random weights."""
 
 from __future__ import annotations
 
@@ -18,11 +18,16 @@ from specjax.engine import Engine, model_spec
 from specjax.models import Target
 from specjax_kernels import Backend
 
+# Random drafters are hardly ever right, so acceptance is simulated, with this mean accepted length.
 _ACCEPTED_LENGTH = 4.0
 
 
 class Rounds:
-    """`plain` comes first. Each engine takes prompts in rounds of its own width, so it compiles just one."""
+    """The checks of whole rounds. Call `plain` first, since the others are compared with its results.
+
+    Each engine's token budget is the width of its round, so that prompts go through the same bucket and only
+    that bucket is compiled.
+    """
 
     def __init__(self, ops: Backend, folder: Path, sizes: dict[str, int], devices: int) -> None:
         self._folder, self._drafters = write_configs(folder, sizes)
@@ -32,18 +37,20 @@ class Rounds:
         self._target: Target | None = None
 
     def plain(self) -> dict[str, Any]:
+        """Time a step of plain decoding, and keep its texts for `flips`."""
         engine = self._engine(None)
         self._step = self._time(engine).seconds_per_round or float("nan")
         self._texts = self._short_texts(engine)
         return {
             "milliseconds": 1e3 * self._step,
             "gigabytes_per_second": self._step_bytes / self._step / 1e9,
-            # It should not change from run to run, or with HIP graphs.
+            # The checksum should not change from run to run, or with HIP graphs.
             "text_checksum": f"{zlib.crc32(np.array(self._texts, np.int32).tobytes()):08x}",
             **self._counts(engine),
         }
 
     def drafted(self, drafter: str) -> dict[str, Any]:
+        """Time a round with the named drafter, in milliseconds and as a multiple of a plain step."""
         synthetic = {"rejection_sample_method": "synthetic", "synthetic_acceptance_length": _ACCEPTED_LENGTH}
         run = self._time(engine := self._engine(self._drafters[drafter] | synthetic))
         seconds = run.seconds_per_round or float("nan")
@@ -55,7 +62,11 @@ class Rounds:
         }
 
     def flips(self) -> dict[str, Any]:
-        """Two texts are compared up to their first difference. Random weights make near-ties commoner."""
+        """Count the texts in which rounding flips a near-tie, so that they differ from plain decoding's.
+
+        Each pair of texts is compared up to its first difference, and `tokens` counts the tokens compared.
+        Random weights make near-ties more common than they are in a real model.
+        """
         same = np.equal(self._texts, self._short_texts(self._engine(self._drafters["ngram"])))
         flipped = ~same.all(axis=1)
         return {
@@ -64,7 +75,8 @@ class Rounds:
         }
 
     def _engine(self, speculative: dict[str, Any] | None) -> Engine:
-        gc.collect()  # The device may not have room for the last engine's drafter as well.
+        """Build and compile an engine. All the engines share one copy of the target's weights."""
+        gc.collect()  # The device may not have room for the previous engine's drafter as well.
         config = EngineConfig.of(
             model=self._folder,
             speculative_config=speculative,
@@ -84,7 +96,7 @@ class Rounds:
         return engine
 
     def _counts(self, engine: Engine) -> dict[str, int]:
-        """Those of `benchmarks/compile_rocm.py`. A CPU has neither launches nor a host to wait for."""
+        """Count a round's launches and host waits, as `benchmarks/compile_rocm.py` does. A CPU has none."""
         programs = engine.runner.programs
         return {} if self._ops.on_host else hlo_counts.of_calls(programs, programs.lone_request()).figures()
 

@@ -1,1 +1,4 @@
-"""`specjax tune`: the contenders, their timing, the choice among them, and the report."""
+"""`specjax tune`, which times speculative configs on a user's prompts and recommends one.
+
+`candidates` loads the engines, `sweep` times them, `choice` picks the winner, and `report` presents it.
+"""

@@ -1,4 +1,4 @@
-"""Where the marks of a line chart go. The template draws them."""
+"""The geometry of the report's line charts. The HTML template draws them as SVG."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _MAX_LABELS = 12
 
 
 class Mark(NamedTuple):
+    """One point of a series: `x` and `y` place its median, and `top` and `bottom` the ends of its range."""
+
     x: float
     y: float
     top: float
@@ -24,13 +26,13 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
-    """A column for each x value, evenly spaced, over a y axis from `ticks[0]` to `ticks[-1]`."""
+    """A line chart with an evenly spaced column for each x value, and a y axis that spans `ticks`."""
 
     columns: list[NumDrafts]
     ticks: list[float]
     series: Sequence[Mapping[NumDrafts, Spread]]
 
-    # About a phone's width, so that the text is drawn at its own size there.
+    # The chart is about as wide as a phone's screen, so that its text is not scaled down there.
     width, height = 340, 236
     left, right, top, bottom = 44, 334, 10, 194
 
@@ -41,11 +43,12 @@ class Chart:
 
     @property
     def pitch(self) -> float:
+        """The width of a column."""
         return (self.right - self.left) / len(self.columns)
 
     @property
     def labels(self) -> list[NumDrafts]:
-        """Counted from the right, so that automatic N always has one."""
+        """The columns that get a label. They are counted from the right, so automatic N always has one."""
         return self.columns[:: -math.ceil(len(self.columns) / _MAX_LABELS)]
 
     def x(self, column: NumDrafts) -> float:
@@ -56,7 +59,7 @@ class Chart:
         return round(self.bottom - share * (self.bottom - self.top), 1)
 
     def marks(self, index: int) -> list[Mark]:
-        """Each series stands a little aside, so that their ranges do not hide each other."""
+        """Return the marks of one series, shifted a little sideways so that ranges do not hide each other."""
         count = len(self.series)
         shift = (index - (count - 1) / 2) * min(6, 0.6 * self.pitch / count)
         return [
@@ -66,7 +69,7 @@ class Chart:
 
 
 def ticks_around(values: Sequence[float]) -> list[float]:
-    """A few round numbers, from below the least value to above the greatest."""
+    """Return a few round numbers that run from below the least value to above the greatest."""
     low, high = min(values) - 0.02, max(values) + 0.02
     rough = max((high - low) / 5, 0.05)
     unit = 10 ** math.floor(math.log10(rough))

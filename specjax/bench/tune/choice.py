@@ -1,4 +1,4 @@
-"""Which config to use, as a pure function of the measurements."""
+"""Choosing which speculative config to recommend, as a pure function of the measurements."""
 
 from __future__ import annotations
 
@@ -13,15 +13,17 @@ from specjax.bench.measure import Spread
 from specjax.bench.tune.candidates import Method
 from specjax.bench.tune.results import NumDrafts, Stage, label
 
-_MARGIN = 1.03  # A few repeats can agree by chance, so a smaller lead counts for nothing.
+_MARGIN = 1.03  # A smaller lead than this ratio is ignored, since a few repeats can agree by chance.
 _NO_GAIN = Spread(1.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
 class Choice:
+    """A config that could be recommended, with its measured speedups and the reason for choosing it."""
+
     name: str
-    speculative_config: dict[str, Any] | None  # None is plain decoding.
-    speedups: list[Spread]  # At each concurrency.
+    speculative_config: dict[str, Any] | None  # None stands for plain decoding.
+    speedups: list[Spread]  # The speedup over plain decoding at each concurrency.
     reason: str = ""
 
     @property
@@ -29,18 +31,23 @@ class Choice:
         return statistics.geometric_mean(speedup.median for speedup in self.speedups)
 
     def beats(self, other: Choice) -> bool:
-        """Beyond the noise at some concurrency, behind at none, and faster on the whole."""
+        """Whether this choice leads `other` at some concurrency, trails at none, and is faster overall."""
         pairs = list(zip(self.speedups, other.speedups, strict=True))
         ahead, behind = any(_leads(a, b) for a, b in pairs), any(_leads(b, a) for a, b in pairs)
         return ahead and not behind and self.score > other.score
 
 
 def _leads(a: Spread, b: Spread) -> bool:
+    """Whether `a` is faster than `b` beyond the noise: their ranges are apart, and by a real margin."""
     return a.low > b.high and a.median > _MARGIN * b.median
 
 
 def choose(methods: Sequence[Method], stages: Sequence[Stage]) -> Choice:
-    """Of those that beat plain decoding, the simpler kind stands unless another beats it."""
+    """Return the config to recommend, which is plain decoding if nothing beats that.
+
+    The kinds of config are tried from the simplest: automatic N, a fixed N, and then N by batch size. A later
+    kind is chosen only if it beats both plain decoding and the choice so far.
+    """
     plain = Choice(label(None, 0), None, [_NO_GAIN] * len(stages))
     kinds = {
         "No fixed N beats it beyond the noise, and it follows the load and the text.": [
@@ -70,13 +77,18 @@ def _why_plain(stages: Sequence[Stage]) -> str:
 
 
 def _constant(method: Method, num_drafts: NumDrafts, stages: Sequence[Stage]) -> Choice:
+    """Return the choice of one method with the same `num_speculative_tokens` at every concurrency."""
     config = method.speculative_config | {"num_speculative_tokens": num_drafts}
     speedups = [stage.of(method.name)[num_drafts].speedup for stage in stages]
     return Choice(label(method.name, num_drafts), config, speedups)
 
 
 def _scheduled(method: Method, stages: Sequence[Stage]) -> Choice | None:
-    """The fastest N at each concurrency, or 0 where none leads plain decoding. None if that is one value."""
+    """Return the choice of one method with N by batch size, or None if the same N is best throughout.
+
+    Each concurrency gets its fastest fixed N, or 0 if none leads plain decoding. The range of batch sizes for
+    each ends at the geometric mean of that concurrency and the next.
+    """
     best, speedups = [], []
     for stage in stages:
         measured = {n: stage.of(method.name)[n].speedup for n in method.depths}

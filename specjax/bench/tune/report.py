@@ -1,4 +1,4 @@
-"""A sweep's findings, as JSON and as one HTML page."""
+"""The report of `specjax tune`, as data for `--json` and as a self-contained HTML page."""
 
 from __future__ import annotations
 
@@ -18,12 +18,15 @@ from specjax.bench.tune.charts import Chart, ticks_around
 from specjax.bench.tune.choice import Choice
 from specjax.bench.tune.results import NumDrafts, Reply, Stage, label
 
-# Controls, the overrides of text direction, and what is left of a file name that was not UTF-8.
+# Control characters, overrides of text direction, and the surrogates that a file name gets if it is not
+# UTF-8.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Report:
+    """The recommended config, with the settings and the measurements that led to it."""
+
     choice: Choice
     settings: dict[str, Any]
     sampling: dict[str, Any]
@@ -37,12 +40,13 @@ class Report:
 
     @property
     def flag(self) -> str | None:
+        """The command-line flag for the recommended config, or None if that is plain decoding."""
         config = self.choice.speculative_config
         return None if config is None else f"--speculative-config {shlex.quote(json.dumps(config))}"
 
     @property
     def notes(self) -> list[str]:
-        """What the reader should know before trusting the figures."""
+        """The warnings that a reader should see before trusting the figures."""
         notes = []
         if short := [stage for stage in self.levels if stage.distinct_prompts < stage.requests]:
             notes.append(
@@ -76,7 +80,7 @@ class Report:
         )
 
     def _speedup_charts(self) -> list[Chart]:
-        """On one scale, which includes plain decoding."""
+        """Return a chart for each concurrency. They share one scale, which includes a speedup of 1."""
         spreads = [point.speedup for stage in self.levels for point in stage.points]
         ticks = ticks_around([1, *(end for spread in spreads for end in (spread.low, spread.high))])
         return [
@@ -88,7 +92,7 @@ class Report:
         ]
 
     def _acceptance_chart(self) -> Chart:
-        """At the largest fixed N, in the stage with the most prompts."""
+        """Chart each method's acceptance by position, at its largest fixed N and the highest concurrency."""
         series: list[dict[NumDrafts, Spread]] = []
         for method in self.methods:
             rates = self.levels[-1].of(method.name)[method.depths[-1]].per_position_acceptance_rate
@@ -97,5 +101,8 @@ class Report:
 
 
 def _printable(value: Any) -> Any:
-    """Markup has been through here already, piece by piece."""
+    """Replace the unprintable characters in a value that the template prints.
+
+    `Markup` is left alone, since its pieces have already been through this function.
+    """
     return _UNPRINTABLE.sub("\N{REPLACEMENT CHARACTER}", value) if type(value) is str else value

@@ -1,4 +1,4 @@
-"""What a sweep finds. `--json` prints these fields."""
+"""The measurements that `specjax tune` takes. `--json` prints these fields under their own names."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ NumDrafts = int | Literal["auto"]
 
 @dataclass(frozen=True)
 class Point:
-    """One method, with one N, at one concurrency."""
+    """The measurements of one method, with one N, at one concurrency."""
 
     method: str
     num_speculative_tokens: NumDrafts
@@ -25,7 +25,10 @@ class Point:
 
 @dataclass(frozen=True)
 class RoundTime:
-    """The mean of the rounds that had no prompt to read. Plain decoding has no method, and an N of 0."""
+    """Where a round's time goes, as the mean over the rounds that had no prompt tokens.
+
+    For plain decoding, `method` is None and N is 0.
+    """
 
     method: str | None
     num_speculative_tokens: NumDrafts
@@ -41,7 +44,10 @@ class RoundTime:
 
 @dataclass(frozen=True)
 class Piece:
-    """Without the rejected ones, a reply's pieces join to its text."""
+    """A stretch of a reply: accepted drafts, rejected drafts, or tokens that the target added.
+
+    Without the rejected pieces, a reply's pieces join to its text.
+    """
 
     kind: Literal["accepted", "rejected", "target"]
     text: str
@@ -49,6 +55,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Reply:
+    """A sample reply for the report, split into pieces that show which drafts were accepted."""
+
     method: str
     num_speculative_tokens: NumDrafts
     prompt: str
@@ -57,7 +65,7 @@ class Reply:
 
 @dataclass(frozen=True)
 class Stage:
-    """All that was measured at one concurrency."""
+    """Everything that was measured at one concurrency."""
 
     concurrency: int
     requests: int
@@ -67,10 +75,12 @@ class Stage:
     rounds: list[RoundTime]
 
     def of(self, method: str) -> dict[NumDrafts, Point]:
+        """Return one method's points, by N."""
         return {point.num_speculative_tokens: point for point in self.points if point.method == method}
 
 
 def label(method: str | None, num_drafts: NumDrafts) -> str:
+    """Return the name under which the report shows a method with a given N."""
     if method is None:
         return "Plain decoding"
     return f"{method}, automatic N" if num_drafts == "auto" else f"{method}, N = {num_drafts}"

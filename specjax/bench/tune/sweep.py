@@ -1,4 +1,4 @@
-"""Timing every method and N at one concurrency, and a closer look at the best of them."""
+"""Timing every method and N at one concurrency, and tracing the rounds of the best of them."""
 
 from __future__ import annotations
 
@@ -12,21 +12,28 @@ from specjax.bench.tune.tracing import pieces_of, round_time, trace
 from specjax.engine import Engine
 from specjax.replies.tools import Chat
 
-_REPLIES = 3  # For each method.
+_REPLIES = 3  # The number of sample replies that the report shows for each method.
 _WARM_UP = {"max_tokens": 32, "min_tokens": 0}
 
 
 def _contender(candidate: Candidate, num_drafts: NumDrafts, jobs: Sequence[Job]) -> tuple[Engine, list[Job]]:
+    """Return the engine and the jobs that run a method at one N. A fixed N is a cap on each request."""
     if num_drafts == "auto":
         return candidate.automatic, list(jobs)
     return candidate.fixed, _with(jobs, max_speculative_tokens=num_drafts)
 
 
 def _with(jobs: Sequence[Job], **changes: int) -> list[Job]:
+    """Return the jobs with some of their sampling parameters changed."""
     return [(tokens, params.model_copy(update=changes)) for tokens, params in jobs]
 
 
 def measure_stage(candidates: Candidates, distinct: list[Job], concurrency: int, repeats: int) -> Stage:
+    """Time plain decoding and every candidate at one concurrency. `distinct` has a job for each prompt.
+
+    The time of a round is then broken down for plain decoding, and for each method at automatic N and at its
+    fastest fixed N.
+    """
     jobs = at_least(concurrency, distinct)
     # A short untimed run touches the pages, and lets automatic N measure what a round costs at this load.
     for engine in candidates.engines:
@@ -56,7 +63,10 @@ def measure_stage(candidates: Candidates, distinct: list[Job], concurrency: int,
 def sample_replies(
     candidates: Candidates, stage: Stage, prompts: list[Prompt], jobs: list[Job]
 ) -> list[Reply]:
-    """At each method's fastest fixed N, since automatic N shows no drafts where they do not pay."""
+    """Generate a few replies with each method, to show which drafts are accepted.
+
+    They use the method's fastest fixed N, since automatic N makes no drafts where they do not help.
+    """
     replies = []
     for candidate in candidates.drafted:
         num_drafts = _fastest_fixed(stage, candidate.method.name)

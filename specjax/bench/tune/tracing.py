@@ -1,4 +1,7 @@
-"""Watching an engine round by round. That stops it from running ahead, so no speed comes from here."""
+"""Recording an engine's rounds one by one, for the report's round times and sample replies.
+
+Tracing stops the engine from running a round ahead, so no throughput figure comes from here.
+"""
 
 from __future__ import annotations
 
@@ -11,11 +14,12 @@ from specjax.bench.tune.results import NumDrafts, Piece, RoundTime
 from specjax.engine import Engine, RoundTrace
 from specjax.engine.requests.detokenizer import Detokenizer
 
-_CONTEXT = 4  # Tokens that may decide how the next one reads.
+_CONTEXT = 4  # The number of earlier tokens that may affect how a token is decoded.
 _PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
 def trace(engine: Engine, jobs: Sequence[Job], concurrency: int) -> list[RoundTrace]:
+    """Run the jobs from an empty prefix cache, and return the record of every round."""
     rounds: list[RoundTrace] = []
     engine.reset_prefix_cache()
     engine.tracer = rounds.append
@@ -27,7 +31,7 @@ def trace(engine: Engine, jobs: Sequence[Job], concurrency: int) -> list[RoundTr
 
 
 def round_time(method: str | None, num_drafts: NumDrafts, rounds: list[RoundTrace]) -> RoundTime | None:
-    """None if every reply ended with its first token."""
+    """Average the rounds that only decoded. Return None if every reply ended with its first token."""
     decoding = [one for one in rounds if one.blocks and not one.prompt_rows]
     if not decoding:
         return None
@@ -42,7 +46,10 @@ def round_time(method: str | None, num_drafts: NumDrafts, rounds: list[RoundTrac
 
 
 def pieces_of(rounds: list[RoundTrace]) -> list[Piece]:
-    """The reply to a lone request. A character that spans tokens belongs to the one that completes it."""
+    """Split the reply to a single traced request into pieces, by where its tokens came from.
+
+    A character that spans several tokens belongs to the token that completes it.
+    """
     blocks = [block for one in rounds for block in one.blocks]
     sample = blocks[0].sample
     request, tokenizer = sample.request, sample.request.tokenizer

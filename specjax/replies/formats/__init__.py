@@ -1,9 +1,13 @@
-"""How models write tool calls, under vLLM's parser names. A new format is a file and a line here."""
+"""The formats in which models write tool calls, under the names of vLLM's tool call parsers.
+
+To add a format, write a file that defines a `CallFormat`, and add a line here.
+"""
 
 from specjax.replies.formats import gemma4, hermes, kimi, minimax, tagged
 from specjax.replies.formats.base import CallFormat
 
-CALL_FORMATS: dict[str, CallFormat] = {  # A model is given the first whose signs it has.
+# A model gets the first format whose hints are all in its chat template.
+CALL_FORMATS: dict[str, CallFormat] = {
     "gemma4": gemma4.FORMAT,
     "kimi_k2": kimi.FORMAT,
     "minimax_m3": minimax.FORMAT,

@@ -1,4 +1,4 @@
-"""What a format of tool calls says about itself."""
+"""The description of a tool call format, and the lenient JSON parser that the formats share."""
 
 from __future__ import annotations
 
@@ -11,36 +11,54 @@ from typing import Any, NamedTuple
 
 from specjax.replies.grammar import Grammar, Json
 
-_MAX_REPAIRS = 32  # Each costs another reading.
+_MAX_REPAIRS = 32  # Each repair costs another parse, so a text is parsed at most this many times.
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Call(NamedTuple):
+    """A call as a format has parsed it. The reader has yet to check its name and its arguments."""
+
     name: Any
     arguments: Any
-    id: str | None = None  # If the model writes one.
+    id: str | None = None  # Some formats have the model write an id.
 
 
 class Unfinished(ValueError):
-    """The text ends inside a string, so the closing marker may be part of that."""
+    """A call's text ends inside a string, so the supposed closing marker may be part of the string."""
 
 
 @dataclass(frozen=True)
 class CallFormat:
+    """One way of writing tool calls: its markers, its parser and its grammar.
+
+    Attributes:
+        open: The text before the body of each call.
+        close: The text after the body of each call.
+        read: Parses a body, given each tool's schema. It raises ValueError if the body is garbled.
+        rule: Returns the grammar fragment for a body, given a tool's name and schema. It raises `Inexact` if
+            the format cannot enforce that schema.
+        hints: A chat template that contains all of these texts uses this format.
+        markers: The texts that may be tokens of their own. The first is the one that begins the calls.
+        opening: The text that real calls begin with, which tells them from a mention of their marker.
+        between: The text between two calls.
+        section: The texts before and after all the calls of a reply, if the format has such.
+    """
+
     open: str
     close: str
-    # From the text between those two and each tool's schema. It raises ValueError if the text is garbled.
     read: Callable[[str, Mapping[str, Json]], Call]
-    # The rule for that text, from a tool's name and schema. It raises Inexact if there is none.
     rule: Callable[[Grammar, str, Json], str]
-    hints: tuple[str, ...]  # A chat template that holds them all uses this format.
-    markers: tuple[str, ...]  # The texts that may be tokens of their own. The first begins the calls.
-    opening: str  # How calls begin, as opposed to a mention of their marker.
+    hints: tuple[str, ...]
+    markers: tuple[str, ...]
+    opening: str
     between: str = ""
-    section: tuple[str, str] = ("", "")  # Around all the calls.
+    section: tuple[str, str] = ("", "")
 
     def calls(self, grammar: Grammar, schemas: Mapping[str, Json], parallel: bool, after_text: bool) -> str:
-        """The rule for a reply's calls. With `after_text`, free text may come first, or alone."""
+        """Return the grammar fragment for all of a reply's calls.
+
+        With `after_text`, free text may come before the calls, or instead of them.
+        """
         options = " | ".join(self.rule(grammar, name, schema) for name, schema in schemas.items())
         call = grammar.rule(f"({options}) {grammar.text(self.close)}")
         first = (self.section[0] and self.section[0] + self.between) + self.open
@@ -55,23 +73,24 @@ class CallFormat:
 
 
 def read_json(text: str, braces: bool = False) -> Any:
-    """JSON, with the slips that leave no doubt: a code fence, a comma too many, or Python's spelling.
+    """Parse JSON, repairing the mistakes whose meaning is not in doubt.
 
-    With `braces`, an object may have closing braces to spare, or lack its own after another one.
+    Those are a code fence, a trailing comma, and Python's spelling of strings and constants. With `braces`,
+    an object may also have surplus closing braces, or lack its last one directly after another.
     """
     text = text.strip()
     if fenced := re.fullmatch(r"```(?:json)?(.*)```", text, re.DOTALL):
         text = fenced[1].strip()
     for _ in range(_MAX_REPAIRS):
         try:
-            return json.loads(text, strict=False)  # Models leave line feeds in strings.
+            return json.loads(text, strict=False)  # Models put raw line feeds in strings.
         except json.JSONDecodeError as error:
             if error.msg.startswith("Unterminated string"):
                 raise Unfinished from None
             before, rest = text[: error.pos].rstrip(), text[error.pos :]
             if before.endswith(",") and rest.startswith(("]", "}")):
                 text = before[:-1] + rest
-            elif error.msg.startswith("Illegal trailing comma"):  # From Python 3.13 on.
+            elif error.msg.startswith("Illegal trailing comma"):  # This is the message from Python 3.13 on.
                 text = before + rest[1:]
             elif braces and error.msg == "Extra data" and not rest.strip("} \n"):
                 text = before

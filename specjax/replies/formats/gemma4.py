@@ -1,4 +1,7 @@
-"""Gemma 4's calls: `<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>`. Strings have no escapes."""
+"""Gemma 4's tool calls: `<|tool_call>call:f{a:1,b:<|"|>text<|"|>}<tool_call|>`.
+
+Keys have no quotes. A string stands between two `<|"|>` markers, and has no escapes.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,7 @@ from specjax.replies.formats.shapes import Inexact, Shape, shape_of
 from specjax.replies.grammar import Grammar, Json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
-# In its own quotes, JSON's or Python's.
+# A string in Gemma's quotes, or in those of JSON or Python.
 _STRING = rf"""\s*(?:{re.escape(_QUOTE)}.*?{re.escape(_QUOTE)}|"(?:[^"\\]|\\.)*"|'[^'\\]*')"""
 _WORD = re.compile(rf"{_STRING}|[][{{}}:,]|[^][{{}}:,<]+|<", re.DOTALL)
 _BARE = re.compile(r"(?!(true|false|null|True|False|None)$)[^\W\d][\w ./-]*")  # A string without quotes.
@@ -24,7 +27,7 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
     if not (found := re.match(r"\s*(?:call)?:([^{]+)", body)):
         raise ValueError
     words = deque(filter(None, map(str.strip, _WORD.findall(body, found.end()))))
-    words.append("")  # The end, which is no value.
+    words.append("")  # This marks the end of the text, and does not parse as a value.
     arguments = _value(words)
     if set(words) - {"}", ""}:
         raise ValueError
@@ -32,6 +35,7 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
 
 
 def _value(words: deque[str]) -> Any:
+    """Parse one value, and remove its words from the front of `words`."""
     word = words.popleft()
     if word.startswith(_QUOTE):
         return word[len(_QUOTE) : -len(_QUOTE)]
@@ -61,7 +65,10 @@ def _rule(grammar: Grammar, name: str, schema: Json) -> str:
 
 
 def _object_rule(grammar: Grammar, shape: Shape) -> str:
-    first = later = '""'  # The members from here on, without and with a comma before them.
+    """Return the fragment for an object, with its keys in alphabetical order."""
+    # The rules are built from the last member backwards. `first` matches the members from the current one on
+    # when none came before, and `later` matches them when a comma must come first.
+    first = later = '""'
     for key, member, required in sorted(shape.members(), key=lambda entry: entry[0].lower(), reverse=True):
         pair = grammar.rule(f"{grammar.text(f'{key}:')} {_value_rule(grammar, member)} {later}")
         first = pair if required else grammar.rule(f"{pair} | {first}")

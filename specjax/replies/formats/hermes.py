@@ -1,4 +1,4 @@
-"""Qwen3's calls: `<tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>`."""
+"""Tool calls in the hermes format, as Qwen3's: `<tool_call>{"name": "f", "arguments": {}}</tool_call>`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from specjax.replies.grammar import Grammar, Json
 
 def _read(body: str, schemas: Mapping[str, Json]) -> Call:
     call = read_json(body, braces=True)
-    if isinstance(call, dict) and isinstance(call.get("function"), dict):  # As the prompt declares tools.
+    # A model may nest the call under "function", which is how the prompt declares tools.
+    if isinstance(call, dict) and isinstance(call.get("function"), dict):
         call = call.pop("function") | call
     if not isinstance(call, dict) or len(keys := call.keys() - {"name", "id", "type"}) > 1:
         raise ValueError
-    if keys - {"arguments", "parameters"}:  # The second is Llama's word.
+    if keys - {"arguments", "parameters"}:  # Llama's word for the arguments is "parameters".
         raise ValueError
     arguments = call[keys.pop()] if keys else None
     if isinstance(arguments, str):

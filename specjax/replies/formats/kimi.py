@@ -1,4 +1,7 @@
-"""Kimi's calls: an id such as `functions.f:0`, then JSON. The model expects that id back with the result."""
+"""Kimi's tool calls: an id such as `functions.f:0`, and then the arguments in JSON.
+
+The id is kept as the call's id, because the model expects it back with the result.
+"""
 
 from __future__ import annotations
 

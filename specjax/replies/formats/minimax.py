@@ -1,4 +1,7 @@
-"""MiniMax-M3's calls: nested elements, with a marker before every tag. A list's elements are `<item>`."""
+"""MiniMax-M3's tool calls: nested XML-like elements, with a marker before every tag.
+
+An object has an element for each key, and a list has an `<item>` element for each item.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +15,14 @@ from specjax.replies.grammar import Grammar, Json
 
 _MARK = "]<]minimax[>["
 
-_Children = list[tuple[str, Any]]  # Names, each with text or with children.
+_Children = list[tuple[str, Any]]  # The name of each child element, with its text or its own children.
 
 
 def _read(body: str, schemas: Mapping[str, Json]) -> Call:
     head, *tags = body.split(_MARK)
     if not (found := re.fullmatch(r"""\s+name=["']?([^"'>]+)["']?>\s*""", head)):
         raise ValueError
+    # The open elements, each with its name, its text and its children so far.
     stack: list[tuple[str, str, _Children]] = [("", "", [])]
 
     def close() -> None:
@@ -29,7 +33,7 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
         if not (parts := re.fullmatch(r"<(/?)(?!invoke name=)([^>]+)>(.*)", tag, re.DOTALL)):
             raise ValueError
         if stack[-1][1].strip() and (parts[1], parts[2]) != ("/", stack[-1][0]):
-            close()  # An element with text holds no others, so only its closing tag is missing.
+            close()  # An element with text has no children, so this one only lacks its closing tag.
         if not parts[1]:
             stack.append((parts[2], parts[3], []))
             continue
@@ -44,6 +48,7 @@ def _read(body: str, schemas: Mapping[str, Json]) -> Call:
 
 
 def _value(content: str | _Children, shape: Shape) -> Any:
+    """Convert an element's text or children to the value that its schema calls for."""
     types = shape.types
     if isinstance(content, str):
         if content.strip() or "string" in types or not types & {"array", "object"}:

@@ -1,4 +1,8 @@
-"""Schemas, for formats that are not JSON: what a bare value means, and what a grammar can say of it."""
+"""Reading a tool's schema for the call formats that are not JSON.
+
+In those formats a value is bare text, so only the schema can say whether `1` is a number or a string. Their
+grammars are built from the schema too, and can enforce only simple schemas.
+"""
 
 from __future__ import annotations
 
@@ -13,17 +17,27 @@ from specjax.replies.grammar import Grammar, Json
 from specjax.replies.schemas import DEFINITIONS, kind_of, listed, resolve, values_of
 
 _IGNORED = {"$id", *DEFINITIONS}
-_PYTHON = {"True": True, "False": False, "None": None}  # As templates print them.
+# Chat templates print these constants in Python's spelling.
+_PYTHON = {"True": True, "False": False, "None": None}
 _MAX_DEPTH, _MAX_PARTS = 8, 64
 
 
 class Inexact(Exception):
-    """The format's own syntax cannot be held to this schema."""
+    """A grammar in the format's own syntax cannot enforce this schema."""
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Part of a tool's schema. That may be nonsense, as nothing has to compile it."""
+    """The schema of one value within a tool's parameters.
+
+    The schema may be nonsense, since a request without a grammar never compiles it.
+
+    Attributes:
+        schema: The value's own schema.
+        root: The tool's whole schema, in which references are looked up.
+        nullable: Whether the value may also be null, which `schema` then leaves out.
+        depth: How deeply the value is nested.
+    """
 
     schema: Json
     root: Json
@@ -31,7 +45,7 @@ class Shape:
     depth: int = 0
 
     def inner(self, schema: Any) -> Shape:
-        """With references followed, and "or null" taken out."""
+        """Return the shape of a nested schema, with references followed and "or null" moved to `nullable`."""
         nullable = False
         for _ in range(_MAX_DEPTH):
             schema = schema if isinstance(schema, dict) else {}
@@ -49,7 +63,7 @@ class Shape:
 
     @functools.cached_property
     def parts(self) -> list[Json]:
-        """Its schema, and those that it is composed of. References could make them endless."""
+        """The schema and those that it is composed of, up to a limit, since references can form a cycle."""
         parts = [self.schema]
         for part in parts:
             inner = [x for key in ("allOf", "anyOf", "oneOf") for x in listed(part.get(key))[:_MAX_PARTS]]
@@ -59,13 +73,17 @@ class Shape:
 
     @property
     def keys(self) -> set[str]:
+        """The names of the properties that the schema lists."""
         return {key for part in self.parts for key in _named(part, "properties")}
 
     def member(self, key: str) -> Shape:
+        """Return the shape of an object's property."""
         found = [named[key] for part in self.parts if key in (named := _named(part, "properties"))]
         return self._any_of(found or [part.get("additionalProperties") for part in self.parts])
 
     def item(self, index: int) -> Shape:
+        """Return the shape of an array's item at `index`."""
+
         def of(part: Json) -> Any:
             items = part.get("items")
             placed = listed(part.get("prefixItems")) or (items if isinstance(items, list) else [])
@@ -75,6 +93,7 @@ class Shape:
 
     @property
     def types(self) -> set[str]:
+        """The JSON types that the schema allows. The set is empty if the schema does not say."""
         kinds = {"null"} if self.nullable else set()
         for part in self.parts:
             kinds |= {kind for kind in listed(part.get("type")) if isinstance(kind, str)}
@@ -82,7 +101,7 @@ class Shape:
         return kinds
 
     def value(self, text: str) -> Any:
-        """What `text` stands for: a value of a type that the schema allows, or else that text."""
+        """Convert bare text to a value of a type that the schema allows, or else return the text itself."""
         types, word = self.types, text.strip()
         if any(text in values_of(part) for part in self.parts):
             return text
@@ -101,11 +120,12 @@ class Shape:
         return self.inner(options[0] if len(options) == 1 else {"anyOf": options} if options else {})
 
     def only(self, *keywords: str) -> None:
+        """Raise `Inexact` if the schema has keywords besides `type` and these, or is nested too deeply."""
         if self.schema.keys() - _IGNORED - {"type", *keywords} or self.depth > _MAX_DEPTH:
             raise Inexact
 
     def members(self) -> list[tuple[str, Shape, bool]]:
-        """Each property's name and shape, and whether it is required."""
+        """Return the name and shape of each property, and whether it is required, for building a grammar."""
         self.only("properties", "required", "additionalProperties")
         properties, required = self.schema.get("properties"), self.schema.get("required", [])
         if (
@@ -122,11 +142,15 @@ class Shape:
         return [(key, self.member(key), key in needed) for key in properties]
 
     def items(self) -> Shape:
+        """Return the shape of all of an array's items, for building a grammar."""
         self.only("items")
         return self.inner(self.schema.get("items"))
 
     def text_rule(self, grammar: Grammar, end: str, *banned: str, around: str = "") -> str:
-        """A string without quotes or escapes, then `end`."""
+        """Return the fragment for a string without quotes or escapes, followed by `end`.
+
+        A free string may not contain the `banned` texts. `around` is the text that pads a value.
+        """
         self.only("enum", "const")
         if not self.schema.keys() & {"enum", "const"} and self.schema.get("type") == "string":
             return f"{grammar.text(around)} {grammar.until(end, *banned)}"
@@ -137,7 +161,7 @@ class Shape:
         return f"({' | '.join(grammar.text(around + word + around + end) for word in words)})"
 
     def python_words(self) -> list[str]:
-        """Those of True, False and None that it certainly allows."""
+        """Return those of "True", "False" and "None" whose values the schema certainly allows."""
         words = ["None"] * self.nullable
         for part in listed(self.schema["anyOf"]) if self.schema.keys() == {"anyOf"} else [self.schema]:
             if isinstance(part, dict) and part.keys() <= {"type", "enum", "const"}:
@@ -151,6 +175,7 @@ class Shape:
         return words
 
     def json_rule(self, grammar: Grammar) -> str:
+        """Return the fragment for the value in JSON, including any definitions that it refers to."""
         schema = {"anyOf": [self.schema, {"type": "null"}]} if self.nullable else self.schema
         if '"$ref"' not in (text := json.dumps(schema)):
             return grammar.json(schema)
@@ -161,6 +186,7 @@ class Shape:
 
 
 def shape_of(schema: Json) -> Shape:
+    """Return the shape of a tool's whole schema."""
     return Shape(schema, schema)
 
 

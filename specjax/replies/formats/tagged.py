@@ -1,4 +1,7 @@
-"""Calls with a tag for each parameter, which holds a bare string or JSON: Qwen3.5's and MiniMax-M2's."""
+"""Tool calls with a tag for each parameter, as Qwen3.5 and MiniMax-M2 write them.
+
+A parameter's tag holds a bare string, or JSON for a value of any other type.
+"""
 
 from __future__ import annotations
 
@@ -18,18 +21,22 @@ _END = "</parameter>"
 
 @dataclass(frozen=True)
 class _Tags:
-    begin: str  # What shows that a call begins.
-    head: str  # With {} for the tool's name.
-    parameter: str  # With {} for its name.
-    around: str  # On both sides of a value.
+    """The tags of one such format, with the parser and the grammar that follow from them."""
+
+    begin: str  # The text that shows that a call begins.
+    head: str  # The call's opening tag, with {} for the tool's name.
+    parameter: str  # A parameter's opening tag, with {} for the parameter's name.
+    around: str  # The text on both sides of a value.
+    # The text after the last parameter, and then the call's closing marker.
     foot: str
     close: str
-    pythonic: bool = False  # Whether the template prints True, False and None.
+    pythonic: bool = False  # Whether the chat template prints True, False and None in Python's spelling.
 
     def read(self, body: str, schemas: Mapping[str, Json]) -> Call:
         name, rest = _take(self.head, body)
         shape, arguments, foot = shape_of(schemas.get(name, {})), dict[str, Any](), self.foot.strip()
-        if rest.rstrip().endswith(self.close):  # The call ends here, so no value holds that tag.
+        # The call ends here, so the closing marker is not part of a value.
+        if rest.rstrip().endswith(self.close):
             rest = rest.rstrip().removesuffix(self.close).rstrip(" ")
             if not foot or not rest.rstrip().endswith(foot):
                 rest = rest.removesuffix("\n") + "\n" + foot
@@ -43,18 +50,22 @@ class _Tags:
             arguments[key] = member.value(text.removeprefix(self.around))
         required = {*map(str, listed(shape.schema.get("required")))}
         if rest.strip() != foot and not (arguments and required <= arguments.keys()):
-            raise ValueError  # It may have been cut off.
+            raise ValueError  # The call may have been cut off.
         return Call(name, arguments)
 
     def _split(self, rest: str, start: int, missing: set[str]) -> tuple[str, str]:
-        """A value, and what follows. Without a closing tag, it ends at a `missing` key or with the call."""
+        """Split `rest` into a parameter's value and the text after it, searching from `start`.
+
+        If the value's closing tag is absent, it ends at the tag of a `missing` parameter, or with the call.
+        """
         end, foot, tags = rest.find(_END, start), self.foot.strip(), _pattern(self.parameter)
         inside, after = (rest, "") if end < 0 else (rest[:end], rest[end + len(_END) :])
         later = (tag for tag in tags.finditer(inside, start) if tag[1] in missing and tag[0] not in after)
         if tag := next(later, None):
             text, after = rest[: tag.start()].removesuffix("\n"), rest[tag.start() :]
         elif end >= 0:
-            text, after = inside.removesuffix(self.around), after.lstrip().removeprefix(_END)  # If doubled.
+            # A model may write the closing tag twice.
+            text, after = inside.removesuffix(self.around), after.lstrip().removeprefix(_END)
         elif foot and rest.rstrip().endswith(foot):
             text, after = rest.rstrip().removesuffix(foot).removesuffix("\n"), foot
         elif not foot and rest.endswith("\n"):
@@ -62,7 +73,7 @@ class _Tags:
         else:
             raise Unfinished
         if (at := text.find(self.begin, start)) >= 0 and (tag or end < 0 or tags.search(text, at)):
-            raise ValueError  # It has run on into the next call.
+            raise ValueError  # The value has run on into the next call.
         return text, after
 
     def rule(self, grammar: Grammar, name: str, schema: Json) -> str:
@@ -82,7 +93,10 @@ class _Tags:
 
 
 def _json_length(text: str) -> int:
-    """Of the JSON that `text` begins with, whose strings may hold tags. 0 if there is none."""
+    """Return the length of the JSON value that `text` begins with, or 0 if there is none.
+
+    The strings in that value may contain tags, which must not be taken for its end.
+    """
     try:
         return json.JSONDecoder().raw_decode(text, len(text) - len(text.lstrip()))[1]
     except json.JSONDecodeError as error:
@@ -92,13 +106,13 @@ def _json_length(text: str) -> int:
 
 
 def _pattern(tag: str) -> re.Pattern[str]:
-    """It allows spaces around the name, and any quotes or none."""
+    """Return a regex for a tag that captures its name. It allows spaces around the name, and any quotes."""
     before, after = (re.escape(side.strip('"')) for side in tag.strip().split("{}"))
     return re.compile(rf"""{before} ?["']?([^<>\n"']+?)["']? ?{after}""")
 
 
 def _take(tag: str, text: str) -> tuple[str, str]:
-    """The name in the tag that `text` begins with, and what follows the tag."""
+    """Return the name in the tag that `text` begins with, and the text after that tag."""
     if not (found := _pattern(tag).match(text, len(text) - len(text.lstrip()))):
         raise ValueError
     return found[1], text[found.end() :]
