@@ -32,13 +32,13 @@ class LLM:
     """A loaded target model, with its drafter if it has one. The interface follows vLLM's `LLM`.
 
     Several threads may share an `LLM`, and their requests are batched together. A forked child process cannot
-    use its parent's.
+    use an `LLM` of its parent.
 
     Args:
         model: A Hugging Face id, a Hugging Face folder, or a folder that `specjax convert` wrote.
-        speculative_config: vLLM's object of that name, as a dict or as text, such as `{"method": "mtp",
-            "num_speculative_tokens": 3}`. If `num_speculative_tokens` is left out, specjax chooses it as it
-            runs. Without a config, the model decodes without drafts.
+        speculative_config: vLLM's object of that name, as a dict or as text. An example is
+            `{"method": "mtp", "num_speculative_tokens": 3}`. If `num_speculative_tokens` is left out, specjax
+            chooses it as it runs. Without a config, the model decodes without drafts.
         **settings: The engine's settings: `dtype`, `quantization`, `max_model_len`, `max_num_seqs` and the
             others that `docs/usage.md` lists.
 
@@ -63,7 +63,7 @@ class LLM:
 
     @property
     def _driver(self) -> Inline | Threaded:
-        """The object that steps the engines while a caller waits. A forked process is refused it."""
+        """The object that steps the engines while a caller waits. A forked process gets an error."""
         refuse_forked_process()
         return self._own_driver
 

@@ -42,7 +42,7 @@ class Prompt:
     template_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # None adds special tokens to text, but not to a rendered chat.
-    keep_last: int | None = None  # Truncate to this many tokens at the end. -1 keeps as many as fit.
+    keep_last: int | None = None  # Keep only the last so many tokens. -1 keeps as many as fit.
 
 
 @dataclass(frozen=True)

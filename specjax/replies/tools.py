@@ -32,10 +32,8 @@ class Tools:
     declared: list[Json]  # All the tools, as the chat template expects them.
     schemas: dict[str, Json]  # The schema of the parameters of each tool that may be called, by name.
     choice: str  # One of "auto", "none", "required" and "named".
-    # Whether a reply may have several calls.
-    parallel: bool
-    # Whether a grammar must enforce the schemas even if the model is free not to call a tool.
-    strict: bool
+    parallel: bool  # Whether a reply may have several calls.
+    strict: bool  # Whether a grammar must enforce the schemas even if the model is free not to call a tool.
 
     @property
     def forced(self) -> bool:

@@ -27,16 +27,14 @@ class _Tags:
     head: str  # The call's opening tag, with {} for the tool's name.
     parameter: str  # A parameter's opening tag, with {} for the parameter's name.
     around: str  # The text on both sides of a value.
-    # The text after the last parameter, and then the call's closing marker.
-    foot: str
-    close: str
+    foot: str  # The text after the last parameter.
+    close: str  # The call's closing marker, which follows `foot`.
     pythonic: bool = False  # Whether the chat template prints True, False and None in Python's spelling.
 
     def read(self, body: str, schemas: Mapping[str, Json]) -> Call:
         name, rest = _take(self.head, body)
         shape, arguments, foot = shape_of(schemas.get(name, {})), dict[str, Any](), self.foot.strip()
-        # The call ends here, so the closing marker is not part of a value.
-        if rest.rstrip().endswith(self.close):
+        if rest.rstrip().endswith(self.close):  # The call ends here, so this marker is not part of a value.
             rest = rest.rstrip().removesuffix(self.close).rstrip(" ")
             if not foot or not rest.rstrip().endswith(foot):
                 rest = rest.removesuffix("\n") + "\n" + foot
