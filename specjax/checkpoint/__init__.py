@@ -1,4 +1,7 @@
-"""Reading Hugging Face checkpoints. Nothing in one is ever run: no Python files, and no pickle's calls."""
+"""Reading checkpoints: a model's config, tokenizer and weights, from a folder or the Hugging Face Hub.
+
+Nothing in a checkpoint is ever run, neither its Python files nor the functions that its pickles name.
+"""
 
 from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.files import writing

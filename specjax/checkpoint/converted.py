@@ -1,4 +1,8 @@
-"""Reading what `specjax convert` wrote. docs/checkpoints.md defines the format."""
+"""Reading the checkpoints that `specjax convert` writes. `docs/checkpoints.md` defines the format.
+
+A converted checkpoint has a JSON manifest that lists its tensors. Each tensor is stored in Orbax's format as
+one or more chunks of rows.
+"""
 
 from __future__ import annotations
 
@@ -19,12 +23,16 @@ MANIFEST, WEIGHTS, FORMAT_VERSION = "specjax.json", "weights", 1
 
 
 class Chunk(BaseModel):
-    path: Annotated[str, Field(pattern=r"^\d+/t\d+$")]  # An Orbax checkpoint in `WEIGHTS`, and a leaf of it.
+    """A run of a tensor's rows that is stored as one array, and its checksum."""
+
+    path: Annotated[str, Field(pattern=r"^\d+/t\d+$")]  # CHECKPOINT/LEAF, within the `WEIGHTS` folder.
     rows: PositiveInt
     xxh3: str
 
 
 class Entry(BaseModel):
+    """One tensor in the manifest."""
+
     shape: tuple[NonNegativeInt, ...]
     dtype: Literal[tuple(DTYPES)]  # type: ignore[valid-type]
     chunks: list[Chunk]
@@ -37,9 +45,11 @@ class Entry(BaseModel):
 
 
 class Manifest(BaseModel):
+    """The content of `specjax.json`: where the checkpoint came from, and which tensors it has."""
+
     format_version: Literal[1]
     origin: dict[str, Any]
-    quantised: list[str]  # The tensors that specjax quantised. Each has its scales beside it.
+    quantised: list[str]  # The tensors that specjax quantised. The scales of NAME are in NAME_scale.
     tensors: dict[str, Entry]
 
     @model_validator(mode="after")
@@ -50,6 +60,7 @@ class Manifest(BaseModel):
 
     @classmethod
     def read(cls, path: Path, raw: dict[str, Any]) -> Manifest:
+        """Validate `raw`, which is the parsed content of the file at `path`."""
         if isinstance(version := raw.get("format_version"), int) and version > FORMAT_VERSION:
             raise CheckpointError(
                 f"{path} has format_version {version}, and this specjax reads up to {FORMAT_VERSION}. "
@@ -62,15 +73,17 @@ class Manifest(BaseModel):
 
 
 def as_leaf(array: np.ndarray) -> np.ndarray:
-    """Zarr has no type for every one-byte float."""
+    """The array as it is stored. An FP8 array becomes bytes, because Zarr lacks some of the FP8 types."""
     return array.view(np.uint8) if array.dtype.name.startswith("float8") else array
 
 
 def digest(array: np.ndarray) -> str:
+    """The checksum of an array's bytes."""
     return xxhash.xxh3_64_hexdigest(np.ascontiguousarray(array).view(np.uint8).data)
 
 
 def list_converted(folder: Path, manifest: Manifest) -> Tensors:
+    """List a converted checkpoint's tensors, without reading their data."""
     tensors = {}
     for name, entry in manifest.tensors.items():
         read = functools.partial(_read, folder / WEIGHTS, name, entry)
@@ -79,28 +92,27 @@ def list_converted(folder: Path, manifest: Manifest) -> Tensors:
 
 
 def _read(folder: Path, name: str, entry: Entry, index: Index = ()) -> np.ndarray:
+    """Read a slice of a tensor, from only the chunks that hold its rows."""
     dtype, (height, *rest) = DTYPES[entry.dtype], entry.shape or (1,)
     rows, pieces = range(height)[index[0] if index else slice(None)], []
-    for chunk, end in zip(
-        entry.chunks, itertools.accumulate(chunk.rows for chunk in entry.chunks), strict=True
-    ):
+    ends = itertools.accumulate(chunk.rows for chunk in entry.chunks)
+    for chunk, end in zip(entry.chunks, ends, strict=True):
         if (start := end - chunk.rows) < rows.stop and end > rows.start:
             array = _read_chunk(folder / chunk.path, chunk.xxh3, name, (chunk.rows, *rest), dtype)
             pieces.append(array[max(rows.start - start, 0) : rows.stop - start])
-    whole = (
-        pieces[0]
-        if len(pieces) == 1
-        else np.concatenate([np.empty((0, *rest), dtype), *pieces])
-        if pieces
-        else np.empty((len(rows), *rest), dtype)
-    )
+    if not pieces:
+        pieces = [np.empty((len(rows), *rest), dtype)]
+    whole = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
     return whole[(slice(None), *index[1:])] if entry.shape else whole.reshape(())
 
 
 def _read_chunk(
     path: Path, expected: str, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]
 ) -> np.ndarray:
-    """Through TensorStore, which Orbax writes with. Orbax itself takes seconds to import."""
+    """Read one chunk, and check its shape, type and checksum.
+
+    This calls TensorStore, the library that Orbax writes with, because Orbax takes seconds to import.
+    """
     import tensorstore
 
     try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from specjax.checkpoint.tensors import TensorInfo, Tensors
 
-_PERIOD = 1_000_003  # A prime above any vocabulary, so that no two rows are equal and no logits tie.
+_PERIOD = 1_000_003  # A prime above any vocabulary's size, so that no rows are equal and no logits tie.
 
 
 @functools.cache
@@ -19,19 +19,18 @@ def _noise() -> np.ndarray:
 
 
 def _read(name: str, shape: tuple[int, ...], index: tuple[slice, ...] = (slice(None),)) -> np.ndarray:
-    """A matrix runs round one list of numbers, which is as fast as copying."""
+    """Make up a slice of a tensor by cycling through one list of random numbers, which costs only a copy."""
     start = zlib.crc32(name.encode())
     if len(shape) != 2:
-        return (0.02 * np.resize(np.roll(_noise(), -start), shape) + ("norm" in name or "scal" in name))[
-            index
-        ]
+        mean = 1 if "norm" in name or "scal" in name else 0
+        return (mean + 0.02 * np.resize(np.roll(_noise(), -start), shape))[index]
     rows = range(shape[0])[index[0]]
-    values = (np.roll(_noise(), -(start + rows.start * shape[1])) / shape[1] ** 0.5).astype(
-        ml_dtypes.bfloat16
-    )
+    noise = np.roll(_noise(), -(start + rows.start * shape[1]))
+    values = (noise / shape[1] ** 0.5).astype(ml_dtypes.bfloat16)
     return np.resize(values, (len(rows), shape[1]))[(slice(None), *index[1:])]
 
 
 def dummy_tensors(shapes: dict[str, tuple[int, ...]]) -> Tensors:
+    """Random tensors of these shapes. A tensor's values depend only on its name and shape."""
     readers = {name: functools.partial(_read, name, shape) for name, shape in shapes.items()}
     return {name: TensorInfo(shapes[name], "BF16", read, read) for name, read in readers.items()}

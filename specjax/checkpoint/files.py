@@ -1,4 +1,4 @@
-"""Writing files so that a kill never leaves half of one."""
+"""Writing files atomically, and finding the folder for specjax's caches."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from platformdirs.unix import Unix
 from safetensors import SafetensorError
 
 from specjax.errors import InputError
@@ -15,7 +16,10 @@ from specjax.errors import InputError
 
 @contextmanager
 def writing(path: Path) -> Iterator[Path]:
-    """Yield a temporary path, which takes the place of `path` once it is complete."""
+    """Yield a temporary path to write to, and rename that file to `path` once it is complete.
+
+    A process that is killed meanwhile never leaves half a file at `path`.
+    """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -34,5 +38,8 @@ def writing(path: Path) -> Iterator[Path]:
 
 
 def cache_folder() -> Path:
-    """For what is only there to save time. Any of it may be deleted."""
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "specjax"
+    """The folder for files that only save time, all of which may be deleted.
+
+    It is `specjax` under `XDG_CACHE_HOME` or `~/.cache` on every platform, macOS included.
+    """
+    return Unix("specjax").user_cache_path

@@ -1,4 +1,8 @@
-"""One layout for every publisher's: the decoder at `model.`, and a tensor for each expert."""
+"""Translating each publisher's tensor names and shapes into the one layout that specjax's models expect.
+
+In this plain layout, the decoder's tensors are under `model.`, each expert has tensors of its own, and the
+gate and up projections are separate. Tensors for images and sound are left out.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ _RENAMES = [
     for pattern, name in {
         r"^model\.language_model\.": "model.",
         r"^language_model\.": "",
-        # MiniMax's.
+        # The rest are MiniMax's names.
         r"\.block_sparse_moe\.e_score": ".mlp.gate.e_score",
         r"\.block_sparse_moe\b": ".mlp",
         r"\.w1\b": ".gate_proj",
@@ -33,6 +37,7 @@ _FUSED_MLP = re.compile(r"(.*)\.gate_up_proj\.weight")
 
 
 def plain_name(name: str) -> str:
+    """The name that a tensor or a module has in the plain layout."""
     for pattern, replacement in _RENAMES:
         name = pattern.sub(replacement, name)
     return name
@@ -44,7 +49,11 @@ def is_text(name: str) -> bool:
 
 
 def in_plain_layout(stored: Tensors, join_scales: Callable[[Tensors], Tensors] = dict) -> Tensors:
-    """Scales join their matrix before that is halved, since a block may lie across the middle."""
+    """Rename the tensors, and split stacked experts and fused gate-and-up matrices, without reading data.
+
+    `join_scales` attaches quantisation scales to their matrices. It runs before a fused matrix is halved,
+    because a block of rows that share a scale may lie across the middle.
+    """
     matrices: Tensors = {}
     for name, info in ((plain_name(name), info) for name, info in stored.items() if is_text(name)):
         if len(info.shape) == 3 and (match := _FUSED_EXPERTS.fullmatch(name)):
@@ -66,15 +75,18 @@ def in_plain_layout(stored: Tensors, join_scales: Callable[[Tensors], Tensors] =
 
 
 def _view(info: TensorInfo, shape: tuple[int, ...], read: Callable[[Index], np.ndarray]) -> TensorInfo:
+    """A tensor of this shape whose slices come from `read`."""
     whole = functools.partial(read, tuple(slice(0, size) for size in shape))
     return info._replace(shape=shape, read=whole, read_slices=read)
 
 
 def _one_of(stack: TensorInfo, which: int) -> TensorInfo:
+    """One expert's matrix, out of a tensor that stacks those of all experts."""
     return _view(stack, stack.shape[1:], lambda index: stack.piece((slice(which, which + 1), *index))[0])
 
 
 def _half_of(info: TensorInfo, which: int) -> TensorInfo:
+    """The upper (0) or lower (1) half of a matrix's rows."""
     height, packed = info.shape[0] // 2, info.read_packed
 
     def moved(index: Index) -> Index:

@@ -1,4 +1,8 @@
-"""Fitting a client's messages to a chat template, so that each of them reaches the prompt."""
+"""Fitting a client's messages to a model's chat template, so that every message reaches the prompt.
+
+A template silently skips a role or a tool call that it has no place for. This module moves such content to a
+place that the template does render, and refuses the request if there is none.
+"""
 
 from __future__ import annotations
 
@@ -12,58 +16,69 @@ from typing import Any
 from specjax.errors import InputError
 
 Message = Mapping[str, Any]
-Turn = dict[str, Any]  # A message whose content is text, and whose calls have objects as arguments.
+# A message whose content is one string, and whose tool calls have dicts as their arguments.
+TextMessage = dict[str, Any]
+Render = Callable[[list[TextMessage]], str]
 
-_INSTRUCTING = ("system", "developer")
-_TRACER = "70319{}91307"  # Digits pass unchanged through whatever a template does to text.
+_SYSTEM_ROLES = ("system", "developer")
+_MARKER = "70319{}91307"  # Digits pass unchanged through whatever a template does to text.
 
 
-def render_all(turns: list[Turn], template: str, render: Callable[[list[Turn]], str]) -> str:
-    """Templates skip what they have no place for. That is moved to where they do, or refused."""
+def render_all(messages: list[TextMessage], template: str, render: Render) -> str:
+    """Render all the messages with `render`, which applies the Jinja source `template`."""
     if "tool_calls" not in template:
-        turns = [_with_calls_as_text(turn) for turn in turns]
-    if any(turn["role"] == "developer" for turn in turns) and not re.search("[\"']developer[\"']", template):
-        turns = _with_one_system_message(turns)  # As vLLM does.
-    if any(turn.get("tool_calls") for turn in turns):
+        messages = [_with_calls_as_text(message) for message in messages]
+    has_developer = any(message["role"] == "developer" for message in messages)
+    if has_developer and not re.search("[\"']developer[\"']", template):
+        messages = _with_one_system_message(messages)  # As vLLM does.
+    if any(message.get("tool_calls") for message in messages):
         render = functools.partial(_render_calls, render)
     try:
-        return _render_or_refuse(turns, render)
+        return _render_or_refuse(messages, render)
     except InputError:
-        if not any(turn["role"] in _INSTRUCTING for turn in turns[1:]):
+        if not any(message["role"] in _SYSTEM_ROLES for message in messages[1:]):
             raise
-    return _render_or_refuse(_with_one_system_message(turns), render)
+    return _render_or_refuse(_with_one_system_message(messages), render)
 
 
-def _render_calls(render: Callable[[list[Turn]], str], turns: list[Turn]) -> str:
-    """Most templates want a call's arguments as an object. DeepSeek's want them as JSON text."""
+def _render_calls(render: Render, messages: list[TextMessage]) -> str:
+    """Render messages that have tool calls.
+
+    Most templates want a call's arguments as a dict. DeepSeek's want JSON text, so that is tried second.
+    """
     try:
-        return render(turns)
+        return render(messages)
     except InputError as error:
         with contextlib.suppress(InputError):
             if isinstance(error.__cause__, TypeError):
-                return render([_with_arguments(turn, lambda _, given: _dump(given)) for turn in turns])
+                return render([_with_arguments(each, lambda _, given: _dump(given)) for each in messages])
         raise
 
 
-def _render_or_refuse(turns: list[Turn], render: Callable[[list[Turn]], str]) -> str:
-    text, traced = render(turns), list[Turn]()
-    parts: list[str] = []  # What each tracer stands for.
+def _render_or_refuse(messages: list[TextMessage], render: Render) -> str:
+    """Render the messages, or raise an `InputError` if the template leaves one of them out.
 
-    def tracer(part: str) -> str:
+    To find that out, the messages are rendered a second time, with a unique marker in place of each one's
+    content. A marker that is missing from the result belongs to content that was left out.
+    """
+    text, marked = render(messages), list[TextMessage]()
+    parts: list[str] = []  # A description of the content that each marker stands for.
+
+    def marker(part: str) -> str:
         parts.append(part)
-        return _TRACER.format(len(parts) - 1)
+        return _MARKER.format(len(parts) - 1)
 
-    for turn in turns:
-        # Llama's template, among others, means to leave out what an assistant said beside its calls.
-        if turn.get("tool_calls"):
-            turn = _with_arguments(turn, lambda name, _: {"a": tracer(f"a call of {name!r:.40}")})
-        elif turn["content"].strip():
-            part = f"the message with the role {turn['role']!r:.40} that begins {turn['content']!r:.40}"
-            turn = {**turn, "content": tracer(part)}
-        traced.append(turn)
+    for message in messages:
+        # Only the calls are checked. Some templates, such as Llama's, drop the text beside them on purpose.
+        if message.get("tool_calls"):
+            message = _with_arguments(message, lambda name, _: {"a": marker(f"a call of {name!r:.40}")})
+        elif message["content"].strip():
+            part = f"the message with the role {message['role']!r:.40} that begins {message['content']!r:.40}"
+            message = {**message, "content": marker(part)}
+        marked.append(message)
     try:
-        shown = set(re.findall(_TRACER.format(r"(\d+?)"), render(traced)))
-    except InputError:  # The template insists on some content, so this test does not work with it.
+        shown = set(re.findall(_MARKER.format(r"(\d+?)"), render(marked)))
+    except InputError:  # The template rejects the markers, so this check cannot be made.
         return text
     for part in (part for index, part in enumerate(parts) if str(index) not in shown):
         raise InputError(
@@ -72,33 +87,38 @@ def _render_or_refuse(turns: list[Turn], render: Callable[[list[Turn]], str]) ->
     return text
 
 
-def _with_arguments(turn: Turn, change: Callable[[str, Any], Any]) -> Turn:
-    """`change` makes each call's new arguments from its name and its old ones."""
+def _with_arguments(message: TextMessage, change: Callable[[str, Any], Any]) -> TextMessage:
+    """A copy of a message in which each tool call's arguments are `change(name, arguments)`."""
     calls = []
-    for call in turn.get("tool_calls", ()):
+    for call in message.get("tool_calls", ()):
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         calls.append({**call, "function": {"name": name, "arguments": change(name, arguments)}})
-    return {**turn, "tool_calls": calls} if calls else turn
+    return {**message, "tool_calls": calls} if calls else message
 
 
 def _dump(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _with_one_system_message(turns: list[Turn]) -> list[Turn]:
-    texts = [turn["content"] for turn in turns if turn["role"] in _INSTRUCTING and turn["content"]]
-    others = [turn for turn in turns if turn["role"] not in _INSTRUCTING]
+def _with_one_system_message(messages: list[TextMessage]) -> list[TextMessage]:
+    """Merge all system and developer messages into one system message at the start."""
+    texts = [each["content"] for each in messages if each["role"] in _SYSTEM_ROLES and each["content"]]
+    others = [message for message in messages if message["role"] not in _SYSTEM_ROLES]
     return [{"role": "system", "content": "\n\n".join(texts)}, *others]
 
 
-def _with_calls_as_text(turn: Turn) -> Turn:
-    """In the `hermes` format, in which a model without one of its own is made to write them."""
-    calls = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in turn.get("tool_calls", ())]
-    rest = {key: value for key, value in turn.items() if key != "tool_calls"}
-    return {**rest, "content": "\n".join(filter(None, [turn["content"], *calls]))}
+def _with_calls_as_text(message: TextMessage) -> TextMessage:
+    """Move a message's tool calls into its text, for a template that has no place for calls.
+
+    They are written in the `hermes` format, which is also what such a model is made to write.
+    """
+    rest = dict(message)
+    calls = [f"<tool_call>\n{_dump(call['function'])}\n</tool_call>" for call in rest.pop("tool_calls", ())]
+    return {**rest, "content": "\n".join(filter(None, [message["content"], *calls]))}
 
 
-def as_text(message: Message) -> dict[str, Any]:
+def as_text(message: Message) -> TextMessage:
+    """Check a client's message, and bring it into the form that chat templates expect."""
     if (
         not isinstance(message, Mapping)
         or not isinstance(message.get("role"), str)
@@ -114,19 +134,18 @@ def as_text(message: Message) -> dict[str, Any]:
         raise InputError(
             f"specjax takes only text in messages, without images or audio, not {content!r:.80}."
         )
-    turn = {**message, "content": content}
-    older = [turn["function_call"]] if turn.get("function_call") else None  # OpenAI's first spelling.
-    if calls := turn.pop("tool_calls", None) or older:
-        turn["tool_calls"] = [
-            _as_call(call) for call in (calls if isinstance(calls, list | tuple) else [None])
-        ]
-    if isinstance(thought := turn.get("reasoning") or turn.get("reasoning_content"), str):
-        turn |= {"reasoning": thought, "reasoning_content": thought}  # Templates differ.
-    return turn
+    result = {**message, "content": content}
+    older = [result["function_call"]] if result.get("function_call") else None  # OpenAI's deprecated field.
+    if calls := result.pop("tool_calls", None) or older:
+        listed = calls if isinstance(calls, list | tuple) else [None]  # `_as_call` refuses None.
+        result["tool_calls"] = [_as_call(call) for call in listed]
+    if isinstance(thought := result.get("reasoning") or result.get("reasoning_content"), str):
+        result |= {"reasoning": thought, "reasoning_content": thought}  # A template may read either key.
+    return result
 
 
 def _as_call(call: Any) -> dict[str, Any]:
-    """Clients hold a call's arguments as JSON text, and templates want an object."""
+    """Check a tool call, and parse its arguments, which clients send as JSON text."""
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError(

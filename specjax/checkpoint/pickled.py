@@ -1,93 +1,60 @@
-"""The tensors in a file that `torch.save` wrote, found without running it.
+"""Reading the tensors in a file that `torch.save` wrote, without torch and without running the file's code.
 
-The file is a zip of raw storages and a pickle. The pickle's opcodes are read as data: a call in it is
-only noted down, and nothing that it names is imported.
+Such a file is a zip archive. It holds raw arrays, which torch calls storages, and one pickle that describes
+each tensor as a view of a storage. A pickle can ask for any function to be called, so this module gives it
+stand-ins for the few functions that describe tensors, and refuses every other name.
 """
 
 from __future__ import annotations
 
 import functools
-import pickletools
+import io
+import pickle
 import zipfile
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from specjax.checkpoint.tensors import TensorInfo, Tensors
+from specjax.checkpoint.tensors import DTYPES, TensorInfo, Tensors
 from specjax.errors import CheckpointError
 
-_STORAGES: dict[str, tuple[str, Any]] = {
-    "torch BFloat16Storage": ("BF16", ml_dtypes.bfloat16),
-    "torch HalfStorage": ("F16", np.float16),
-    "torch FloatStorage": ("F32", np.float32),
-    "torch LongStorage": ("I64", np.int64),
-    "torch IntStorage": ("I32", np.int32),
-    "torch BoolStorage": ("BOOL", np.bool_),
+_STORAGE_DTYPES = {
+    "torch.BFloat16Storage": "BF16",
+    "torch.HalfStorage": "F16",
+    "torch.FloatStorage": "F32",
+    "torch.LongStorage": "I64",
+    "torch.IntStorage": "I32",
+    "torch.BoolStorage": "BOOL",
 }
-_LITERALS = {"BINUNICODE", "BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "NONE", "GLOBAL"}
-_DAMAGE = (OSError, ValueError, LookupError, TypeError, AttributeError, zipfile.BadZipFile)
 
 
 class _View(NamedTuple):
-    storage: tuple[Any, ...]  # "storage", its class, its file, its device and its size.
+    """Where a tensor's elements are in a storage. The offset and the strides count elements."""
+
+    storage: tuple[Any, ...]  # The word "storage", then its dtype, file name, device and size.
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
 
-def _note_call(name: str, arguments: tuple[Any, ...]) -> Any:
-    if name == "collections OrderedDict":
-        return {}
-    if name == "torch._utils _rebuild_tensor_v2":
-        return _View(*arguments[:4])
-    if name == "torch._utils _rebuild_parameter":
-        return arguments[0]
-    raise ValueError(f"it would call {name!r:.80}")
+class _TensorUnpickler(pickle.Unpickler):
+    """An unpickler that imports nothing, and gives a `_View` in place of each tensor."""
 
+    def find_class(self, module: str, name: str) -> Any:
+        # A pickle can set attributes on what it is given, so it gets nothing that it could change for good.
+        stand_ins = _STORAGE_DTYPES | {
+            "collections.OrderedDict": OrderedDict,
+            "torch._utils._rebuild_tensor_v2": lambda *arguments: _View(*arguments[:4]),
+            "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
+        }
+        if (wanted := f"{module}.{name}") not in stand_ins:
+            raise pickle.UnpicklingError(f"it would call {wanted!r:.80}")
+        return stand_ins[wanted]
 
-def _parse(pickled: bytes) -> Any:
-    stack: list[Any] = []
-    marks: list[int] = []
-    memo: dict[Any, Any] = {}
-
-    def take(count: int | None = None) -> tuple[Any, ...]:
-        """The top `count` items, or all since the last mark."""
-        start = marks.pop() if count is None else len(stack) - count
-        items, stack[start:] = tuple(stack[start:]), []
-        return items
-
-    for opcode, argument, _ in pickletools.genops(pickled):
-        match opcode.name:
-            case name if name in _LITERALS:
-                stack.append(argument)
-            case "NEWTRUE" | "NEWFALSE":
-                stack.append(opcode.name == "NEWTRUE")
-            case "EMPTY_DICT":
-                stack.append({})
-            case "MARK":
-                marks.append(len(stack))
-            case "TUPLE":
-                stack.append(take())
-            case "EMPTY_TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(take(len(opcode.stack_before)))
-            case "SETITEM" | "SETITEMS":
-                items = take(2 if opcode.name == "SETITEM" else None)
-                stack[-1].update(zip(items[::2], items[1::2], strict=True))
-            case "BINPUT" | "LONG_BINPUT":
-                memo[argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
-                stack.append(memo[argument])
-            case "REDUCE":
-                stack.append(_note_call(*take(2)))
-            case "BUILD":  # A state dict's metadata.
-                stack.pop()
-            case "PROTO" | "BINPERSID" | "STOP":
-                pass
-            case name:
-                raise ValueError(f"it holds more than tensors (opcode {name})")
-    return stack[-1]
+    def persistent_load(self, storage: Any) -> Any:
+        return storage
 
 
 def _refuse(path: Path, error: Exception) -> CheckpointError:
@@ -101,31 +68,26 @@ def _read(path: Path, folder: str, view: _View) -> np.ndarray:
     try:
         with zipfile.ZipFile(path) as archive:
             raw = archive.read(f"{folder}data/{view.storage[2]}")
-        dtype = np.dtype(_STORAGES[view.storage[1]][1])
+        dtype = DTYPES[view.storage[1]]
         strides = [stride * dtype.itemsize for stride in view.strides]
         # NumPy checks that the view stays inside the buffer.
         return np.ndarray(view.shape, dtype, raw, view.offset * dtype.itemsize, strides)
-    except _DAMAGE as error:
+    except (OSError, ValueError, LookupError, TypeError, zipfile.BadZipFile) as error:
         raise _refuse(path, error) from error
 
 
 def list_pickled(path: Path) -> Tensors:
-    """A file that holds one bare tensor gives it the name ""."""
+    """List the tensors in a file that `torch.save` wrote. A lone tensor, outside a dict, is named ""."""
     try:
         with zipfile.ZipFile(path) as archive:
             [index] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
-            content = _parse(archive.read(index))
+            content = _TensorUnpickler(io.BytesIO(archive.read(index))).load()
         views = {"": content} if isinstance(content, _View) else content
-        folder = index.removesuffix("data.pkl")
+        read = functools.partial(_read, path, index.removesuffix("data.pkl"))
         return {
-            name: TensorInfo(
-                view.shape,
-                _STORAGES[view.storage[1]][0],
-                functools.partial(_read, path, folder, view),
-                file=path,
-            )
+            name: TensorInfo(view.shape, view.storage[1], functools.partial(read, view), file=path)
             for name, view in views.items()
             if isinstance(view, _View)
         }
-    except _DAMAGE as error:
+    except Exception as error:  # A damaged pickle can raise an error of almost any type.
         raise _refuse(path, error) from error

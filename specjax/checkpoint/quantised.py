@@ -1,6 +1,8 @@
-"""Quantised releases. A matrix and its scales become one tensor, in a format that the kernels read as it is.
+"""Reading checkpoints that were released in quantised form.
 
-The tensors that are present decide. The config is for refusing and sizing before a download.
+A quantised matrix and its scales become one tensor, in a format that the kernels read without decoding it.
+The tensors in the files decide that format. The `quantization_config` only serves to refuse an unreadable
+checkpoint, and to plan memory, before the weights are downloaded.
 """
 
 from __future__ import annotations
@@ -18,26 +20,29 @@ from specjax.checkpoint.tensors import Index, TensorInfo, Tensors
 from specjax.errors import CheckpointError
 from specjax_kernels import BLOCK, Format, Packed
 
-Packing = Callable[[str], Format | None]  # How a tensor is stored, by its name.
+Packing = Callable[[str], Format | None]  # Gives a tensor's quantised format from its name, or None.
 
 _ADVICE = (
     "Use an FP8, MXFP8, MXFP4 or compressed-tensors int4 release, "
     "or the unquantised release with quantization='int8'."
 )
 _IGNORE_KEYS = "ignore", "exclude", "ignored_layers", "modules_to_not_convert", "exclude_modules"
-# Activations and the cache keep their own precision, and the shape follows from the data.
+# These tensors are not needed: activations and the KV cache keep their own precision, and a weight's shape
+# follows from its data.
 _UNUSED = re.compile(r".*\.((input|output|prob_output|kv|[qkv])_(scale|zero_point)|weight_shape)")
 _UNREADABLE = re.compile(r".*\.(weight_zero_point|weight_g_idx|weight_global_scale|weight_scale_2|qweight)")
 
 
 class _Kind(NamedTuple):
+    """How the data and the scales of one quantised format are stored."""
+
     format: Format
-    per_element: int  # Weights in an element of the stored data.
+    per_element: int  # The number of weights in one element of the stored data.
     scale_dtype: type
 
 
 _BYTES = "U8", "F8_E8M0"
-_KINDS = {  # By the data's dtype, and whether the scales are exponents.
+_KINDS = {  # The key is the data's dtype, and whether the scales are one-byte exponents.
     ("F8_E4M3", False): _Kind("fp8_scaled", 1, np.float32),
     ("F8_E4M3", True): _Kind("fp8", 1, np.uint8),
     ("U8", True): _Kind("mxfp4", 2, np.uint8),
@@ -47,7 +52,10 @@ _KINDS = {  # By the data's dtype, and whether the scales are exponents.
 
 
 def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
-    """None if it cannot be read, and words for it."""
+    """The format that a `quantization_config` declares, and a description of it for error messages.
+
+    The format is None if specjax cannot read it.
+    """
     method = str(settings.get("quant_method"))
     if settings.get("transform_config") or settings.get("sparsity_config"):
         return None, f"{method} with transforms or sparsity"
@@ -62,9 +70,8 @@ def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
             "float8": "fp8" if size == BLOCK else "fp8_scaled",
             "float4": "mxfp4",
         }
-        return None if size > 0 and size % BLOCK else known.get(
-            kind
-        ), f"compressed-tensors {kind} in groups of {size}"
+        format = None if size > 0 and size % BLOCK else known.get(kind)
+        return format, f"compressed-tensors {kind} in groups of {size}"
     if method == "quark":
         kind = settings["global_quant_config"]["weight"]["dtype"]
         known = {"fp4": "mxfp4", "fp8_e4m3": "fp8_scaled"}
@@ -77,7 +84,7 @@ def _declared_format(settings: dict[str, Any]) -> tuple[Format | None, str]:
 
 
 def declared_packing(name: str, settings: Any) -> Packing:
-    """From a `quantization_config`."""
+    """Predict each tensor's format from `settings`, the `quantization_config` of the checkpoint `name`."""
     if not settings:
         return lambda tensor: None
     try:
@@ -102,15 +109,15 @@ def declared_packing(name: str, settings: Any) -> Packing:
         ignored = runs & modules or any(
             pattern.match(spelling) for pattern in patterns for spelling in spellings
         )
-        return (
-            None if ignored or words[-1] in ("embed_tokens", "embed_tokens_per_layer", "lm_head") else format
-        )
+        is_vocabulary = words[-1] in ("embed_tokens", "embed_tokens_per_layer", "lm_head")
+        return None if ignored or is_vocabulary else format
 
     expert = re.compile(r"experts\.\d+")
     return lambda tensor: of_module(expert.sub("experts.0", tensor).removesuffix(".weight"))
 
 
 def join_scales(name: str, stored: Tensors) -> Tensors:
+    """Merge each quantised matrix of the checkpoint `name` with its scales into one tensor."""
     tensors = {tensor: info for tensor, info in stored.items() if not _UNUSED.fullmatch(tensor)}
     for tensor in filter(_UNREADABLE.fullmatch, tensors):
         raise CheckpointError(f"{name} has {tensor}, from a quantisation that specjax cannot read. {_ADVICE}")
@@ -122,7 +129,10 @@ def join_scales(name: str, stored: Tensors) -> Tensors:
 
 
 def _span(size: int, count: int) -> int | None:
-    """How many of `size` rows or columns share each of `count` scales. The last run may be short."""
+    """How many of `size` rows or columns share each of `count` scales, or None if no number fits.
+
+    The last scale may cover fewer than the others.
+    """
     if count < 1:
         return None
     spans = 1 << (-(-size // count) - 1).bit_length(), size // count  # Blocks are powers of two.
@@ -130,6 +140,7 @@ def _span(size: int, count: int) -> int | None:
 
 
 def _join(name: str, data: TensorInfo, scales: TensorInfo) -> TensorInfo:
+    """The tensor made of `data` and `scales`. Reading it packed gives one scale for each block of a row."""
     kind, grid = _KINDS.get((data.dtype, scales.dtype in _BYTES)), (*scales.shape, 1, 1)[:2]
     unreadable = CheckpointError(
         f"{name} is {data.dtype} {data.shape} with {scales.dtype} scales {scales.shape}, "
@@ -145,9 +156,8 @@ def _join(name: str, data: TensorInfo, scales: TensorInfo) -> TensorInfo:
 
     def read_packed(index: Index) -> Packed:
         rows, columns = index
-        codes = np.ascontiguousarray(data.piece((rows, slice(None)))).view(
-            np.int8 if kind.format == "int8" else np.uint8
-        )
+        byte = np.int8 if kind.format == "int8" else np.uint8
+        codes = np.ascontiguousarray(data.piece((rows, slice(None)))).view(byte)
         codes = codes[:, columns.start // per_byte : -(-columns.stop // per_byte)]
         blocks, top = np.arange(columns.start, columns.stop, BLOCK), rows.start // height
         if len(scales.shape) == 2:

@@ -1,4 +1,4 @@
-"""Finding a checkpoint, in a folder or on the Hub, and reading its JSON files."""
+"""Finding a checkpoint in a folder or on the Hub, reading its JSON files and listing its tensors."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ _NO_GGUF = "specjax does not read that format. Give the model's safetensors rele
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that must hold a JSON object."""
     try:
-        content = json.loads(path.read_bytes())  # From bytes, json detects a BOM and UTF-16.
+        content = json.loads(path.read_bytes())  # Given bytes, json handles a byte order mark and UTF-16.
     except (OSError, ValueError, RecursionError) as error:
         raise CheckpointError(f"Cannot read {path}: {error}. Repair it, or download it again.") from error
     if not isinstance(content, dict):
@@ -41,6 +42,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _download(name: str, revision: str | None, patterns: list[str], ignored: str | None = None) -> Path:
+    """Download the files of a Hub model that match `patterns`, and return the folder that holds them."""
     try:
         folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored
@@ -70,16 +72,21 @@ def _download(name: str, revision: str | None, patterns: list[str], ignored: str
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A model's files. Weights are downloaded last, so that other mistakes show before that wait."""
+    """A model's files, in a local folder or on the Hub.
+
+    Opening a Hub model downloads only its small files. The weights are downloaded when their tensors are
+    first listed, so that other mistakes show before that long wait.
+    """
 
     name: str
     folder: Path
-    remote: bool
+    remote: bool  # Whether `name` is a Hub id, so that `folder` may still lack some files.
     revision: str | None = None
-    dummy: bool = False  # Only its small files count, and its weights are random.
+    dummy: bool = False  # Whether random weights stand in for the checkpoint's own.
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, dummy: bool = False) -> Checkpoint:
+        """Open a folder or a Hub id."""
         path = Path(name).expanduser()
         if name and path.is_dir():
             return cls(name, path, remote=False, dummy=dummy)
@@ -92,13 +99,8 @@ class Checkpoint:
         if name.startswith(("/", ".", "~")):
             raise CheckpointError(f"The folder {name} does not exist. Check the path.")
         with disable_progress_bars():  # Only the weights take long enough to need one.
-            return cls(
-                name,
-                _download(name, revision, _SMALL_FILES, "*/*"),
-                remote=True,
-                revision=revision,
-                dummy=dummy,
-            )
+            folder = _download(name, revision, _SMALL_FILES, "*/*")
+        return cls(name, folder, remote=True, revision=revision, dummy=dummy)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -110,7 +112,7 @@ class Checkpoint:
 
     @cached_property
     def text_config(self) -> dict[str, Any]:
-        """The language model's part, where it lies within a multimodal wrapper."""
+        """The language model's config, which a multimodal model nests under `text_config`."""
         inner = self.config.get("text_config")
         if not isinstance(inner, dict):
             return self.config
@@ -121,16 +123,14 @@ class Checkpoint:
 
     @cached_property
     def packing(self) -> Packing:
+        """A function that gives each tensor's quantised format, without needing the weights."""
         if self.manifest is None:
             return declared_packing(self.name, self._quantization_config())
-        formats = {
-            name: info.format
-            for name, info in self._plain(list_converted(self.folder, self.manifest)).items()
-        }
-        return formats.get
+        tensors = self._plain(list_converted(self.folder, self.manifest))
+        return {name: info.format for name, info in tensors.items()}.get
 
     def _quantization_config(self) -> Any:
-        """NVIDIA's Model Optimizer keeps it in a file of its own, which config.json may repeat."""
+        """The quantisation settings, from config.json or else from the file of NVIDIA's Model Optimizer."""
         settings, path = self.text_config.get("quantization_config"), self.folder / QUANT_CONFIG
         if not settings and path.exists():
             content = read_json(path)
@@ -141,20 +141,20 @@ class Checkpoint:
 
     @cached_property
     def manifest(self) -> Manifest | None:
-        """Of a converted checkpoint."""
+        """The manifest, if `specjax convert` wrote this checkpoint."""
         path = self.folder / MANIFEST
         return Manifest.read(path, read_json(path)) if path.exists() else None
 
     @property
     def has_weights(self) -> bool:
-        """Whether they are on this machine."""
+        """Whether the weights are on this machine already."""
         if self.manifest:
             return not self.remote
         found = [(self.folder / name).exists() for name in self._shard_names("")]
         return (all(found) if self.remote else any(found)) or (self.folder / _PICKLED).exists()
 
     def files(self, patterns: list[str]) -> list[Path]:
-        """Offline, those that are on this machine."""
+        """The files that match these patterns, downloaded if need be. Offline, only local files count."""
         fetches = self.remote and not huggingface_hub.is_offline_mode()
         folder = _download(self.name, self.revision, patterns, "*/*") if fetches else self.folder
         return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
@@ -180,22 +180,24 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> Tensors:
-        """Those of the language model, in the plain layout."""
+        """The language model's tensors, in the plain layout that `layouts.py` describes."""
         return self.tensors_under("")
 
     def tensors_under(self, prefix: str) -> Tensors:
-        """It downloads only the shards that have them."""
+        """The tensors whose plain names start with `prefix`. Only their shards are downloaded."""
         tensors = {} if self.dummy else self._plain(self._list(prefix))
         return {name: info for name, info in tensors.items() if name.startswith(prefix)}
 
     def stored_tensors(self) -> Tensors:
-        """Every one, just as it is stored."""
+        """All the tensors, with the names and shapes that they have in the files."""
         return self._pickled() or self._list(None)
 
     def tensors_for(self, module: object) -> Tensors:
+        """The tensors to load `module` from, which are random for a dummy checkpoint."""
         return dummy_tensors(tensor_shapes(module)) if self.dummy else self.tensors
 
     def optional_file(self, name: str) -> Path | None:
+        """The path of a file, downloaded if need be, or None if the checkpoint lacks it or is a dummy."""
         if self.dummy:
             return None
         folder = self.folder
@@ -204,10 +206,11 @@ class Checkpoint:
         return folder / name if (folder / name).is_file() else None
 
     def tensors_of_either_format(self) -> Tensors:
-        """Some drafters were released only as pytorch_model.bin."""
+        """The tensors from safetensors, or from pytorch_model.bin, which is all that some drafters have."""
         return self._pickled() or self.tensors
 
     def _pickled(self) -> Tensors:
+        """The tensors in pytorch_model.bin, or none if the checkpoint has its weights in another format."""
         has_better = self.manifest or (self.folder / _INDEX).exists() or self.optional_file(_SINGLE)
         path = None if has_better else self.optional_file(_PICKLED)
         return list_pickled(path) if path else {}
@@ -239,6 +242,7 @@ class Checkpoint:
         return [folder / name for name in names]
 
     def _shard_names(self, prefix: str | None) -> list[str]:
+        """The files that hold the language model's tensors under `prefix`, or all tensors for None."""
         if not (self.folder / _INDEX).exists():
             return [_SINGLE]
         shards = read_json(self.folder / _INDEX).get("weight_map")

@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint's safetensors files."""
+"""Describing a checkpoint's tensors, and reading them from safetensors files on demand."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from specjax_kernels import Format, Packed
 
 Index = tuple[slice, ...]
 
-DTYPES: dict[str, np.dtype[Any]] = {  # By their names in safetensors.
+DTYPES: dict[str, np.dtype[Any]] = {  # The keys are safetensors' names for the types.
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     "BOOL": np.dtype(bool),
@@ -32,12 +32,16 @@ FLOATS = "BF16", "F16", "F32"
 
 
 class TensorInfo(NamedTuple):
+    """A tensor's shape and type, with functions that read its data. The data itself is not held."""
+
     shape: tuple[int, ...]
-    dtype: str  # As safetensors names it.
+    dtype: str  # A key of `DTYPES`.
     read: Callable[[], np.ndarray]
-    read_slices: Callable[[Index], np.ndarray] | None = None  # Where a part can be read alone.
-    format: Format | None = None  # Of a quantised matrix, whose values the two above give.
-    read_packed: Callable[[Index], Packed] | None = None  # Its columns must start at a whole block.
+    read_slices: Callable[[Index], np.ndarray] | None = None  # None if it can only be read whole.
+    # A quantised matrix has a format. `read` and `read_slices` then give its decoded values, and
+    # `read_packed` gives a slice as it is stored. That slice's columns must start at the edge of a block.
+    format: Format | None = None
+    read_packed: Callable[[Index], Packed] | None = None
     file: Path | None = None
 
     @classmethod
@@ -45,9 +49,11 @@ class TensorInfo(NamedTuple):
         return cls(array.shape, DTYPE_NAMES[array.dtype], lambda: array)
 
     def clip(self, index: Index) -> Index:
+        """Give each slice an explicit start and stop that lie within the tensor."""
         return tuple(slice(*edge.indices(size)[:2]) for edge, size in zip(index, self.shape, strict=True))
 
     def piece(self, index: Index) -> np.ndarray:
+        """Read a slice of the tensor, without reading the rest if that is possible."""
         index = self.clip(index)
         if tuple(edge.stop - edge.start for edge in index) == self.shape or self.read_slices is None:
             return self.read()[index]
@@ -58,7 +64,10 @@ Tensors = dict[str, TensorInfo]
 
 
 def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
-    """Where the data starts, and what it holds. The library checks all that against the file."""
+    """The offset at which a safetensors file's data starts, and the file's header.
+
+    `safe_open` is called only to check the header against the file.
+    """
     try:
         with safe_open(path, "np"), path.open("rb") as file:
             size = int.from_bytes(file.read(8), "little")
@@ -77,6 +86,7 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
 
 
 def list_tensors(paths: list[Path]) -> Tensors:
+    """List the tensors in these safetensors files, without reading their data."""
     tensors = {}
     for path in paths:
         start, header = _read_header(path)
@@ -86,9 +96,8 @@ def list_tensors(paths: list[Path]) -> Tensors:
                 raise CheckpointError(
                     f"{name} in {path} is {dtype}, which specjax cannot read. Use another release."
                 )
-            read = functools.partial(
-                _read, path, start + header[name]["data_offsets"][0], DTYPES[dtype], shape
-            )
+            offset = start + header[name]["data_offsets"][0]
+            read = functools.partial(_read, path, offset, DTYPES[dtype], shape)
             tensors[name] = TensorInfo(shape, dtype, read, read, file=path)
     return tensors
 
@@ -96,7 +105,7 @@ def list_tensors(paths: list[Path]) -> Tensors:
 def _read(
     path: Path, offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], index: Index = ()
 ) -> np.ndarray:
-    """Only the rows that are asked for. safetensors' own NumPy reader has no FP8."""
+    """Read a slice of a tensor, touching only its rows. safetensors' own NumPy reader lacks FP8."""
     if index:
         rows = range(shape[0])[index[0]]
         offset += rows.start * math.prod(shape[1:]) * dtype.itemsize

@@ -10,7 +10,7 @@ from typing import Any
 
 import jinja2
 
-from specjax.checkpoint.messages import Message, Turn, as_text, render_all
+from specjax.checkpoint.messages import Message, TextMessage, as_text, render_all
 from specjax.checkpoint.source import Checkpoint, read_json
 from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
 from specjax.checkpoint.tokenizer_class import open_tokenizer
@@ -18,6 +18,8 @@ from specjax.errors import CheckpointError, InputError
 
 
 class Tokenizer:
+    """A transformers tokenizer, behind the few operations that specjax needs, with readable errors."""
+
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.eos_token_id: int | None = inner.eos_token_id
@@ -35,12 +37,15 @@ class Tokenizer:
 
     @functools.cached_property
     def longest_token(self) -> int:
-        """In characters. It tells that a text is too long for the context, without encoding it."""
+        """The characters in the longest token, which shows a text to be too long without encoding it."""
         return max(map(len, self._inner.get_vocab()))
 
     @functools.cached_property
     def controls(self) -> dict[str, int]:
-        """The tokens that are no ordinary text, as llguidance counts them: special ones, and added tags."""
+        """The ids of the control tokens, by their text.
+
+        As in llguidance, these are the special tokens and the added tokens that look like tags.
+        """
         added = self._inner.backend_tokenizer.get_added_tokens_decoder()
         return {
             token.content: id
@@ -54,12 +59,12 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
-        """None if the checkpoint has no tokenizer."""
+        """Load a checkpoint's tokenizer, or return None if it has none."""
         folder = checkpoint.folder
         usual = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
         if not usual and not (folder / VOCABULARY).exists():
             return None
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # It warns that torch is absent.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Else it warns if torch is absent.
         try:
             if not usual:
                 return cls(load_kimi_tokenizer(folder, read_json(folder / "tokenizer_config.json")))
@@ -82,11 +87,12 @@ class Tokenizer:
         return self._inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def to_json(self) -> str:
-        """As a tokenizer.json, without the padding and truncation that one may ask for."""
-        self.encode("a")  # transformers turns them off in its first call.
+        """The tokenizer in the format of tokenizer.json, with padding and truncation turned off."""
+        self.encode("a")  # transformers fitted them off in its first call.
         return self._inner.backend_tokenizer.to_str()
 
     def render_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        """Apply the chat template to the messages. `options` are the template's variables."""
         if not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain text instead of messages.")
         conversation = [as_text(message) for message in messages]
@@ -97,12 +103,12 @@ class Tokenizer:
                 f"chat_template_kwargs cannot set {name}, which is no variable of the template. Remove it.",
                 "chat_template_kwargs",
             )
-        opens_turn = not options.get("continue_final_message")
-        options = {"add_generation_prompt": opens_turn, **options, "tokenize": False}
+        starts_reply = not options.get("continue_final_message")
+        options = {"add_generation_prompt": starts_reply, **options, "tokenize": False}
 
-        def render(turns: list[Turn]) -> str:
+        def render(fitted: list[TextMessage]) -> str:
             try:  # The template runs in Jinja's sandbox.
-                return self._inner.apply_chat_template(turns, **options)
+                return self._inner.apply_chat_template(fitted, **options)
             except (jinja2.TemplateError, TypeError, ValueError) as error:
                 raise InputError(f"The model's chat template refused these messages: {error}") from error
 
@@ -110,6 +116,9 @@ class Tokenizer:
 
     @functools.cached_property
     def _reserved_options(self) -> set[str]:
-        """transformers' own arguments. One of them would let a request bring a template to run."""
+        """The arguments of `apply_chat_template` that a request may not set.
+
+        One of them, `chat_template`, would let a request bring its own template to run.
+        """
         names = inspect.signature(self._inner.apply_chat_template).parameters.keys()
         return names - {"add_generation_prompt", "continue_final_message", "documents", "tokenize", "tools"}

@@ -1,4 +1,7 @@
-"""Filling a model's placeholders from a checkpoint, one device's share of one tensor at a time."""
+"""Replacing a model's placeholders with weights from a checkpoint.
+
+Only one device's share of one weight is read at a time, so the host never holds the whole model.
+"""
 
 from __future__ import annotations
 
@@ -20,18 +23,25 @@ from specjax_kernels import Backend, Format, Matrix, Placement, Weight, abstract
 Module = TypeVar("Module")
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None:
-    """Refuse a checkpoint unless it has just what `module` needs, but for tensors that match `spare`."""
+    """Refuse a checkpoint whose tensors are not exactly those that `module` needs.
+
+    Extra tensors are allowed if their names match the regular expression `spare`.
+    """
     wanted = tensor_shapes(module)
     advice = "Check that config.json and the weights come from the same model."
     if missing := [tensor for tensor in wanted if tensor not in found]:
-        raise CheckpointError(f"{name} lacks tensors that its config calls for: {_some(missing)}. {advice}")
+        raise CheckpointError(
+            f"{name} lacks tensors that its config calls for: {_first_few(missing)}. {advice}"
+        )
     if unused := [tensor for tensor in found if tensor not in wanted and not re.fullmatch(spare, tensor)]:
-        raise CheckpointError(f"{name} has tensors that its config does not use: {_some(unused)}. {advice}")
+        raise CheckpointError(
+            f"{name} has tensors that its config does not use: {_first_few(unused)}. {advice}"
+        )
     for tensor, shape in wanted.items():
         info = found[tensor]
         if info.shape != shape:
@@ -45,7 +55,10 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
 def read_share(
     stored: Stored, found: Tensors, format: Format | None, device: int = 0, devices: int = 1
 ) -> Matrix:
-    """Packed if its tensors are in `format` already, and else as numbers."""
+    """Read one device's share of a weight.
+
+    The share stays packed if the checkpoint already has it in `format`. Otherwise it is an array of numbers.
+    """
 
     def join(parts: list[np.ndarray]) -> np.ndarray:
         array = np.concatenate(parts) if len(parts) > 1 else parts[0]
@@ -74,7 +87,7 @@ def load_weights(
 ) -> Module:
     """Return `module` with its weights on the devices."""
     check_tensors(module, name, found, spare)
-    if any(info.format for info in found.values()):  # Random weights follow the config instead.
+    if any(info.format for info in found.values()):  # Random weights have no format, and follow the config.
         precision = precision._replace(packing=lambda tensor: found[tensor].format)
 
     def share(stored: Stored, device: int) -> Any:
@@ -110,7 +123,7 @@ def abstract_weights(module: Module, precision: Precision, placement: Placement)
 
 
 def with_arrays(module: Module, arrays: dict[str, Any]) -> Module:
-    """Return `module` with these arrays as its weights, for the reference ops. They may be traced."""
+    """Return `module` with these arrays, which JAX may be tracing, as weights for the reference ops."""
 
     def fill(leaf: object) -> object:
         if not isinstance(leaf, Stored):
