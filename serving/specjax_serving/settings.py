@@ -13,11 +13,11 @@ from specjax.config import MAX_LOGPROBS
 from specjax.config.base import Positive, Settings
 from specjax.errors import InputError
 
-MAX_SAMPLES = 128  # Prompts times n.
+MAX_SAMPLES = 128  # A request's prompts times its `n`.
 MAX_MESSAGES = 10_000
 MAX_STOP_LENGTH = 256
 MAX_LOGIT_BIASES = 1024
-MAX_SCORES = 1 << 21  # Logprobs that a request of several samples may ask for in all.
+MAX_SCORES = 1 << 21  # The most logprobs that a request with several samples may ask for in total.
 
 _Port = Annotated[int, Field(ge=0, le=65535)]
 _Seconds = Annotated[float, Field(gt=0, le=1e6)]
@@ -26,37 +26,63 @@ _PORT, _GRPC_PORT = 8000, 50051
 
 
 class ServerConfig(Settings):
-    """`docs/serving.md` describes each."""
+    """The settings of `specjax serve`, apart from the engine's. Each field is also a flag."""
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
+    """The address to listen on. 0.0.0.0 listens on every interface."""
     port: _Port = _PORT
+    """The HTTP port. 0 picks any free port."""
     grpc_port: _Port | None = None
+    """The gRPC port. Default: 50051, plus the amount by which --port exceeds 8000."""
     grpc: bool = False
+    """Serve gRPC on --port, and serve no HTTP."""
     root_path: str = ""
+    """The path prefix that a proxy in front of the server strips."""
     allowed_origins: list[str] = Field(default_factory=list)
+    """The web origins that may call the server, such as ["https://example.com"]."""
     api_key: list[str] = Field(default_factory=list, repr=False)
+    """The keys that clients may use. Default: SPECJAX_API_KEY or VLLM_API_KEY, if either is set."""
     ssl_certfile: _File | None = None
+    """A PEM certificate file. Giving one turns TLS on for both HTTP and gRPC."""
     ssl_keyfile: _File | None = None
+    """The certificate's private key, if the key is in a file of its own."""
     ssl_ca_certs: _File | None = None
+    """A PEM file of the authorities that sign clients' certificates."""
     ssl_cert_reqs: Annotated[int, Field(ge=0, le=2)] = 0
+    """Set this to 2 to require a certificate from every client."""
 
     served_model_name: list[str] = Field(default_factory=list)
+    """The model names that clients may use. Default: MODEL."""
     chat_template: str | None = None
+    """A Jinja chat template, as a file or as text, to use in place of the model's."""
     default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Default variables for the chat template, as JSON, such as {"enable_thinking": false}."""
     generation_config: str = "auto"
+    """Where the sampling defaults come from: auto (the model), vllm (vLLM's own) or a folder."""
     override_generation_config: dict[str, Any] = Field(default_factory=dict)
+    """Sampling defaults that override --generation-config, as JSON, such as {"temperature": 0.6}."""
     enable_force_include_usage: bool = False
+    """Put the token counts into every streamed chunk."""
 
     max_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = MAX_LOGPROBS
+    """The most logprobs that a request may ask for at each token, up to 20."""
     max_num_queued_reqs: Positive | None = None
+    """The most requests to hold at once, running or waiting. Default: at least 1024."""
     max_request_bytes: Positive = 16 << 20
+    """The largest HTTP body or gRPC message to accept, in bytes."""
     stall_timeout: _Seconds = 60
+    """The seconds for which a client may stop sending or reading."""
     engine_timeout: _Seconds = 600
+    """The seconds after which an unfinished engine step counts as a fault."""
     shutdown_timeout: Annotated[float, Field(ge=0)] = 30
+    """The seconds that running requests get to finish when the server shuts down."""
 
     disable_log_stats: bool = False
+    """Do not log the periodic line of statistics."""
     log_stats_interval: _Seconds = 10
+    """The seconds between lines of statistics in the log."""
     disable_uvicorn_access_log: bool = False
+    """Do not log a line for each HTTP request."""
 
     @field_validator("api_key")
     @classmethod
@@ -97,7 +123,10 @@ class ServerConfig(Settings):
 
     @property
     def chosen_grpc_port(self) -> int:
-        """By default it moves with --port, so that launch lines which differ only in that do not collide."""
+        """The port to serve gRPC on, where 0 stands for any free port.
+
+        By default it moves with --port, so that two servers that differ only in --port do not collide.
+        """
         if self.grpc:
             return self.port
         if self.grpc_port is not None:
@@ -106,11 +135,12 @@ class ServerConfig(Settings):
         return moved if self.port and moved <= 65535 else 0
 
     def admits(self, authorization: bytes) -> bool:
-        """Whether a client with this Authorization header may come in."""
+        """Whether this Authorization header carries one of the API keys, or no key is required."""
         scheme, _, token = authorization.partition(b" ")
         matches = [hmac.compare_digest(token.strip(), key.encode()) for key in self.api_key]
         return not matches or (scheme.lower() == b"bearer" and any(matches))
 
 
 def join_address(host: str, port: int) -> str:
+    """Format HOST:PORT, with brackets around an IPv6 address."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

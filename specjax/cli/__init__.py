@@ -1,4 +1,4 @@
-"""The `specjax` command. Its modules import JAX only once a command runs."""
+"""The `specjax` command. Its modules import JAX only once a command runs, so that --help answers at once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={
         "help_option_names": ["-h", "--help"],
-        "token_normalize_func": lambda token: token.replace("_", "-"),  # vLLM takes both spellings.
+        "token_normalize_func": lambda token: token.replace("_", "-"),  # As in vLLM, --a_b means --a-b.
     },
 )
 for command in (
@@ -37,6 +37,7 @@ app.command(cls=serve.ServeCommand)(serve.serve)
 
 
 def main(args: list[str] | None = None) -> None:
+    """Run a command. A user's mistake becomes one message on stderr and exit status 2."""
     logging.basicConfig(format="%(message)s")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -50,5 +51,5 @@ def main(args: list[str] | None = None) -> None:
 
 
 def convert_main() -> None:
-    """`specjax-convert`."""
+    """Run the `specjax-convert` program, which is the same as `specjax convert`."""
     main(["convert", *sys.argv[1:]])

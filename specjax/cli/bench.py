@@ -1,4 +1,4 @@
-"""`specjax bench`."""
+"""The `specjax bench` command, which times a model with and without its drafter, or a running server."""
 
 from __future__ import annotations
 
@@ -14,14 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from specjax.bench.datasets import HUB_SETS, load_prompts
-from specjax.cli.options import (
-    Json,
-    Raw,
-    TemplateOptions,
-    json_object,
-    split_flags,
-    with_setting_flags,
-)
+from specjax.cli.options import Json, Raw, TemplateOptions, json_object, split_flags, with_settings
 from specjax.config import EngineConfig
 from specjax.errors import InputError
 
@@ -33,10 +26,10 @@ FORMAT_VERSION = 1
 Dataset = Annotated[
     str, typer.Option(help=f"A JSONL, JSON, CSV, Parquet or text file, or {', '.join(HUB_SETS)}.")
 ]
-PromptColumn = Annotated[str | None, typer.Option(help="The field that holds the prompt, if it is unusual.")]
+PromptColumn = Annotated[str | None, typer.Option(help="The field or column that holds the prompt.")]
 
 
-@with_setting_flags(without=["n", "max_num_seqs"])
+@with_settings(without=["n", "max_num_seqs"])
 def bench(
     dataset: Dataset,
     model: Annotated[
@@ -45,28 +38,31 @@ def bench(
     ] = None,
     endpoint: Annotated[
         str | None,
-        typer.Option(help="Load this running server instead: grpc://HOST:PORT or http://HOST:PORT."),
+        typer.Option(help="Time a running server instead, at grpc://HOST:PORT or http://HOST:PORT."),
     ] = None,
     request_rate: Annotated[
-        float | None, typer.Option(help="With --endpoint: arrivals a second, at random times.")
+        float | None, typer.Option(help="With --endpoint, send this many requests a second, at random times.")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="The endpoint's.")] = None,
-    ca_certs: Annotated[Path | None, typer.Option(help="A PEM file that vouches for the endpoint.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="SPECJAX_API_KEY", help="The server's key.")] = None,
+    ca_certs: Annotated[Path | None, typer.Option(help="A PEM file of TLS authorities to trust.")] = None,
     prompt_column: PromptColumn = None,
     num_prompts: Annotated[
-        int, typer.Option(min=0, help="How many of the first prompts to use; 0 is all.")
+        int, typer.Option(min=0, help="Use this many prompts from the start of the data set. 0 uses all.")
     ] = 8,
     concurrency: Annotated[
         str | None,
-        typer.Option(help="Requests in flight; several levels as 1,4,16. Default: 1, or any with a rate."),
+        typer.Option(help="Requests in flight, or a list such as 1,4,16. Default: 1; no limit with a rate."),
     ] = None,
-    repeats: Annotated[int, typer.Option(min=1, help="Passes over the prompts, which give the spread.")] = 3,
+    repeats: Annotated[int, typer.Option(min=1, help="How many times to run all the prompts.")] = 3,
     raw: Raw = False,
     template_options: TemplateOptions = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Time plain and speculative decoding in turns, or a server. By default greedy, to 128 tokens."""
+    """Time plain against speculative decoding, or time a running server.
+
+    The two kinds of decoding run in turns. By default, sampling is greedy and stops at 128 tokens.
+    """
     settings, sampling = split_timing_flags(flags)
     levels = whole_numbers("--concurrency", concurrency or "1")
     if request_rate is not None and not (endpoint and request_rate > 0):
@@ -91,11 +87,8 @@ def bench(
             print(f"Some requests failed, such as: {failure}", file=sys.stderr)
         if as_json:
             head = {"format_version": FORMAT_VERSION, "endpoint": endpoint, "dataset": dataset}
-            print(
-                json.dumps(
-                    {**head, "sampling": samplings[0], "repeats": repeats, "levels": reports}, indent=2
-                )
-            )
+            body = {"sampling": samplings[0], "repeats": repeats, "levels": reports}
+            print(json.dumps(head | body, indent=2))
         else:
             show_table(f"{endpoint} on {dataset}", columns)
         return
@@ -137,21 +130,24 @@ def bench(
 
 
 def split_timing_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split the flags as `split_flags` does, with outputs of at most 128 tokens by default."""
     return split_flags({"max_tokens": 128} | {k: v for k, v in flags.items() if v is not None})
 
 
 def whole_numbers(flag: str, text: str) -> list[int]:
+    """Parse a flag's list of positive whole numbers, such as 1,4,16."""
     if not re.fullmatch(r"\s*[1-9]\d{0,4}([\s,]+[1-9]\d{0,4})*[\s,]*", text):
         raise InputError(f"{flag} takes positive whole numbers, such as 1,4,16, not {text!r}.")
     return [int(number) for number in re.findall(r"\d+", text)]
 
 
 def seeded(sampling: dict[str, Any], count: int) -> list[dict[str, Any]]:
-    """The settings of each prompt: greedy unless asked otherwise, and the same text in every repeat."""
+    """Each prompt's sampling settings: greedy by default, and seeded so that repeats give the same text."""
     return [{"temperature": 0, **sampling, "seed": sampling.get("seed", 0) + i} for i in range(count)]
 
 
 def _column(level: Level) -> dict[str, str]:
+    """The table's cells for one concurrency level, by row name."""
     cells = {"Requests": str(level.requests)}
     for name, speed in (("Plain", level.plain), ("Speculative", level.speculative)):
         if speed:
@@ -170,7 +166,7 @@ def _column(level: Level) -> dict[str, str]:
 
 
 def show_table(title: str, columns: dict[str, dict[str, str]]) -> None:
-    """`columns` has the cells of each concurrency."""
+    """Print a table with a column for each concurrency level. A column maps row names to cells."""
     table = Table("Concurrency", *columns, box=None, pad_edge=False)
     for name in next(iter(columns.values())):
         table.add_row(name, *(column[name] for column in columns.values()))

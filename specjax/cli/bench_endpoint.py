@@ -1,4 +1,4 @@
-"""`specjax bench --endpoint`."""
+"""The part of `specjax bench` that times a running server, which --endpoint selects."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ Columns = dict[str, dict[str, str]]
 def measure(
     endpoint: Endpoint, jobs: Sequence[Job], levels: Sequence[int | None], rate: float | None, repeats: int
 ) -> tuple[list[dict[str, Any]], Columns]:
-    """Each level as JSON, and as a column of a table."""
+    """Time the server at each concurrency level. Return the results for JSON, and as a table's columns."""
     if endpoint.ca_certs and not endpoint.ca_certs.is_file():
         raise InputError(f"--ca-certs {endpoint.ca_certs} is not a file.")
     reports, columns = [], {}
@@ -43,7 +43,6 @@ def _column(result: Result) -> dict[str, str]:
     ):
         cells[f"{name}, ms (p99)"] = f"{latency.median:.1f} ({latency.p99:.1f})" if latency else "-"
     cells["Longest gap, ms"] = f"{result.longest_gap_ms:.0f}"
-    cells["Mean accepted length"] = (
-        f"{result.mean_accepted_length:.2f}" if result.mean_accepted_length else "-"
-    )
+    length = result.mean_accepted_length
+    cells["Mean accepted length"] = f"{length:.2f}" if length else "-"
     return cells

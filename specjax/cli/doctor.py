@@ -1,4 +1,4 @@
-"""`specjax doctor`."""
+"""The `specjax doctor` command, which describes this machine's set-up and can test it."""
 
 from __future__ import annotations
 
@@ -15,19 +15,20 @@ import typer
 
 from specjax.cli.options import Json
 
+_DEFAULT_REPORT = Path("specjax-check.json")
+
 
 def doctor(
     check: Annotated[
-        bool, typer.Option("--check", help="Then test and time the kernels and whole rounds.")
+        bool, typer.Option("--check", help="Also test and time the kernels and whole decoding rounds.")
     ] = False,
-    output: Annotated[Path, typer.Option(help="Where --check writes its report.")] = Path(
-        "specjax-check.json"
-    ),
+    output: Annotated[Path, typer.Option(help="Where --check writes its report.")] = _DEFAULT_REPORT,
     tensor_parallel_size: Annotated[
-        int, typer.Option("--tensor-parallel-size", "-tp", min=1, help="Of those rounds.")
+        int,
+        typer.Option("--tensor-parallel-size", "-tp", min=1, help="The devices that --check's rounds use."),
     ] = 1,
     minutes: Annotated[
-        float, typer.Option(min=0, help="Checks that would not end by then are skipped.")
+        float, typer.Option(min=0, help="Skip the checks that would not finish within this many minutes.")
     ] = 7.5,
     as_json: Json = False,
 ) -> None:
@@ -68,6 +69,7 @@ def doctor(
 def _check(
     ops: Any, devices: int, minutes: float, report: dict[str, Any], output: Path, as_json: bool
 ) -> None:
+    """Run the checks and add their results to `report`, which is saved to `output` after each step."""
     from specjax.bench.check.report import run_checks
     from specjax.checkpoint import writing
     from specjax.engine.startup.devices import after_trial
@@ -81,7 +83,7 @@ def _check(
         report.setdefault("notices", []).append(record.getMessage())
         return "Synthetic" not in record.getMessage()
 
-    progress("")  # A report that cannot be written should show now.
+    progress("")  # If the report cannot be written, fail before the checks take their time.
     ops = after_trial(ops)
     if ops.summary:
         report["trial"] = ops.summary

@@ -1,4 +1,4 @@
-"""`specjax generate`."""
+"""The `specjax generate` command, which answers one prompt."""
 
 from __future__ import annotations
 
@@ -12,15 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from specjax.cli.options import (
-    Json,
-    Model,
-    Raw,
-    TemplateOptions,
-    json_object,
-    split_flags,
-    with_setting_flags,
-)
+from specjax.cli.options import Json, Model, Raw, TemplateOptions, json_object, split_flags, with_settings
 from specjax.config import EngineConfig
 from specjax.errors import InputError
 from specjax.outputs import Delta, RequestOutput, SpeculationStats
@@ -29,7 +21,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Printer:
-    """Streams sample 0, and notes when each delta came."""
+    """A callback that streams the first sample to stdout, and records when each delta arrived."""
 
     def __init__(self, silent: bool, color: bool) -> None:
         self._silent, self._color = silent, color
@@ -46,15 +38,15 @@ class Printer:
 
 
 def printable(text: str) -> str:
-    """A model's output must not steer the terminal."""
+    """Replace control characters if stdout is a terminal, so that a model's output cannot command it."""
     return _CONTROL.sub("\N{REPLACEMENT CHARACTER}", text) if sys.stdout.isatty() else text
 
 
-@with_setting_flags()
+@with_settings()
 def generate(
     model: Model,
     prompt: Annotated[
-        str | None, typer.Argument(metavar="PROMPT", help="Left out or -, it is read from stdin.")
+        str | None, typer.Argument(metavar="PROMPT", help="The prompt. If absent or -, stdin is read.")
     ] = None,
     raw: Raw = False,
     template_options: TemplateOptions = None,
@@ -63,12 +55,12 @@ def generate(
         typer.Option("--color/--no-color", help="Show accepted drafts in green. Default: on a terminal."),
     ] = None,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Then time this prompt with and without the drafter.")
+        bool, typer.Option("--compare", help="Also time the prompt with and without the drafter.")
     ] = False,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Answer a prompt. The text streams to stdout; the figures go to stderr."""
+    """Answer a prompt. The text streams to stdout, and the statistics go to stderr."""
     settings, sampling = split_flags(flags)
     config = EngineConfig(model=model, **settings, enable_prefix_caching=not compare)
     template = json_object("--chat-template-kwargs", template_options)
@@ -110,11 +102,11 @@ def generate(
     level = None
     if compare:
         plain = Engine(loaded.without_drafter())
-        measure.run_jobs(
-            plain, [(request.prompt, params.model_copy(update={"max_tokens": 2, "min_tokens": 0}))]
-        )
+        warm_up = params.model_copy(update={"max_tokens": 2, "min_tokens": 0})
+        measure.run_jobs(plain, [(request.prompt, warm_up)])
         programs, compiled = engine.runner.programs, 0
-        while compiled < programs.num_compiled:  # Automatic N may turn to a program that it has not used yet.
+        # Automatic N may compile another program midway, so repeat until a timing has no compilation in it.
+        while compiled < programs.num_compiled:
             compiled = programs.num_compiled
             level = measure.compare([plain, engine], [(request.prompt, params)], concurrency=1, repeats=1)
     if as_json:
@@ -133,14 +125,16 @@ def generate(
 
 
 def _derived(stats: SpeculationStats) -> dict[str, Any]:
+    """The statistics that are properties, which `dataclasses.asdict` leaves out."""
     names = "num_accepted_tokens", "mean_accepted_length", "per_position_acceptance_rate"
     return {name: getattr(stats, name) for name in names}
 
 
 def _summary(result: RequestOutput, printer: Printer) -> str:
+    """The closing line on stderr: the output's length, its speed and how many drafts were accepted."""
     tokens = sum(len(done.token_ids) for done in result.outputs)
     line = f"\n{tokens} tokens ({', '.join(sorted({done.finish_reason for done in result.outputs}))})"
-    # The first rounds may have waited for the compiler.
+    # The speed leaves out the first rounds, which may have waited for the compiler.
     if len(steady := printer.arrivals[2 * len(result.outputs) :]) > 2 * len(result.outputs):
         line += f", {sum(count for _, count in steady[1:]) / (steady[-1][0] - steady[0][0]):.1f} tokens/s"
     stats = SpeculationStats.total(done.stats for done in result.outputs)

@@ -1,30 +1,50 @@
-"""The flags that commands share. Their values are checked by the settings that they fill."""
+"""The flags that several commands share.
+
+Most flags are derived from the fields of a settings class, which gives each its type, help text and default,
+and checks its value. A flag that is left out reaches its command as None.
+"""
 
 from __future__ import annotations
 
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container
 from fractions import Fraction
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
 from specjax.config import EngineConfig, SamplingParams, SpeculativeConfig
+from specjax.config.base import Settings
 from specjax.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id or folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Raw = Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without the chat template.")]
+Raw = Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, without the chat template.")]
 TemplateOptions = Annotated[
-    str | None, typer.Option("--chat-template-kwargs", help='JSON, such as {"enable_thinking": false}.')
+    str | None,
+    typer.Option("--chat-template-kwargs", help='Template variables, such as {"enable_thinking": false}.'),
 ]
+
+_SHORT_FLAGS = {
+    "speculative_config": ("-sc",),
+    "quantization": ("-q",),
+    "tensor_parallel_size": ("-tp",),
+    "data_parallel_size": ("-dp",),
+    "n": ("-n",),
+}
+_SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_request_bytes"}
+_OBJECTS = {"logit_bias", "structured_outputs", "default_chat_template_kwargs", "override_generation_config"}
+# The flags that each stand for one key of --speculative-config.
+_SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
 class Flag(NamedTuple):
+    """A command-line option. `parser` turns its text into a value, if Typer cannot do that from `type`."""
+
     type: Any
     help: str
     short: tuple[str, ...] = ()
@@ -32,80 +52,62 @@ class Flag(NamedTuple):
 
 
 def whole_size(text: Any) -> int:
-    """As in vLLM, k, m and g are powers of 1000, and K, M and G powers of 1024."""
+    """Parse a size such as 32K. As in vLLM, k, m and g are powers of 1000, and K, M and G of 1024."""
     found = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", str(text).strip().replace("_", ""))
     if found:
         number, unit = found.groups()
         size = Fraction(number) * (1024 if unit.isupper() else 1000) ** " kmg".index(unit.lower())
-        if size >= 1 and size.denominator == 1:
-            return int(size)
+        if size >= 1 and (unit or size.denominator == 1):
+            return round(size)
     raise typer.BadParameter(f"{text!r} is not a positive whole number, such as 32768, 32K or 32k (32,000).")
 
 
-ENGINE_FLAGS = {
-    "speculative_config": Flag(
-        str, 'vLLM\'s JSON, such as {"model": "DRAFTER"} or {"method": "ngram"}.', ("-sc",)
-    ),
-    "spec_method": Flag(str, "Short for the method in --speculative-config."),
-    "spec_model": Flag(str, "Short for its model."),
-    "spec_tokens": Flag(str, "Short for its num_speculative_tokens."),
-    "revision": Flag(str, "A branch, tag or commit of the model."),
-    "dtype": Flag(str, "auto, bfloat16, float16 or float32."),
-    "quantization": Flag(str, "int8, fp8, int4 or mxfp4, applied while loading.", ("-q",)),
-    "kv_cache_dtype": Flag(str, "auto, bfloat16, float16 or fp8."),
-    "load_format": Flag(str, "auto, or dummy for random weights."),
-    "max_model_len": Flag(int, "The context: prompt plus output.", parser=whole_size),
-    "max_num_seqs": Flag(int, "Requests that run at once."),
-    "max_num_batched_tokens": Flag(int, "Tokens in one pass.", parser=whole_size),
-    "gpu_memory_utilization": Flag(float, "The share of each device's memory to use."),
-    "kv_cache_memory_bytes": Flag(int, "The size of the KV cache.", parser=whole_size),
-    "kernels": Flag(str, "auto, or reference for plain XLA."),
-    "tensor_parallel_size": Flag(int, "Devices that share each copy of the model.", ("-tp",)),
-}
-_SAMPLING_FLAGS = {
-    "max_tokens": Flag(int, "The longest output."),
-    "min_tokens": Flag(int, "The shortest output."),
-    "temperature": Flag(float, "0 is greedy."),
-    "top_k": Flag(int, "Keep this many tokens."),
-    "top_p": Flag(float, "Keep this much probability."),
-    "min_p": Flag(float, "Drop tokens below this share of the likeliest."),
-    "seed": Flag(int, "Gives the same text with any drafter."),
-    "n": Flag(int, "How many samples to draw.", ("-n",)),
-    "presence_penalty": Flag(float, "-2 to 2."),
-    "frequency_penalty": Flag(float, "-2 to 2."),
-    "repetition_penalty": Flag(float, "Above 1 discourages repeats."),
-    "logit_bias": Flag(str, 'JSON, such as {"42": -100}.'),
-    "stop": Flag(list[str], "A stop string; may be repeated."),
-    "stop_token_ids": Flag(list[int], "A stop id; may be repeated."),
-    "ignore_eos": Flag(bool, "Go on past the model's end of text."),
-    "structured_outputs": Flag(str, 'What the answer must match, such as {"regex": "[0-9]+"}.'),
-    "logprobs": Flag(int, "Alternatives to score at each output token (with --json)."),
-    "prompt_logprobs": Flag(int, "The same for the prompt."),
-    "max_speculative_tokens": Flag(int, "Caps the drafts of each request; 0 is plain decoding."),
-}
-_SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+def flags_of(model: type[Settings], without: Container[str] = (), defaults: bool = True) -> dict[str, Flag]:
+    """Make a flag for each field of a settings class. With `defaults`, the help gives each default."""
+    flags = {}
+    for name, field in model.model_json_schema()["properties"].items():
+        schema = field.get("anyOf", [field])[0]  # An optional field's schema lists its type, then null.
+        text = field.get("description", "")
+        if "enum" in schema:
+            text += f" Choices: {', '.join(schema['enum'])}."
+        if defaults and field.get("default"):
+            text += f" Default: {field['default']}."
+        parser = whole_size if name in _SIZES else None
+        flags[name] = Flag(_flag_type(schema), text, _SHORT_FLAGS.get(name, ()), parser)
+    return {name: flag for name, flag in flags.items() if name not in without}
 
 
-def with_setting_flags(without: Iterable[str] = ()) -> Callable[[Command], Command]:
-    return with_flags(
-        {name: flag for name, flag in (ENGINE_FLAGS | _SAMPLING_FLAGS).items() if name not in without}
-    )
+def _flag_type(schema: dict[str, Any]) -> Any:
+    """The Python type of a flag with this JSON schema. A list's flag repeats, and an object is JSON text."""
+    if schema.get("type") == "array":
+        return list[_flag_type(schema["items"])]  # type: ignore[misc]
+    return {"integer": int, "number": float, "boolean": bool}.get(schema.get("type", ""), str)
+
+
+# The engine's settings that only `serve` has flags for. Elsewhere, --seed is the sampling seed.
+_SERVE_ONLY = "seed", "data_parallel_size", "num_gpu_blocks_override", "reasoning_parser", "tool_call_parser"
+ENGINE_FLAGS = flags_of(EngineConfig, without=["model", "enable_prefix_caching", *_SERVE_ONLY]) | {
+    name: Flag(str, f'Short for "{key}" in --speculative-config.') for name, key in _SHORTHAND.items()
+}
+# The help omits these defaults, because the model's generation_config.json or the command replaces them.
+_SAMPLING_FLAGS = flags_of(SamplingParams, ["include_stop_str_in_output", "skip_special_tokens"], False)
+
+
+def with_settings(without: Container[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the flags of the engine's settings and of the sampling settings."""
+    flags = ENGINE_FLAGS | _SAMPLING_FLAGS
+    return with_flags({name: flag for name, flag in flags.items() if name not in without})
 
 
 def with_flags(flags: dict[str, Flag]) -> Callable[[Command], Command]:
-    """Give a command these flags. It receives them as `**flags`, with None for those left out."""
+    """Give a command these flags. The command receives them as `**flags`, with None for those left out."""
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command, eval_str=True)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for name, flag in flags.items():
-            option = typer.Option(
-                f"--{name.replace('_', '-')}",
-                *flag.short,
-                help=flag.help,
-                parser=flag.parser,
-                metavar="SIZE" if flag.parser else None,
-            )
+            names, metavar = (f"--{name.replace('_', '-')}", *flag.short), "SIZE" if flag.parser else None
+            option = typer.Option(*names, help=flag.help, parser=flag.parser, metavar=metavar)
             annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
             parameters.append(
                 inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -118,6 +120,7 @@ def with_flags(flags: dict[str, Flag]) -> Callable[[Command], Command]:
 
 
 def json_object(flag: str, text: str | None) -> dict[str, Any]:
+    """Parse a flag's text as a JSON object. A flag that was left out gives an empty object."""
     try:
         value = json.loads(text or "{}")
     except ValueError:
@@ -127,17 +130,28 @@ def json_object(flag: str, text: str | None) -> dict[str, Any]:
     return value
 
 
-def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The engine's settings and the sampling settings that were given, checked before anything loads."""
-    given = {name: value for name, value in flags.items() if value is not None}
-    for name in given.keys() & {"logit_bias", "structured_outputs"}:
+def given_settings(model: type[Settings], flags: dict[str, Any]) -> dict[str, Any]:
+    """The values that the command line gave for the fields of a settings class."""
+    given = {name: flags[name] for name in model.model_fields if flags.get(name) is not None}
+    for name in given.keys() & _OBJECTS:
         given[name] = json_object(f"--{name.replace('_', '-')}", given[name])
-    if short := {key: given.pop(flag) for flag, key in _SHORTHAND.items() if flag in given}:
+    return given
+
+
+def engine_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """The engine's settings that were given, with the --spec flags merged into `speculative_config`."""
+    given = given_settings(EngineConfig, flags)
+    if short := {key: flags[name] for name, key in _SHORTHAND.items() if flags.get(name) is not None}:
         config = SpeculativeConfig.parse(given.get("speculative_config"))
         long = config.model_dump(exclude_unset=True) if config else {}
         for key in short.keys() & long.keys():
             raise InputError(f"{key} is given both in --speculative-config and by a --spec flag. Keep one.")
         given["speculative_config"] = long | short
-    sampling = {name: given.pop(name) for name in given.keys() & SamplingParams.model_fields.keys()}
-    SamplingParams.of(**{"max_tokens": None, **sampling})
-    return {name: given[name] for name in EngineConfig.model_fields if name in given}, sampling
+    return given
+
+
+def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The engine's settings and the sampling settings that were given. --seed counts among the latter."""
+    sampling = given_settings(SamplingParams, flags)
+    SamplingParams.of(**{"max_tokens": None, **sampling})  # A mistake should show before the model loads.
+    return engine_settings(flags | {"seed": None}), sampling

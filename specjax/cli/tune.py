@@ -1,4 +1,4 @@
-"""`specjax tune`."""
+"""The `specjax tune` command, which finds the fastest drafting method and number of drafts (N) by timing."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import typer
 
 from specjax.bench.datasets import load_prompts
 from specjax.cli.bench import Dataset, PromptColumn, seeded, show_table, split_timing_flags, whole_numbers
-from specjax.cli.options import Json, Model, Raw, TemplateOptions, json_object, with_setting_flags
+from specjax.cli.options import Json, Model, Raw, TemplateOptions, json_object, with_settings
 from specjax.config import EngineConfig, SpeculativeConfig
 from specjax.config.base import log
 from specjax.errors import InputError
@@ -26,9 +26,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 
-@with_setting_flags(
-    without=["speculative_config", "spec_tokens", "max_speculative_tokens", "n", "max_num_seqs"]
-)
+@with_settings(without=["speculative_config", "spec_tokens", "max_speculative_tokens", "n", "max_num_seqs"])
 def tune(
     model: Model,
     dataset: Dataset,
@@ -37,29 +35,33 @@ def tune(
         typer.Option(
             "--speculative-config",
             "-sc",
-            help="A method to try, as vLLM's JSON; may be repeated. Default: those that need no checkpoint.",
+            help="A method to try, as vLLM's JSON; repeat for more. Default: those that need no checkpoint.",
         ),
     ] = None,
     spec_tokens: Annotated[
         str | None,
-        typer.Option(help="The fixed N to try, as 1,2,4. Default: a range that suits the method."),
+        typer.Option(help="The numbers of drafts to try, such as 1,2,4. Default: a range for each method."),
     ] = None,
-    concurrency: Annotated[str, typer.Option(help="The levels of requests in flight.")] = "1,4,16",
+    concurrency: Annotated[str, typer.Option(help="The numbers of requests in flight to time.")] = "1,4,16",
     prompt_column: PromptColumn = None,
     num_prompts: Annotated[
-        int, typer.Option(min=0, help="The first prompts to use, or one for each stream if more; 0 is all.")
+        int, typer.Option(min=0, help="How many prompts to use, or the concurrency if larger. 0 uses all.")
     ] = 4,
-    repeats: Annotated[int, typer.Option(min=2, help="Passes over the prompts, which give the noise.")] = 3,
-    out: Annotated[Path, typer.Option(help="The HTML report.")] = Path("specjax-tune.html"),
+    repeats: Annotated[int, typer.Option(min=2, help="How many times to run all the prompts.")] = 3,
+    out: Annotated[Path, typer.Option(help="Where to write the HTML report.")] = Path("specjax-tune.html"),
     raw: Raw = False,
     template_options: TemplateOptions = None,
     as_json: Json = False,
     **flags: Any,
 ) -> None:
-    """Time methods, N and concurrency against plain decoding; print the config to use, and write a report."""
+    """Find the fastest speculative config for MODEL on a data set.
+
+    This times each method, number of drafts and concurrency against plain decoding. It prints the config to
+    use, and writes an HTML report.
+    """
     levels = sorted({*whole_numbers("--concurrency", concurrency)})
-    depths = None if spec_tokens is None else whole_numbers("--spec-tokens", spec_tokens)
-    SpeculativeConfig(num_speculative_tokens=max(depths or [1]))
+    draft_counts = None if spec_tokens is None else whole_numbers("--spec-tokens", spec_tokens)
+    SpeculativeConfig(num_speculative_tokens=max(draft_counts or [1]))  # This refuses too large an N.
     configs = []
     for text in speculative_config or [None]:  # type: ignore[list-item]
         settings, sampling = split_timing_flags(flags | {"speculative_config": text})
@@ -80,7 +82,7 @@ def tune(
     from specjax_kernels.platforms import describe_devices
 
     with _each_notice_once():
-        candidates = load_candidates(configs, depths)
+        candidates = load_candidates(configs, draft_counts)
         jobs = make_jobs(candidates.engines, dataset, prompts, seeded(sampling, len(prompts)), template, raw)
         methods, stages = [candidate.method for candidate in candidates.drafted], []
         for method in methods:
@@ -112,7 +114,7 @@ def tune(
         _show(report)
     for note in report.notes:
         _say(note)
-    with _writing(out):  # Last, so that a full disk does not cost the result too.
+    with _writing(out):  # This comes last, so that a full disk does not lose the printed result too.
         out.write_text(report.html(), "utf-8")
     _say(f"The report is in {out}")
 
@@ -132,7 +134,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _check_writable(path: Path, dataset: Path) -> None:
-    """It leaves an earlier report as it is, and no empty file."""
+    """Check that the report can be written, without changing an earlier one or leaving an empty file."""
     with _writing(path):
         existed = path.exists()
         if existed and dataset.exists() and path.samefile(dataset):
@@ -144,7 +146,7 @@ def _check_writable(path: Path, dataset: Path) -> None:
 
 @contextmanager
 def _each_notice_once() -> Iterator[None]:
-    """Every engine would repeat those about the device and the target."""
+    """Log each notice only once. Every engine would repeat the notices about the device and the target."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:

@@ -1,4 +1,8 @@
-"""Rewriting a `vllm serve` launch line into the flags that `specjax serve` declares."""
+"""Translating a `vllm serve` launch line into the flags that `specjax serve` declares.
+
+The translation resolves vLLM's other spellings of a flag, merges in a --config file, drops the flags that
+have no effect in specjax with a notice, and refuses the flags that specjax does not support.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,7 @@ from specjax.errors import InputError, suggest
 
 
 def _any_of(words: str) -> re.Pattern[str]:
+    """A pattern that matches any of these flag names, with or without `no-`. A `*` matches any text."""
     return re.compile("(no-)?(" + "|".join(words.replace("*", ".+").split()) + ")")
 
 
@@ -32,8 +37,9 @@ _SHORT = {
     "-ac": "attention-config",
     "--device-memory-utilization": "gpu-memory-utilization",
 }
-# vLLM's flags that tune its own machinery, or ask for what specjax always does. First those without a value.
-_IDLE_SWITCHES = _any_of("""
+# These flags tune vLLM's own machinery, or ask for what specjax always does, so they only get a notice.
+# A switch takes no value, and an option takes one.
+_IGNORED_SWITCHES = _any_of("""
     aggregate-engine-logging allow-credentials allow-deprecated-quantization async-scheduling
     cudagraph-metrics disable-cascade-attn disable-chunked-mm-input disable-custom-all-reduce
     disable-fastapi-docs disable-hybrid-kv-cache-manager disable-log-requests disable-mm-preprocessor-cache
@@ -45,7 +51,7 @@ _IDLE_SWITCHES = _any_of("""
     kv-sharing-fast-prefill language-model-only log-error-stack numa-bind skip-mm-profiling
     trust-remote-code use-tqdm-on-load
 """)
-_IDLE_OPTIONS = _any_of("""
+_IGNORED_OPTIONS = _any_of("""
     *-backend additional-config allowed-headers allowed-local-media-path allowed-media-domains
     allowed-methods api-server-count attention-config block-size chat-template-content-format code-revision
     collect-detailed-traces compilation-config config-format cudagraph-capture-sizes
@@ -57,8 +63,9 @@ _IDLE_OPTIONS = _any_of("""
     safetensors-* scheduling-policy stream-interval structured-outputs-config swap-space tokenizer-mode
     uvicorn-log-level
 """)
-# Those that change what is served, or to whom. Some have a value that changes nothing.
-_LACKING = _any_of("""
+# These flags would change what is served, or to whom. Each is refused, unless its value is a harmless one
+# that changes nothing.
+_UNSUPPORTED = _any_of("""
     convert cpu-offload-gb data-parallel-address data-parallel-rank data-parallel-size-local
     decode-context-parallel-size enable-lora enable-prompt-embeds headless hf-overrides hf-token
     kv-events-config kv-transfer-config logits-processors logprobs-mode lora-* max-lora*
@@ -66,7 +73,7 @@ _LACKING = _any_of("""
     rope-scaling runner skip-tokenizer-init ssl-ciphers tokenizer tokenizer-revision
     trust-request-chat-template uds
 """)
-_NEUTRAL = {
+_HARMLESS_VALUES = {
     "convert": ("auto", "none"),
     "cpu-offload-gb": ("0",),
     "decode-context-parallel-size": ("1",),
@@ -76,21 +83,20 @@ _NEUTRAL = {
     "response-role": ("assistant",),
     "runner": ("auto", "generate"),
 }
-_ADVICE = {"hf-token": " Set HF_TOKEN instead."}
 _PARSERS = {"reasoning-parser": get_args(ReasoningParser), "tool-call-parser": get_args(ToolCallParser)}
+# These flags take several values in a row, as in `--served-model-name a b`.
 _LISTS = {"api-key", "served-model-name", "cudagraph-capture-sizes", "allowed-media-domains"}
-_COUNTS = {"max-model-len", "max-num-batched-tokens", "kv-cache-memory-bytes", "max-request-bytes"}
-_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
-Entry = tuple[str, list[str]]  # A flag without its dashes, and its values. The model's is "model".
+# A flag's name without its leading dashes, and its values. The positional model argument is named "model".
+Entry = tuple[str, list[str]]
 
 
 def translate(args: list[str], switches: Collection[str]) -> list[str]:
-    """`switches` are the command's own flags that take no value."""
+    """Rewrite a launch line's arguments. `switches` names the flags of `specjax serve` that take no value."""
     given = _split(args, switches)
     named = {name.removeprefix("no-") for name, _ in given}
-    filed = [entry for name, values in given if name == "config" for entry in _read_file(values)]
-    entries = [entry for entry in filed if entry[0].removeprefix("no-") not in named] + given
+    from_file = [entry for name, values in given if name == "config" for entry in _read_file(values)]
+    entries = [entry for entry in from_file if entry[0].removeprefix("no-") not in named] + given
     result: list[str] = []
     for name, values in _join_dotted(entries):
         if name == "config" or (name == "max-model-len" and values in (["-1"], ["auto"])):
@@ -98,23 +104,20 @@ def translate(args: list[str], switches: Collection[str]) -> list[str]:
         if name in _PARSERS and values and values[0] not in ("", *_PARSERS[name]):
             advice = suggest(values[0], _PARSERS[name])
             log.warning("--%s %s has no effect, as specjax has no such parser. %s", name, values[0], advice)
-        elif _IDLE_SWITCHES.fullmatch(name) or _IDLE_OPTIONS.fullmatch(name):
+        elif _IGNORED_SWITCHES.fullmatch(name) or _IGNORED_OPTIONS.fullmatch(name):
             log.warning("--%s has no effect in specjax.", name)
         elif name == "load-format" and values and values[0].endswith(("safetensors", "streamer")):
-            continue  # Ways to read the same files.
-        elif _LACKING.fullmatch(name):
-            if not name.startswith("no-") and not (values and values[0] in _NEUTRAL.get(name, ())):
-                raise InputError(
-                    f"specjax does not support --{name}.{_ADVICE.get(name, ' Remove that flag.')}"
-                )
+            continue  # These formats are only other ways to read the same safetensors files.
+        elif _UNSUPPORTED.fullmatch(name):
+            if not name.startswith("no-") and not (values and values[0] in _HARMLESS_VALUES.get(name, ())):
+                advice = "Set HF_TOKEN instead." if name == "hf-token" else "Remove that flag."
+                raise InputError(f"specjax does not support --{name}. {advice}")
         elif name == "model":
             result += values
         elif not values and name not in switches and name in _LISTS:
             raise InputError(f"--{name} needs a value.")
         else:
-            result += [f"--{name}={_count(value) if name in _COUNTS else value}" for value in values] or [
-                f"--{name}"
-            ]
+            result += [f"--{name}={value}" for value in values] or [f"--{name}"]
     return result
 
 
@@ -123,6 +126,7 @@ def _is_flag(word: str) -> bool:
 
 
 def _split(args: list[str], switches: Collection[str]) -> list[Entry]:
+    """Group the words of a launch line into flags and their values, under each flag's long name."""
     entries: list[Entry] = []
     words = args[::-1]
     while words:
@@ -135,10 +139,10 @@ def _split(args: list[str], switches: Collection[str]) -> list[Entry]:
         base = base.replace("_", "-")
         name = {**_SHORT, "-h": "help"}.get(base, base.lstrip("-")) + dot + key
         values = [value] if equals else []
-        if not equals and name not in switches and not _IDLE_SWITCHES.fullmatch(name):
+        if not equals and name not in switches and not _IGNORED_SWITCHES.fullmatch(name):
             while words and not _is_flag(words[-1]):
                 values.append(words.pop())
-                # Before the model is known, a second word is taken for the model.
+                # Until the model has been given, a list takes one value, as the next word may be the model.
                 if name not in _LISTS or all(known != "model" for known, _ in entries):
                     break
         entries.append((name, values))
@@ -146,6 +150,7 @@ def _split(args: list[str], switches: Collection[str]) -> list[Entry]:
 
 
 def _read_file(values: list[str]) -> list[Entry]:
+    """Read the flags in the YAML file that --config names."""
     if not values:
         raise InputError("--config needs a YAML file.")
     try:
@@ -168,7 +173,7 @@ def _read_file(values: list[str]) -> list[Entry]:
 
 
 def _join_dotted(entries: list[Entry]) -> list[Entry]:
-    """`--flag.key value` adds to the JSON object of `--flag`."""
+    """Merge each `--flag.key value` into the JSON object that `--flag` takes."""
     objects: dict[str, dict[str, Any]] = {name.partition(".")[0]: {} for name, _ in entries if "." in name}
     for name, values in entries:
         base, _, key = name.partition(".")
@@ -187,9 +192,3 @@ def _join_dotted(entries: list[Entry]) -> list[Entry]:
             raise InputError(f"--{base} must be a JSON object, not {value!r}. Put it in single quotes.")
     plain = [entry for entry in entries if entry[0].partition(".")[0] not in objects]
     return plain + [(name, [json.dumps(value)]) for name, value in objects.items()]
-
-
-def _count(text: str) -> str:
-    """32k is 32,000, and 32K is 32,768."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text)
-    return str(round(float(match[1]) * _UNITS[match[2]])) if match else text

@@ -1,4 +1,4 @@
-"""What all settings share: they are frozen, and a mistake is one readable `InputError`."""
+"""The base class of all settings, and the field types that several of them share."""
 
 from __future__ import annotations
 
@@ -15,20 +15,17 @@ log = logging.getLogger("specjax")
 
 
 def _quantization(value: Any) -> Any:
+    """Translate vLLM's spellings of a quantisation into specjax's."""
     name = value.lower() if isinstance(value, str) else value
-    # With the last two, vLLM's launch lines only repeat what the checkpoint says.
+    # "compressed-tensors" and "quark" only repeat what the checkpoint says, so they ask for nothing.
     return None if name in ("none", "compressed-tensors", "quark") else "fp8" if name == "mxfp8" else name
 
 
 def _dtype(value: Any) -> str:
+    """Give the full name of a dtype, from a NumPy, JAX or torch type or from an abbreviation."""
     name = str(getattr(value, "__name__", value)).lower().removeprefix("torch.")
-    return {
-        "half": "float16",
-        "fp16": "float16",
-        "bf16": "bfloat16",
-        "float": "float32",
-        "fp32": "float32",
-    }.get(name, name)
+    short = {"half": "float16", "fp16": "float16", "bf16": "bfloat16", "float": "float32", "fp32": "float32"}
+    return short.get(name, name)
 
 
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)]
@@ -42,7 +39,7 @@ CacheDtype = Annotated[
 
 
 def explain(error: ValidationError) -> str:
-    """The first problem that pydantic found, as a sentence."""
+    """Describe the first problem that pydantic found, in one sentence."""
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ")
     if not problem["loc"]:
@@ -56,6 +53,7 @@ def explain(error: ValidationError) -> str:
 
 
 def as_input_error(error: ValidationError) -> InputError:
+    """Turn pydantic's error into an `InputError`, or unwrap the one that a validator raised."""
     problem = error.errors()[0]
     if isinstance(cause := problem.get("ctx", {}).get("error"), InputError):
         return cause
@@ -63,14 +61,23 @@ def as_input_error(error: ValidationError) -> InputError:
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, protected_namespaces=())
+    """A frozen pydantic model that reports a mistake as one readable `InputError`.
 
-    ignored: ClassVar[frozenset[str]] = frozenset()  # vLLM's settings that mean nothing here.
-    unsupported: ClassVar[frozenset[str]] = frozenset()  # Those that would, and that specjax lacks.
+    The docstring below a field is also the help text of that field's command-line flag.
+    """
+
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, protected_namespaces=(), use_attribute_docstrings=True
+    )
+
+    # vLLM's settings that only tune vLLM's own machinery. Giving one logs a notice.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    # vLLM's settings that would change the result, and that specjax lacks. Giving one is an error.
+    unsupported: ClassVar[frozenset[str]] = frozenset()
 
     @classmethod
     def of(cls, /, **values: Any) -> Self:
-        """The constructor, typed for values that are yet to be checked."""
+        """Call the constructor with unchecked values, which a type checker would otherwise refuse."""
         return cls(**values)
 
     def __init__(self, /, **values: Any) -> None:

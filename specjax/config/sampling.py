@@ -1,4 +1,4 @@
-"""How one request samples, and where it stops."""
+"""A request's settings: how it samples tokens, and where it stops."""
 
 from __future__ import annotations
 
@@ -18,31 +18,52 @@ _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
 class SamplingParams(Settings):
-    """vLLM's sampling parameters, with its defaults. `docs/usage.md` describes each."""
+    """vLLM's sampling parameters, with vLLM's defaults. `docs/usage.md` gives their ranges."""
 
     unsupported = frozenset({"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
 
     n: Annotated[int, Field(ge=1, le=16384)] = 1
+    """The number of outputs to sample."""
     temperature: Annotated[float, Field(ge=0, le=2)] = 1.0
+    """The sampling temperature, from 0 (greedy) to 2."""
     top_k: Annotated[int, Field(ge=-1)] = 0
+    """Sample only among this many of the likeliest tokens. 0 and -1 keep all tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample only among the likeliest tokens whose probabilities add up to this."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Drop tokens whose probability is below this fraction of the likeliest token's."""
     seed: int | None = None
+    """The random seed. A seed gives the same text with any drafter."""
     presence_penalty: _Penalty = 0.0
+    """Subtract this, from -2 to 2, from the logit of each token that the output already has."""
     frequency_penalty: _Penalty = 0.0
+    """Subtract this, from -2 to 2, from a token's logit for each time that the output has the token."""
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    """A value above 1 discourages the tokens that the prompt or the output already has."""
     logit_bias: dict[int, float] = Field(default_factory=dict)
+    """Numbers to add to the logits of given token ids, such as {"42": -100}."""
     min_tokens: Annotated[int, Field(ge=0)] = 0
+    """The fewest tokens to generate before the output may stop."""
     max_tokens: Positive | None = 16
+    """The most tokens to generate."""
     stop: Annotated[Sequence[Annotated[str, Field(min_length=1)]], Field(max_length=4)] = ()
+    """A string that ends the output. Up to four may be given."""
     stop_token_ids: Annotated[Sequence[int], Field(max_length=128)] = ()
+    """A token id that ends the output. Several may be given."""
     ignore_eos: bool = False
+    """Keep generating after the model's end-of-text token."""
     include_stop_str_in_output: bool = False
+    """Keep the stop string or stop token at the end of the text."""
     skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
     logprobs: _LogprobCount | None = None
+    """Report the log probability of each output token, and of this many of the likeliest tokens."""
     prompt_logprobs: _LogprobCount | None = None
-    max_speculative_tokens: Annotated[int, Field(ge=0)] | None = None  # Caps N; 0 is plain decoding.
+    """Report the log probability of each prompt token, and of this many of the likeliest tokens."""
+    max_speculative_tokens: Annotated[int, Field(ge=0)] | None = None
+    """The most drafts that a request verifies in one round. 0 turns speculation off."""
     structured_outputs: StructuredOutputsParams | None = None
+    """A constraint that the reply must match, such as {"regex": "[0-9]+"}."""
 
     @field_validator("structured_outputs", mode="before")
     @classmethod
@@ -51,7 +72,7 @@ class SamplingParams(Settings):
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
-    def _as_list(cls, value: Any) -> Any:
+    def _as_tuple(cls, value: Any) -> Any:
         if value is None:
             return ()
         return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

@@ -1,4 +1,4 @@
-"""What a reply must look like."""
+"""The settings of structured outputs, which constrain a reply to a schema, regex, choice or grammar."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from specjax.errors import InputError, suggest
 
 FIELD = "structured_outputs"
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
-_MOST_CHOICES = 16384
+_MAX_CHOICES = 16384
+# Each field's accepted types, and the words that describe them in an error.
 _TYPES: dict[str, tuple[Any, str]] = {
     "json": (str | Mapping, "a JSON schema, as a dict, as text or as a pydantic class"),
     "choice": (Sequence, "a list of strings"),
@@ -25,7 +26,11 @@ _TYPES: dict[str, tuple[Any, str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class StructuredOutputsParams:
-    """One of `json`, `regex`, `choice`, `grammar` and `json_object`. `docs/tools.md` describes each."""
+    """A constraint that a reply must match.
+
+    Exactly one of `json`, `regex`, `choice`, `grammar` and `json_object` must be given. `docs/tools.md`
+    describes each field.
+    """
 
     json: Any = None
     regex: str | None = None
@@ -47,15 +52,16 @@ class StructuredOutputsParams:
             found = " and ".join(given) or "none"
             raise InputError(f"{FIELD} takes exactly one of {', '.join(KINDS)}, but has {found}.", FIELD)
         if self.choice is not None:
-            fits = not isinstance(self.choice, str) and 0 < len(self.choice) <= _MOST_CHOICES
+            fits = not isinstance(self.choice, str) and 0 < len(self.choice) <= _MAX_CHOICES
             if not fits or not all(isinstance(option, str) for option in self.choice):
-                raise InputError(f"{FIELD}.choice must be a list of 1 to {_MOST_CHOICES} strings.", FIELD)
+                raise InputError(f"{FIELD}.choice must be a list of 1 to {_MAX_CHOICES} strings.", FIELD)
             object.__setattr__(self, "choice", list(self.choice))
         if self.disable_any_whitespace and self.whitespace_pattern is not None:
             raise InputError(f"{FIELD} has disable_any_whitespace and whitespace_pattern. Remove one.", FIELD)
 
     @classmethod
     def parse(cls, value: Any) -> StructuredOutputsParams | None:
+        """Take an instance or a mapping of its fields. Return None if the value sets no field."""
         if value is None or isinstance(value, cls):
             return value
         if not isinstance(value, Mapping):
