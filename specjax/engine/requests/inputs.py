@@ -1,4 +1,4 @@
-"""Checking a request against a model, before it runs. Any thread may do that."""
+"""Checking a request against the loaded model before it runs. Any thread may do this."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from specjax.replies.tools import Tools
 
 
 class InputProcessor:
+    """Turns token ids and sampling parameters into a `Request` that the engine can run safely."""
+
     def __init__(self, loaded: LoadedModel) -> None:
         self.loaded, self.layout = loaded, loaded.layout
         self._seeds = random.Random(loaded.config.seed)
@@ -33,7 +35,10 @@ class InputProcessor:
         tools: Tools | None = None,
         may_think: bool = True,
     ) -> Request:
-        """Check a request without starting it. The device would clamp a bad id or length in silence."""
+        """Check and build a request, without starting it.
+
+        The checks must happen here, because the device would silently clamp a bad token id or length.
+        """
         tokens, max_len = self.token_ids("prompt", prompt), self.layout.max_len
         self.check_length(len(tokens))
         if params.stop and self.loaded.tokenizer is None:
@@ -65,6 +70,7 @@ class InputProcessor:
         return request
 
     def check_length(self, length: int) -> None:
+        """Refuse a prompt that is empty, or that leaves no room for output."""
         if not length:
             raise InputError("The prompt is empty. Give at least one token.", "prompt")
         if length >= (max_len := self.layout.max_len):
@@ -75,7 +81,7 @@ class InputProcessor:
             )
 
     def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
-        """`values`, if each is in the vocabulary."""
+        """Return `values` as a list of ids in the vocabulary, or raise an error that names `field`."""
         name = "The prompt" if field == "prompt" else field
         try:
             tokens = [operator.index(value) for value in values]

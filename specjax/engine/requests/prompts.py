@@ -1,4 +1,4 @@
-"""The forms that a prompt may take, and their token ids."""
+"""Turning a prompt into token ids, whether it is given as text, as messages or as ids."""
 
 from __future__ import annotations
 
@@ -11,17 +11,21 @@ from specjax.replies.tools import Chat, Tools
 
 
 class Encoded(NamedTuple):
+    """A prompt's token ids, and the text that they encode unless the prompt was given as ids."""
+
     text: str | None
     token_ids: Sequence[int]
 
 
 def is_conversation(value: Any) -> bool:
+    """Whether a value is a list of chat messages."""
     if isinstance(value, str) or not isinstance(value, Sequence) or not value:
         return False
     return isinstance(value[0], Mapping) and not {"prompt", "prompt_token_ids"} & set(value[0])
 
 
 def is_batch(value: Any) -> bool:
+    """Whether a value is a list of prompts, and not a single prompt."""
     return isinstance(value, Sequence) and not isinstance(value, str | bytes) and not is_conversation(value)
 
 
@@ -33,7 +37,11 @@ def encode_prompt(
     as_chat: bool = False,
     tools: Tools | None = None,
 ) -> Encoded:
-    """Messages go through the chat template. So does text with `as_chat`, if there is a template."""
+    """Turn one prompt into token ids.
+
+    Messages go through the chat template. With `as_chat`, text does too, as a user's message, provided that
+    the model has a template.
+    """
     if isinstance(prompt, Mapping) and prompt.get("multi_modal_data"):
         raise InputError("specjax takes only text, without images or audio. Remove multi_modal_data.")
     if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:

@@ -1,4 +1,4 @@
-"""A request and its samples: what each has produced, and where it ends."""
+"""The host's record of a request and its samples: what each sample has produced, and where it ends."""
 
 from __future__ import annotations
 
@@ -29,27 +29,32 @@ from specjax_kernels import TopLogprobs
 
 @dataclass(eq=False)
 class Request:
+    """A checked prompt with its settings, and one `Sample` for each of the `n` outputs that it asks for."""
+
     prompt: list[int]
     params: SamplingParams
-    max_length: int  # Of prompt and output together.
-    max_drafts: int  # Its own N, which is at most the engine's.
+    max_length: int  # The most tokens of prompt and output together.
+    max_drafts: int  # The most drafts in a round, which is at most the engine's limit.
     stop_ids: frozenset[int]
     tokenizer: Tokenizer | None
     on_delta: Callable[[Delta], None] | None
     samples: list[Sample] = field(default_factory=list)
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     num_cached_tokens: int = 0
-    matcher: LLMatcher | None = None  # Its grammar, before any output. It is only ever copied.
-    reading: Reading | None = None  # None if its replies are all content.
+    matcher: LLMatcher | None = None  # The grammar in its start state. Each sample works on a copy.
+    reading: Reading | None = None  # How to find thinking and tool calls in a reply. None if it has neither.
     prompt_text: str | None = None
-    grammar_debt: float = 0.0  # The seconds that its grammar has taken beyond its allowance.
+    grammar_overrun: float = 0.0  # The seconds that the grammar has taken beyond its allowance.
 
     @property
     def finished(self) -> bool:
         return all(sample.completion for sample in self.samples)
 
     def check(self) -> None:
-        """Raise what ended a sample. A grammar that fails is the caller's doing, and only aborts."""
+        """Raise the error that ended a sample, if there is one.
+
+        A failed grammar is the caller's mistake and not the engine's, so it only aborts its sample.
+        """
         for sample in self.samples:
             if sample.error and not isinstance(sample.error, GrammarError):
                 raise sample.error
@@ -60,10 +65,10 @@ class Request:
         return RequestOutput(self.prompt_text, self.prompt, scored, outputs, self.num_cached_tokens)
 
     def read_logprobs(self, scores: TopLogprobs, first: int, count: int, top: int) -> list[Logprobs]:
+        """Convert `count` rows of the device's scores, from row `first`, with `top` alternatives each."""
         positions = []
-        for ids, values, rank in zip(
-            *(array[first : first + count].tolist() for array in scores), strict=True
-        ):
+        arrays = (array[first : first + count].tolist() for array in scores)
+        for ids, values, rank in zip(*arrays, strict=True):
             options: Logprobs = {}
             for column, token in enumerate(ids[: top + 1]):
                 text = self.tokenizer.decode([token]) if self.tokenizer else None
@@ -81,8 +86,8 @@ class Sample:
         self.tokens = list(request.prompt)  # The prompt, then the output.
         self.completion: Completion | None = None
         self.error: Exception | None = None
-        self.digests: list[bytes] = []  # Of its pages, for the prefix cache.
-        self.first_scheduled: float | None = None  # On the clock of `time.monotonic`.
+        self.digests: list[bytes] = []  # The hash of each full page of `tokens`, for the prefix cache.
+        self.first_scheduled: float | None = None  # When it first ran, on the clock of `time.monotonic`.
         self._text = Detokenizer(request.tokenizer, request.params, request.prompt)
         self._reader = request.reading and Reader(request.reading)
         self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
@@ -90,6 +95,7 @@ class Sample:
 
     @property
     def owes_prompt_logprobs(self) -> bool:
+        """Whether this sample has prompt tokens left to score. Only a request's first sample scores them."""
         request = self.request
         asked = self.index == 0 and request.params.prompt_logprobs is not None
         return asked and len(request.prompt_logprobs) < len(request.prompt)
@@ -97,7 +103,10 @@ class Sample:
     def extend(
         self, tokens: list[int], verified: int, accepted: int, logprobs: list[Logprobs] | None
     ) -> None:
-        """Take a round's tokens one by one, as plain decoding would, and drop those after the end."""
+        """Append a round's tokens one by one, as plain decoding would, and drop any after the output ends.
+
+        The round checked `verified` drafts, and the first `accepted` of `tokens` are accepted drafts.
+        """
         request, params, start = self.request, self.request.params, len(self.tokens)
         self._drafts += verified > 0
         self._draft_tokens += verified
@@ -108,17 +117,13 @@ class Sample:
         cause: str | int | None = None
         for position, token in enumerate(tokens):
             self.tokens.append(token)
+            drafted = position < accepted
+            may_stop = len(self.tokens) - len(request.prompt) > params.min_tokens
             if token in request.stop_ids:
                 if params.include_stop_str_in_output:
-                    self._text.add(token, position < accepted, may_stop=False)
+                    self._text.add(token, drafted, may_stop=False)
                 reason, cause = "stop", token if token in params.stop_token_ids else None
-            elif (
-                cause := self._text.add(
-                    token,
-                    position < accepted,
-                    may_stop=len(self.tokens) - len(request.prompt) > params.min_tokens,
-                )
-            ) or self._read(token):
+            elif (cause := self._text.add(token, drafted, may_stop)) or self._read(token):
                 reason = "stop"
             elif len(self.tokens) == request.max_length:
                 reason = "length"
@@ -128,11 +133,12 @@ class Sample:
         self._emit(new, None if logprobs is None else logprobs[: len(new)], reason, cause)
 
     def abort(self, error: Exception | None = None) -> None:
+        """End the sample early, and release the text that it has held back."""
         self.error = error
         self._emit([], None if self._logprobs is None else [], "abort", None)
 
     def fail(self, error: Exception) -> None:
-        """Abort it without its detokeniser and its reader, as either may be what has failed."""
+        """Abort the sample without running its detokeniser or its reply parser, as either may have failed."""
         self.error = error
         if self._logprobs is not None:
             del self.tokens[len(self.request.prompt) + len(self._logprobs) :]
@@ -144,13 +150,13 @@ class Sample:
     def _complete(self, output: list[int], reason: FinishReason, cause: str | int | None) -> None:
         whole = self._reader.whole if self._reader else Sorted(content=self._text.text)
         stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
-        parts: dict[str, Any] = {**vars(whole), "error": self.error and str(self.error)}
+        fields: dict[str, Any] = {**vars(whole), "error": self.error and str(self.error)}
         self.completion = Completion(
-            self.index, self._text.text, output, reason, cause, self._logprobs, stats, **parts
+            self.index, self._text.text, output, reason, cause, self._logprobs, stats, **fields
         )
 
     def _read(self, token: int) -> bool:
-        """Whether the reply ends here, having made the one call that it may."""
+        """Feed a token to the reply parser. Return whether the reply has made its one allowed tool call."""
         if not self._reader:
             return False
         if marker := self._reader.reading.markers.get(token):
@@ -165,6 +171,7 @@ class Sample:
         reason: FinishReason | None,
         cause: str | int | None,
     ) -> None:
+        """Send the caller a delta with these tokens, and complete the sample if `reason` is set."""
         if self._logprobs is not None and logprobs:
             self._logprobs += logprobs
         text, spans = self._text.release(final=reason is not None)
