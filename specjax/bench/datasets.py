@@ -1,4 +1,7 @@
-"""Prompts from a file as people save it, or from a well-known data set on the Hub."""
+"""Loading prompts from a file in any common format, or from a well-known data set on the Hub.
+
+This module splits a file into records, and `records.py` finds the prompt in each record.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +21,14 @@ from specjax.errors import InputError
 
 log = logging.getLogger("specjax")
 
-Records = Iterator[tuple[str, Any]]  # Where each record stands, and the record.
+Records = Iterator[tuple[str, Any]]  # Each record, after its place in the file, such as "line 3".
 
 _STEPS = "{}\nPlease reason step by step, and put your final answer within \\boxed{{}}."
 _SOLVE = (
     "Write a solution to the following problem and make sure that it passes the tests:\n```python\n{}\n```"
 )
-# Repository, test split, column, and the wording of the DSpark paper's evaluation.
+# Each data set's repository, the file of its test split, its prompt column, and the instruction that the
+# DSpark paper's evaluation wraps each prompt in.
 HUB_SETS = {
     "gsm8k": ("openai/gsm8k", "main/test-00000-of-00001.parquet", "question", _STEPS),
     "math500": ("HuggingFaceH4/MATH-500", "test.jsonl", "problem", _STEPS),
@@ -41,6 +45,10 @@ _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
 
 
 def load_prompts(source: str, column: str | None = None, raw: bool = False) -> list[Prompt]:
+    """Load the prompts of a file or of a data set in `HUB_SETS`, and warn about unusual records.
+
+    `column` names the field that holds the prompt. With `raw`, a text prompt ignores the fields beside it.
+    """
     path = Path(source).expanduser()
     name = source.lower().replace("-", "").replace("_", "")
     if not path.is_file() and name in HUB_SETS:
@@ -85,6 +93,7 @@ def _from_hub(name: str) -> list[Prompt]:
 
 
 def _records(path: Path, column: str | None) -> Records:
+    """Split a file into records. Its suffix gives the format, though JSON is also told by how it starts."""
     compression = _COMPRESSED.get(path.suffix.lower())
     suffix = Path(path.stem if compression else path).suffix.lower()
     if suffix == ".parquet":
@@ -105,11 +114,12 @@ def _unpack(path: Path, compression: str) -> bytes:
 
 
 def _decode(path: Path, raw: bytes) -> str:
+    """Decode a file in the encoding that chardet detects, and normalise its line endings."""
     encoding = chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-    text = raw.decode(encoding or "utf-8", errors="replace")
-    if "\0" in text:
+    if encoding is None:
         raise InputError(f"{path} is not text. Save it as JSONL, JSON, CSV or plain text, in UTF-8.")
-    if encoding and not raw.isascii() and not encoding.lower().startswith("utf"):
+    text = raw.decode(encoding, errors="replace")
+    if encoding == "Windows-1252" and not raw.isascii():
         log.warning("%s is not valid UTF-8, so all of it is read as %s. Save it as UTF-8.", path, encoding)
     elif (at := text.find("\ufffd")) >= 0:
         log.warning("%s has a damaged character (U+FFFD) on line %d.", path, text.count("\n", 0, at) + 1)
@@ -127,7 +137,7 @@ def _parquet(path: Path) -> Records:
 
 
 def _json(path: Path, text: str) -> Records:
-    """One value after another, which covers JSON and JSON Lines under either suffix."""
+    """Read one JSON value after another, which covers both JSON and JSON Lines under either suffix."""
     values, decoder, gap, end = [], json.JSONDecoder(strict=False), re.compile(r"[\s,\ufeff]*"), 0
     while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         try:
@@ -139,7 +149,7 @@ def _json(path: Path, text: str) -> Records:
         values.append(value)
     if len(values) == 1:
         [whole] = values
-        if isinstance(whole, dict):  # Perhaps a wrapper, as in {"data": [...]}.
+        if isinstance(whole, dict):  # The records may be inside a wrapper, as in {"data": [...]}.
             has_prompt = any(key.lower() in COLUMNS for key in whole)
             own = "turns", "conversations", *(COMPANIONS if has_prompt else ())
             lists = [v for key, v in whole.items() if isinstance(v, list) and key not in own]
@@ -158,7 +168,7 @@ def _rows(text: str, delimiter: str, strict: bool) -> list[tuple[int, list[str]]
 
 
 def _find_header(path: Path, text: str, column: str | None) -> tuple[str, int]:
-    """The delimiter under which an early row names a prompt column, and that row's index."""
+    """Find a table's header, an early row that names a prompt column. Return its delimiter and index."""
     names = {column.strip().lower()} if column else set(COLUMNS)
     for delimiter in "\t,;|" if ".tsv" in path.name.lower() else ",;\t|":
         for index, (_, row) in enumerate(_rows(text[:65536], delimiter, strict=False)[:20]):
@@ -171,6 +181,7 @@ def _find_header(path: Path, text: str, column: str | None) -> tuple[str, int]:
 
 
 def _table(path: Path, text: str, column: str | None) -> Records:
+    """Read the rows of a CSV or TSV file as dicts."""
     delimiter, at = _find_header(path, text, column)
     try:
         (_, header), *rows = _rows(text, delimiter, strict=True)[at:]
