@@ -16,7 +16,7 @@ from common import SMALL, encode_sets, load
 from specjax import SamplingParams, SpeculationStats
 from specjax.bench.measure import run_jobs
 from specjax.checkpoint import Checkpoint
-from specjax.drafters.formats.reading import detect_method
+from specjax.drafters import detect_method
 from specjax.engine import Engine
 
 PROMPTS, MAX_TOKENS, NUM_DRAFTS = 8, 96, 3
@@ -32,7 +32,7 @@ def main() -> None:
 
     failed = False
     for drafter in args.drafters:
-        method = detect_method(Checkpoint.open(drafter))
+        method = (found := detect_method(Checkpoint.open(drafter))) and found.name
         settings: dict[str, Any] = {
             "speculative_config": {"model": drafter, "method": method, "num_speculative_tokens": NUM_DRAFTS},
             "dtype": "bfloat16",

@@ -57,7 +57,7 @@ def isolated(tmp_path_factory):
         cache = os.environ.get("SPECJAX_TEST_CACHE") or tmp_path_factory.mktemp("cache")
         patch.setenv("XDG_CACHE_HOME", str(cache))
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads stay where they are.
-        patch.setitem(drafters.METHODS, "scripted", scripted.prepare)
+        drafters.METHODS.append(scripted.METHOD)
         no_clock.apply(patch.setattr)
         yield
 

@@ -1,1 +1,1 @@
-"""`specjax convert`. The public surface is that command and the format in docs/checkpoints.md."""
+"""The code behind `specjax convert`. Only that command and the format in docs/checkpoints.md are public."""

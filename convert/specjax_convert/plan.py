@@ -1,4 +1,4 @@
-"""Deciding all that a conversion will write, from configs and headers."""
+"""Planning everything that a conversion will write, from the source's configs and file headers."""
 
 from __future__ import annotations
 
@@ -17,24 +17,28 @@ from specjax.checkpoint.placeholders import placeholders, tensor_shapes
 from specjax.checkpoint.source import QUANT_CONFIG
 from specjax.checkpoint.tensors import FLOATS
 from specjax.drafters.formats import writing
-from specjax.drafters.formats.identifying import Contents, contents_of
+from specjax.drafters.formats.identifying import contents_of
+from specjax.drafters.method import Contents
 from specjax.errors import InputError
 from specjax_convert.settings import ConvertConfig
 from specjax_convert.steps import Step, expand
 from specjax_kernels import BLOCK, Format
 
-# Configs, tokenizers, templates and licences. Never code, and never weights in another format.
+# The files that are copied: configs, tokenizers, templates and licences. Code and other copies of the
+# weights are left behind.
 _COMPANIONS = ["*.json", "*.jinja", "*.model", "*.txt", "*.md", "LICENSE*", "NOTICE*", "mask_embedding.pt"]
 _DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
 class Plan(NamedTuple):
+    """What a conversion writes: a step for each tensor, the config, and the small files to copy."""
+
     source: Checkpoint
     contents: Contents
     steps: list[Step]
     config: dict[str, Any] | None  # None keeps the source's file.
     files: list[Path]
-    fingerprint: str  # Of the source and the settings.
+    fingerprint: str  # A hash of the source's files and the settings, by which a conversion resumes.
 
     @property
     def size(self) -> int:
@@ -42,7 +46,7 @@ class Plan(NamedTuple):
 
 
 def _formats(contents: Contents, stored: Tensors, quantize: str | None) -> dict[str, Format]:
-    """Of the stored tensors that loading with this `quantization` would quantise."""
+    """The format of each stored tensor that the engine would quantise if it loaded with `quantize`."""
     precision = Precision("float32", quantize)
     wanted: dict[str | None, Format] = {}
     for weight in placeholders(contents.modules) if quantize else ():
@@ -60,7 +64,7 @@ def _formats(contents: Contents, stored: Tensors, quantize: str | None) -> dict[
 
 
 def _expanded(source: Checkpoint, stored: Tensors) -> Tensors:
-    """With values in place of what specjax itself quantised, which no other program reads."""
+    """Replace the tensors that specjax quantised by their values, since no other program reads its codes."""
     ours = source.manifest.quantised if source.manifest else []
     tensors = dict(stored)
     for name in ours:
@@ -69,6 +73,7 @@ def _expanded(source: Checkpoint, stored: Tensors) -> Tensors:
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A copy of the config that declares `dtype`, under the keys that the config already uses."""
     config = copy.deepcopy(config)
     for level in (config, config.get("text_config")):
         if isinstance(level, dict):
@@ -77,15 +82,13 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
 
 
 def check_request(settings: ConvertConfig, source: Checkpoint) -> Contents:
-    """From the configs alone, before any download."""
+    """Refuse a conversion that cannot work. This reads only configs, so it comes before any download."""
     to, contents = settings.to, contents_of(replace(source, dummy=True), settings.target)
     if settings.quantize and to != "specjax":
         raise InputError(f"--quantize writes specjax's own format, not --to {to}. Remove one of the two.")
-    if to == "hf" and contents.method not in (None, "mtp"):
-        raise InputError(
-            f"{source.name} is a drafter for {contents.method}. Write it --to speculators or --to zlab."
-        )
-    if to in writing.LAYOUTS and contents.method in (None, "mtp"):
+    if to == "hf" and contents.in_layout:
+        raise InputError(f"{source.name} is {contents.kind}. Write it --to speculators or --to zlab.")
+    if to in writing.LAYOUTS and not contents.in_layout:
         raise InputError(
             f"{source.name} is {contents.kind}, which that layout cannot express. Write it --to hf."
         )
@@ -93,12 +96,13 @@ def check_request(settings: ConvertConfig, source: Checkpoint) -> Contents:
 
 
 def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
+    """Check the source's tensors, and decide the dtype and format in which each one is written."""
     to, contents = settings.to, contents_of(source, settings.target)
     check_tensors(contents.modules, source.name, contents.tensors, contents.spare)
 
     stored, config = source.stored_tensors(), None
-    if to in writing.LAYOUTS:
-        config, stored = writing.in_layout(source, to, settings.target)
+    if to in writing.LAYOUTS and contents.in_layout:
+        config, stored = contents.in_layout(to, settings.target)
     elif to == "hf":
         stored = _expanded(source, stored)
     if settings.dtype != "auto":
@@ -110,28 +114,18 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
         info = stored[name]
         if wide and info.dtype == "F32" and wide & in_plain_layout({name: info}).keys():
             return info.dtype
-        is_weight = (
-            info.dtype in FLOATS and len(info.shape) > 1 and not re.search("_scale|conv1d|confidence", name)
-        )
+        is_matrix = info.dtype in FLOATS and len(info.shape) > 1
+        is_weight = is_matrix and not re.search("_scale|conv1d|confidence", name)
         chosen = source.dtype if info.format and settings.dtype == "auto" else settings.dtype
         return _DTYPES.get(chosen, info.dtype) if is_weight else info.dtype
 
     steps = [Step(name, stored[name], dtype_of(name), formats.get(name)) for name in sorted(stored)]
-    stale = {MANIFEST, QUANT_CONFIG} if to in writing.LAYOUTS else {MANIFEST}  # Those layouts expand it.
-    files = [
-        path
-        for path in source.files(_COMPANIONS)
-        if path.name not in stale and not path.name.endswith(".index.json")
-    ]
+    # A drafter is written unquantised in a publisher's layout, so its quantisation config no longer holds.
+    stale = (MANIFEST, ".index.json", QUANT_CONFIG) if to in writing.LAYOUTS else (MANIFEST, ".index.json")
+    files = [path for path in source.files(_COMPANIONS) if not path.name.endswith(stale)]
     read = sorted({*files, *(info.file for info in source.stored_tensors().values() if info.file)})
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in read]
     options = settings.model_dump(include={"to", "dtype", "quantize", "target"})
     layout = [(step.name, step.dtype, step.format, len(list(step.chunks()))) for step in steps]
-    return Plan(
-        source,
-        contents,
-        steps,
-        config,
-        files,
-        hashlib.sha256(json.dumps([facts, options, layout]).encode()).hexdigest()[:16],
-    )
+    fingerprint = hashlib.sha256(json.dumps([facts, options, layout]).encode()).hexdigest()[:16]
+    return Plan(source, contents, steps, config, files, fingerprint)

@@ -1,4 +1,4 @@
-"""What to convert, and into what."""
+"""The settings of `specjax convert`."""
 
 from __future__ import annotations
 

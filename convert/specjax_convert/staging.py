@@ -1,4 +1,4 @@
-"""A result grows in a hidden folder beside OUT, which takes OUT's name once it is complete."""
+"""Staging a conversion. The result grows in a hidden folder beside OUT, and is renamed when complete."""
 
 from __future__ import annotations
 
@@ -13,6 +13,10 @@ from specjax.errors import InputError
 
 
 def check_place(source: Path, out: Path, force: bool) -> None:
+    """Refuse an OUT that overlaps the source, or where writing would destroy something.
+
+    With `force`, a checkpoint at OUT may be replaced, but nothing else.
+    """
     source, place = source.resolve(), out.resolve()
     if place in (source, *source.parents) or source in place.parents:
         raise InputError(f"OUT ({out}) is SOURCE, lies within it or holds it. Choose another folder.")
@@ -30,6 +34,7 @@ def check_place(source: Path, out: Path, force: bool) -> None:
 
 
 def _sync(folder: Path) -> None:
+    """Flush a file, or a folder with everything in it, to the disk."""
     for path in (*folder.rglob("*"), folder):
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -39,7 +44,10 @@ def _sync(folder: Path) -> None:
 
 
 class Stage:
-    """Work that an earlier run with the same `fingerprint` left is kept."""
+    """The folder in which a result grows, and notes on which of its pieces are complete.
+
+    Work that an earlier run with the same `fingerprint` left is kept, and any other work is deleted.
+    """
 
     def __init__(self, root: Path, fingerprint: str) -> None:
         self.folder, self.notes = root / fingerprint, root / f"{fingerprint}.notes"
@@ -55,15 +63,15 @@ class Stage:
         if needed - written > (free := shutil.disk_usage(self.folder).free):
             raise InputError(
                 f"The result needs {(needed - written) / 1e9:.2f} GB more, but the disk of "
-                f"{self.folder.parents[1]} has "
-                f"{free / 1e9:.2f} GB free. Make room, or choose another OUT."
+                f"{self.folder.parents[1]} has {free / 1e9:.2f} GB free. Make room, or choose another OUT."
             )
 
     def note(self, name: str) -> str | None:
+        """The text that was recorded for the piece `name`, or None if that piece is not complete."""
         return (self.notes / name).read_text() if (self.notes / name).exists() else None
 
     def record(self, name: str, written: Path, text: str = "") -> None:
-        """Note that `written` is complete, once it is on the disk."""
+        """Flush `written` to the disk, and then note that the piece `name` is complete."""
         _sync(written)
         (draft := self.notes / f"{name}.partial").write_text(text)
         _sync(draft)
@@ -72,6 +80,7 @@ class Stage:
 
 @contextmanager
 def staging(out: Path, fingerprint: str) -> Iterator[Stage]:
+    """Lock and yield the stage for `out`, and move its folder into place if the block succeeds."""
     out = out.resolve()
     root, lock = out.with_name(f".{out.name}.partial"), None
     try:

@@ -1,4 +1,4 @@
-"""Running a source and its result on the same sample texts, one after the other, on one device."""
+"""`convert --verify`: running the source and then the result on the same sample prompts, on one device."""
 
 from __future__ import annotations
 
@@ -26,53 +26,36 @@ _TOKENS = 48
 
 
 def _load(model: Any, **settings: Any) -> LoadedModel:
-    gc.collect()  # The device may not have room for two.
-    return load_model(
-        EngineConfig.of(
-            model=model,
-            max_num_seqs=len(PROMPTS),
-            max_num_batched_tokens=256,
-            num_gpu_blocks_override=64,
-            **settings,
-        )
-    )
+    gc.collect()  # The device may not have room for two models.
+    sizes = {"max_num_seqs": len(PROMPTS), "max_num_batched_tokens": 256, "num_gpu_blocks_override": 64}
+    return load_model(EngineConfig.of(model=model, **sizes, **settings))
 
 
 def _jobs(loaded: LoadedModel) -> list[Job]:
-    """Random ids, if there is no tokenizer."""
-    prompts: Sequence[Any] = (
-        np.random.default_rng(0).integers(loaded.layout.vocab_size, size=(len(PROMPTS), 16)).tolist()
-    )
+    """Greedy requests for the sample prompts, or for random ids if the model has no tokenizer."""
+    rng = np.random.default_rng(0)
+    prompts: Sequence[Any] = rng.integers(loaded.layout.vocab_size, size=(len(PROMPTS), 16)).tolist()
     if loaded.tokenizer:
         prompts = [encode_prompt(loaded.tokenizer, prompt, as_chat=True).token_ids for prompt in PROMPTS]
-    return [
-        (list(prompt)[-(loaded.layout.max_len // 2) :], SamplingParams(temperature=0, max_tokens=_TOKENS))
-        for prompt in prompts
-    ]
-
-
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    greedy = SamplingParams(temperature=0, max_tokens=_TOKENS)
+    return [(list(prompt)[-(loaded.layout.max_len // 2) :], greedy) for prompt in prompts]
 
 
 def compare_targets(settings: ConvertConfig) -> dict[str, float]:
-    """Along the source's greedy answers."""
+    """Compare the two models' distributions at every position of the source's greedy answers."""
     loaded = _load(settings.source, revision=settings.revision)
     jobs = _jobs(loaded)
     answers = [trace.token_ids for trace in run_jobs(Engine(loaded), jobs, len(jobs)).traces]
 
-    def scores(loaded: LoadedModel) -> np.ndarray:
+    def log_probs(loaded: LoadedModel) -> np.ndarray:
         texts = zip(jobs, answers, strict=True)
-        return _log_softmax(
-            np.concatenate(
-                [forward(loaded, [*prompt, *answer[:-1]])[0][-len(answer) :] for (prompt, _), answer in texts]
-            )
-        )
+        rows = [forward(loaded, [*prompt, *answer[:-1]])[0][-len(answer) :] for (prompt, _), answer in texts]
+        logits = np.concatenate(rows).astype(np.float64)
+        return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
-    source = scores(loaded)
+    source = log_probs(loaded)
     del loaded
-    result = scores(_load(settings.out))
+    result = log_probs(_load(settings.out))
     return {
         "positions": len(source),
         "top1_agreement": float(np.mean(source.argmax(axis=1) == result.argmax(axis=1))),
@@ -81,6 +64,8 @@ def compare_targets(settings: ConvertConfig) -> dict[str, float]:
 
 
 def compare_drafters(settings: ConvertConfig, target: str) -> dict[str, float]:
+    """Measure the mean accepted length of the source and of the result, each at its usual N."""
+
     def accepted(**drafter: Any) -> float:
         loaded = _load(target, speculative_config=with_default_drafts(target, **drafter))
         traces = run_jobs(Engine(loaded), _jobs(loaded), len(PROMPTS)).traces

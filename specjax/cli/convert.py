@@ -1,4 +1,4 @@
-"""`specjax convert`."""
+"""The `specjax convert` command. The conversion itself is in the package `specjax_convert`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def convert(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
     to: Annotated[str, typer.Option(help="specjax; or back out: hf, speculators or zlab.")] = "specjax",
     dtype: Annotated[
-        str, typer.Option(help="Of the matrices: bfloat16, float16 or float32. auto keeps theirs.")
+        str, typer.Option(help="The matrices' dtype: bfloat16, float16, float32, or auto to keep it.")
     ] = "auto",
     quantize: Annotated[
         str | None, typer.Option("--quantize", "--quantization", "-q", help="int8, int4, fp8 or mxfp4.")
@@ -57,7 +57,8 @@ def convert(
     )
 
     from specjax.checkpoint import Checkpoint
-    from specjax.drafters.formats.reading import declared_target, detect_method
+    from specjax.drafters import detect_method
+    from specjax.drafters.formats.reading import declared_target
     from specjax.engine.startup.memory import describe_size
     from specjax_convert import run
 

@@ -1,4 +1,4 @@
-"""`specjax inspect`."""
+"""The `specjax inspect` command, which describes a checkpoint and forecasts its memory without loading it."""
 
 from __future__ import annotations
 
@@ -34,6 +34,7 @@ def inspect(
     """Show what MODEL is, whether its drafter fits it, the memory that it would take and a roofline."""
     config = EngineConfig(model=model, load_format="dummy", **split_flags(flags)[0])
 
+    from specjax.drafters import named_method
     from specjax.drafters.formats.identifying import identify
     from specjax.engine import model_spec
     from specjax.engine.startup.devices import start_backend
@@ -49,17 +50,13 @@ def inspect(
         hint = f"Did you mean {longer[0]!r}? " if len(longer) == 1 else ""
         raise InputError(f"Unknown --device {device!r}. {hint}Choose from: {', '.join(CARDS)}.")
     found, drafter = [identify(model, config.revision)], config.speculative_config
-    if (
-        drafter
-        and drafter.model
-        and not (drafter.method or drafter.model).strip("[").startswith(("ngram", "suffix"))
-    ):
+    if drafter and drafter.model and ((method := named_method(drafter)) is None or method.uses_model):
         found.append(identify(drafter.model, drafter.revision))
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "checkpoints": found}
     if not as_json:
         print(*map(_describe, found), sep="\n", flush=True)
     if not found[0]["method"] or "name" in found[0]["target"]:
-        # Sizes do not depend on the card's trial, so it is not run.
+        # The start-up trial of the GPU kernels does not change any size, so it is skipped.
         untried = None if card else start_backend(False, config.gpu_memory_utilization)
         plan = model_spec(config, card=card, ops=untried)
         result, name = forecast(plan, context), CARDS[card].name if card else describe_devices()[0]
@@ -76,6 +73,7 @@ def inspect(
 
 
 def _describe(facts: dict[str, Any]) -> str:
+    """The lines that describe one checkpoint, from what `identify` found."""
     from specjax.engine.startup.memory import describe_size
 
     sizes = ", ".join(f"{describe_size(size)} of {kind}" for kind, size in facts["bytes"].items())
@@ -92,6 +90,7 @@ def _describe(facts: dict[str, Any]) -> str:
 
 
 def _show(result: Forecast) -> None:
+    """Print the forecast: the sizes, the memory on each device, the cache's capacity and the roofline."""
     from specjax.engine.startup.memory import describe_size
 
     sizes = result.target

@@ -1,4 +1,4 @@
-"""vLLM's `speculative_config`."""
+"""The settings of speculative decoding, which follow vLLM's `speculative_config`."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ _SCHEDULE = TypeAdapter(list[tuple[int, int, int]])
 
 
 class SpeculativeConfig(Settings):
+    """Which drafter to use, how many tokens it drafts, and how drafts are sampled and accepted."""
+
     ignored = frozenset(
         {"attention_backend", "enforce_eager", "parallel_drafting"}
         | {"suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"}
@@ -28,9 +30,9 @@ class SpeculativeConfig(Settings):
     model: ModelName | None = None
     revision: str | None = None
     num_speculative_tokens: Annotated[int, Field(ge=1, le=63)] | None = None
-    quantization: Quantization = None  # Left out, it is the target's.
-    kv_cache_dtype: CacheDtype = "auto"  # Likewise.
-    max_model_len: Positive | None = None
+    quantization: Quantization = None  # If this is left out, the drafter takes the target's.
+    kv_cache_dtype: CacheDtype = "auto"  # If this is left out, the drafter takes the target's.
+    max_model_len: Positive | None = None  # Past this length the drafter stops, but the lookup goes on.
     draft_tensor_parallel_size: Positive | None = None
     draft_sample_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"
     rejection_sample_method: Literal["standard", "block", "synthetic"] = "standard"
@@ -41,14 +43,14 @@ class SpeculativeConfig(Settings):
     prompt_lookup_max: Annotated[int, Field(ge=1, le=64)] | None = None
     num_speculative_tokens_per_batch_size: tuple[tuple[int, int, int], ...] | None = None
     enable_adaptive_verification: bool = False
-    enable_lookup: bool = True  # Beside a drafter, with automatic N.
+    enable_lookup: bool = True  # Whether automatic N also drafts by lookup, beside a drafter.
     suffix_decoding_max_tree_depth: Annotated[int, Field(ge=1, le=64)] = 24
     suffix_decoding_corpus_tokens: Annotated[int, Field(ge=0, le=2**26)] = 2**20
     suffix_decoding_max_cached_requests: Annotated[int, Field(ge=0)] = 10_000
 
     @property
     def automatic(self) -> bool:
-        """Whether the engine chooses N. Synthetic acceptance is for timing a given one."""
+        """Whether the engine chooses N. It never does with synthetic acceptance, which times a fixed N."""
         given = self.num_speculative_tokens or self.num_speculative_tokens_per_batch_size
         return not given and self.rejection_sample_method != "synthetic"
 
@@ -118,7 +120,7 @@ class SpeculativeConfig(Settings):
 
     @classmethod
     def parse(cls, value: Any) -> SpeculativeConfig | None:
-        """Take a mapping, JSON text, or what a shell leaves of JSON in double quotes."""
+        """Read the settings from a mapping, JSON text, or what a shell leaves of JSON in double quotes."""
         if value is None or isinstance(value, cls):
             return value
         fields = read_loose_json(value) if isinstance(value, str) else value
@@ -131,7 +133,7 @@ class SpeculativeConfig(Settings):
 
 
 def read_loose_json(text: str) -> Any:
-    """None if it is neither JSON nor what a shell leaves of it."""
+    """Parse JSON, or JSON whose quotes a shell has removed. Return None if the text is neither."""
     try:
         return json.loads(text)
     except ValueError:

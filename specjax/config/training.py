@@ -13,7 +13,7 @@ Count = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class TrainingConfig(Settings):
-    """`None` leaves the choice to the method's recipe, or to the data."""
+    """The settings of one training run. None leaves a choice to the method's recipe or to the data."""
 
     model: ModelName
     method: str

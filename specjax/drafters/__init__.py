@@ -1,4 +1,7 @@
-"""The drafting methods. A new one is a file and a line in `METHODS`."""
+"""The drafting methods, and the choice of a method for a checkpoint or a `speculative_config`.
+
+A new method is one file that ends in a `Method`, and one line in `METHODS`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Callable
 
 from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
-from specjax.drafters import assistant, draft_model, loading, lookup, mtp
+from specjax.drafters import assistant, dflash, draft_model, dspark, eagle3, lookup, mtp
 from specjax.drafters.base import (
     CatchesUp,
     Context,
@@ -20,7 +23,8 @@ from specjax.drafters.base import (
     Setup,
     Stepwise,
 )
-from specjax.drafters.formats.reading import declared_target, detect_method
+from specjax.drafters.formats.reading import architecture_of, declared_target, unsupported
+from specjax.drafters.method import Method
 from specjax.errors import InputError, suggest
 
 __all__ = [
@@ -39,58 +43,77 @@ __all__ = [
     "target_of",
 ]
 
-
-def _either_mtp(setup: Setup) -> DrafterSpec:
-    """vLLM has one name for a target's own layer and for Gemma's assistant."""
-    kind = setup.open(setup.config.model).config.get("model_type") if setup.config.model else None
-    return (assistant if kind == assistant.MODEL_TYPE else mtp).prepare(setup)
-
-
-METHODS: dict[str, Callable[[Setup], DrafterSpec]] = {
-    "mtp": _either_mtp,
-    **dict.fromkeys(loading.CLASSES, loading.prepare),
-    "draft_model": draft_model.prepare,
-    "ngram": lookup.prepare_ngram,
-    "ngram_gpu": lookup.prepare_ngram,
-    "suffix": lookup.prepare_suffix,
-}
+# If several methods recognise a checkpoint, the last one wins. So a method comes after any that it refines.
+METHODS = [
+    eagle3.METHOD,
+    dflash.METHOD,
+    dspark.METHOD,
+    mtp.METHOD,
+    assistant.METHOD,
+    draft_model.METHOD,
+    lookup.NGRAM,
+    lookup.SUFFIX,
+]
 _ONLY_IN_VLLM = {"eagle", "medusa"}
-_ALIASES = dict.fromkeys(["deepseek_mtp", "gemma4_mtp", "qwen3_5_mtp", "qwen3_next_mtp"], "mtp")
+# The checkpoints of these methods could pass for EAGLE-3's or DFlash's, but need other math.
+_LOOKALIKES = {"dflash2", "peagle", "dspine", "xpress", "domino"}
+
+
+def detect_method(checkpoint: Checkpoint) -> Method | None:
+    """The method whose drafter the checkpoint holds, or None for an ordinary language model."""
+    architecture = architecture_of(checkpoint.config)
+    found = next((method for method in reversed(METHODS) if method.recognises(checkpoint)), None)
+    if found is None and (declared := checkpoint.config.get("speculators_model_type")):
+        raise unsupported(checkpoint.name, f"speculators_model_type {declared!r}")
+    if any(name in architecture.lower() for name in _LOOKALIKES - {found and found.name}):
+        raise unsupported(checkpoint.name, f"the architecture {architecture}")
+    return found
+
+
+def named_method(config: SpeculativeConfig) -> Method | None:
+    """The method that the settings name, or None if they leave the choice to the drafter's checkpoint."""
+    if config.method is None:  # As in vLLM, a method without a checkpoint may be given as the "model".
+        name = str(config.model).strip("[]")
+        return next((method for method in METHODS if method.name == name and not method.uses_model), None)
+    for method in METHODS:
+        if config.method in (method.name, *method.aliases):
+            return method
+    name, names = config.method, dict.fromkeys(method.name for method in METHODS)
+    if name in _ONLY_IN_VLLM:
+        raise InputError(f"specjax does not support the method {name!r}. Choose from: {', '.join(names)}.")
+    raise InputError(f"Unknown speculative method {name!r}. {suggest(name, names)}")
 
 
 def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], DrafterSpec]:
-    method = _ALIASES.get(config.method or "", config.method)
-    if method is None and config.model is None:
+    """The function that prepares the drafter for these settings. With automatic N it adds the lookup."""
+    if config.method is None and config.model is None:
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "mtp" or "ngram".')
-    if method is None and config.model in ("ngram", "[ngram]", "suffix"):
-        method = config.model.strip("[]")
-    if method in (None, "draft_model") and config.model is not None:
-        detected = detect_method(Checkpoint.open(config.model, config.revision, dummy))
-        method = detected or "draft_model"  # `prepare` explains a method that is not the checkpoint's.
-    if method in _ONLY_IN_VLLM:
+    named, found = named_method(config), None
+    if config.model is not None and (named is None or named.uses_model):
+        found = detect_method(Checkpoint.open(config.model, config.revision, dummy))
+    if named and found and named.name not in (found.name, *found.also_runs_as):
         raise InputError(
-            f"specjax does not support the method {method!r}. Choose from: {', '.join(METHODS)}."
+            f'{config.model} is a drafter for {found.name}, not {named.name}. Leave "method" out.'
         )
-    if method not in METHODS:
-        raise InputError(f"Unknown speculative method {method!r}. {suggest(str(method), METHODS)}")
-    if config.dspark_draft_topk and method != "dspark":
-        raise InputError(f"dspark_draft_topk is for dspark, not {method}. Remove it.")
-    prepare = METHODS[method]
+    method = found or named or draft_model.METHOD
+    for owner in METHODS:
+        if owner.own_setting and getattr(config, owner.own_setting) and owner not in (named, method):
+            raise InputError(f"{owner.own_setting} is for {owner.name}, not {method.name}. Remove it.")
 
     def with_lookup(setup: Setup) -> DrafterSpec:
-        drafter_spec = prepare(setup)
+        drafter_spec = method.prepare(setup)
         return drafter_spec._replace(lookup=drafter_spec.lookup or lookup.suffix_rule(config))
 
-    return with_lookup if config.automatic and config.enable_lookup else prepare
+    return with_lookup if config.automatic and config.enable_lookup else method.prepare
 
 
 def target_of(checkpoint: Checkpoint) -> str | None:
-    """If a drafter was given as the model, the target that it brings."""
+    """The target that a drafter's checkpoint names, or None if the checkpoint is itself a target."""
     if (method := detect_method(checkpoint)) is None:
         return None
     if target := declared_target(checkpoint.config):
         return target
     raise InputError(
-        f"{checkpoint.name} is a drafter for {method} that does not name its target. Give the target as the "
-        f'model, with speculative_config={{"model": "{checkpoint.name}"}}.'
+        f"{checkpoint.name} is a drafter for {method.name} that does not name its target. Give the target as "
+        f'the model, with speculative_config={{"model": "{checkpoint.name}"}}.'
     )

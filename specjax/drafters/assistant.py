@@ -1,4 +1,4 @@
-"""Gemma 4's assistant: a few layers with queries only, which read the target's cache."""
+"""Gemma 4's assistant: a drafter of a few layers that make only queries, and attend to the target's cache."""
 
 from __future__ import annotations
 
@@ -12,26 +12,18 @@ from pydantic import BaseModel, NonNegativeInt, PositiveInt, ValidationError
 
 from specjax.checkpoint import Checkpoint, load_weights
 from specjax.config.base import explain
-from specjax.drafters.base import (
-    Context,
-    Draft,
-    Drafter,
-    DrafterSpec,
-    Memory,
-    Observed,
-    Pick,
-    Setup,
-    Stepwise,
-)
+from specjax.drafters import base
+from specjax.drafters.base import Context, Draft, Drafter, DrafterSpec, Memory, Observed, Pick, Setup
+from specjax.drafters.formats.reading import SHAPES_ONLY
+from specjax.drafters.method import Contents, Method
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
-from specjax.layers.cache_spec import CacheClaims, CacheSpec
+from specjax.layers.cache_spec import CacheClaims
 from specjax.layers.gemma import GemmaConfig, GemmaLayer
 from specjax.layers.ragged import Ragged
 from specjax.models import Target
 
-MODEL_TYPE = "gemma4_assistant"
 SPARE = r"masked_embedding\..*|lm_head\.weight|model\.embed_tokens\.weight"
 _ORDER = "masked_embedding.token_ordering"
 
@@ -43,66 +35,52 @@ class AssistantConfig(BaseModel, frozen=True):
     num_centroids: PositiveInt = 2048
     centroid_intermediate_top_k: PositiveInt = 32
     tie_word_embeddings: bool = True
-    suppress_tokens: tuple[NonNegativeInt, ...] = ()  # From its generation config.
+    suppress_tokens: tuple[NonNegativeInt, ...] = ()  # These come from the assistant's generation config.
 
 
 class CentroidHead(nnx.Module):
-    """Scores only the tokens of the best clusters. Sorted by cluster, its rows are a grouped matrix."""
+    """A head that picks the best clusters of tokens, and scores only the tokens in those clusters.
+
+    Its rows are sorted by cluster, so that scoring is one grouped matrix product.
+    """
 
     def __init__(self, scope: Scope, config: AssistantConfig, table: str, order: np.ndarray) -> None:
         width, clusters = config.text_config.hidden_size, config.num_centroids
-        self.ops, self.split, self.count = (
-            scope.ops,
-            scope.vocab_split,
-            min(config.centroid_intermediate_top_k, clusters),
-        )
+        self.ops, self.split = scope.ops, scope.vocab_split
+        self.count = min(config.centroid_intermediate_top_k, clusters)
         self.centroids = Linear(scope / "masked_embedding", width, {"centroids": clusters}, role="sensitive")
-        details: dict[str, Any] = {
-            "arrange": lambda rows: rows[order],
-            "groups": clusters,
-            "usage": self.count / clusters,
-        }
-        self.weight = scope.param("vocabulary", {f"{table}.weight": (len(order), width)}, **details)
+        shape, usage = {f"{table}.weight": (len(order), width)}, self.count / clusters
+        self.weight = scope.param(
+            "vocabulary", shape, arrange=lambda x: x[order], groups=clusters, usage=usage
+        )
         self.members = nnx.Variable[Any](order.reshape(clusters, -1))
 
     def logits(self, final: Array, live: Array) -> Array:
         members, row = self.members.get_value(), jnp.arange(len(final))[:, None]
         _, chosen = self.ops.best_few(self.centroids.share(final, live, dtype=jnp.float32), self.count)
-        rows, counts, places = self.ops.sort_by_group(
-            jnp.where(row < live, chosen, len(members)), len(members)
-        )
+        groups = jnp.where(row < live, chosen, len(members))
+        rows, counts, places = self.ops.sort_by_group(groups, len(members))
         scores = self.ops.grouped_linear(final[rows], self.weight.get_value(), counts)[places]
         blank = jnp.full((len(final), -(-members.size // self.split.count)), -jnp.inf)
         ids = self.split.local(members[chosen], blank.shape[1])
         return blank.at[row[..., None], ids].set(scores.astype(blank.dtype), mode="drop")
 
 
-class Assistant(Stepwise, nnx.Module):
-    """Its carry is the target's final state at the last committed position, then each step's guess.
+class Assistant(base.Stepwise, Drafter):
+    """The assistant's module. Every step attends from the last position that the target has consumed.
 
-    All drafts stand at that position.
+    Its carry is the state that the next step takes: first the target's final state at that position, and then
+    each step's output.
     """
 
-    taps: tuple[int, ...] = ()
-    cache_spec: CacheSpec | None = None
-    default_drafts = 4
-    uses_pick = True
-
     def __init__(
-        self,
-        scope: Scope,
-        config: AssistantConfig,
-        claims: CacheClaims,
-        order: np.ndarray | None,
-        max_len: int,
+        self, scope: Scope, config: AssistantConfig, claims: CacheClaims, order: np.ndarray, max_len: int
     ) -> None:
         body, wide = config.text_config, config.backbone_hidden_size
 
         self.ops, self.split, self.config, self.max_len = scope.ops, scope.vocab_split, config, max_len
-        self.dtype, table = (
-            scope.ops.activation_dtype(scope.dtype),
-            "model.embed_tokens" if config.tie_word_embeddings else "lm_head",
-        )
+        self.dtype = scope.ops.activation_dtype(scope.dtype)
+        table = "model.embed_tokens" if config.tie_word_embeddings else "lm_head"
         self.pre_projection = Linear(scope, 2 * wide, {"pre_projection": body.hidden_size})
         self.layers = nnx.List(
             GemmaLayer(scope / "model.layers" / i, body, claims, i) for i in range(body.num_hidden_layers)
@@ -110,9 +88,9 @@ class Assistant(Stepwise, nnx.Module):
         self.norm = RMSNorm(scope / "model.norm", body.hidden_size, body.rms_norm_eps)
         self.post_projection = Linear(scope, body.hidden_size, {"post_projection": wide})
         self.head = (
-            Vocabulary(scope / table, body.vocab_size, body.hidden_size)
-            if order is None
-            else CentroidHead(scope, config, table, order)
+            CentroidHead(scope, config, table, order)
+            if config.use_ordered_embeddings
+            else Vocabulary(scope / table, body.vocab_size, body.hidden_size)
         )
 
     def new_carry(self, num_slots: int) -> Array:
@@ -145,15 +123,16 @@ def read_config(checkpoint: Checkpoint) -> AssistantConfig:
     text = checkpoint.text_config
     shared = {"num_kv_shared_layers": text.get("num_hidden_layers"), "hidden_size_per_layer_input": 0}
     suppressed = checkpoint.generation_config.get("suppress_tokens") or ()
+    own = {"text_config": text | shared, "suppress_tokens": suppressed}
     try:
-        return AssistantConfig.model_validate(
-            checkpoint.config | {"text_config": text | shared, "suppress_tokens": suppressed}
-        )
+        return AssistantConfig.model_validate(checkpoint.config | own)
     except ValidationError as error:
         raise CheckpointError(f"Cannot run the config.json of {checkpoint.name}: {explain(error)}") from None
 
 
 def check_fit(name: str, config: AssistantConfig, target: Target) -> None:
+    """Refuse a target whose width, vocabulary or caches are not those that the assistant reads."""
+
     def facts(body: GemmaConfig, width: int) -> dict[str, Any]:
         kinds = {kind: (body.of_layer(i), body.window(i)) for i, kind in enumerate(body.layer_types)}
         heads = {
@@ -176,14 +155,12 @@ def check_fit(name: str, config: AssistantConfig, target: Target) -> None:
 
 
 def token_order(checkpoint: Checkpoint, config: AssistantConfig) -> np.ndarray:
+    """The token ids in the order of the head's rows, which a centroid head sorts by cluster."""
     ids = np.arange(config.text_config.vocab_size, dtype=np.int32)
-    order = (
-        checkpoint.tensors[_ORDER].read()
-        if _ORDER in checkpoint.tensors
-        else ids
-        if checkpoint.dummy
-        else ids[:0]
-    )
+    if not config.use_ordered_embeddings:
+        return ids
+    absent = ids if checkpoint.dummy else ids[:0]
+    order = checkpoint.tensors[_ORDER].read() if _ORDER in checkpoint.tensors else absent
     if len(ids) % config.num_centroids or not np.array_equal(np.sort(order), ids):
         raise CheckpointError(
             f"{_ORDER} of {checkpoint.name} should hold each id once, in {config.num_centroids} equal runs. "
@@ -204,7 +181,7 @@ def prepare(setup: Setup) -> DrafterSpec:
             "Remove draft_tensor_parallel_size."
         )
     precision = setup.precision(setup.files.dtype, checkpoint)
-    order = token_order(checkpoint, config) if config.use_ordered_embeddings else None
+    order = token_order(checkpoint, config)
     max_len = setup.config.max_model_len or target.cache_spec.max_len
     drafter = Assistant(setup.target_scope, config, CacheClaims.of(target.cache_spec), order, max_len)
 
@@ -213,3 +190,27 @@ def prepare(setup: Setup) -> DrafterSpec:
         return load_weights(drafter, checkpoint.name, tensors, setup.ops, precision, SPARE, setup.placement)
 
     return DrafterSpec(drafter, load, precision, lambda num_drafts: [drafter] * num_drafts)
+
+
+def recognises(checkpoint: Checkpoint) -> bool:
+    return checkpoint.config.get("model_type") == "gemma4_assistant"
+
+
+def contents(checkpoint: Checkpoint, target: Target | None) -> Contents:
+    config, claims = read_config(checkpoint), CacheClaims()
+    body = config.text_config
+    if target is not None:
+        check_fit(checkpoint.name, config, target)
+    for index in range(body.num_hidden_layers):  # These stand in for the target's caches.
+        claims.claim(body.pages(SHAPES_ONLY, index))
+    module = Assistant(SHAPES_ONLY, config, claims, token_order(checkpoint, config), 1)
+    needs = {
+        "model_type": "gemma4",
+        "hidden_size": config.backbone_hidden_size,
+        "vocab_size": body.vocab_size,
+    }
+    return Contents("a Gemma 4 assistant", "Hugging Face", module, checkpoint.tensors, SPARE, needs)
+
+
+# vLLM has one name for an assistant and for a target's own MTP layer. The checkpoint tells them apart.
+METHOD = Method("mtp", prepare, recognises, contents, also_runs_as=("draft_model",))

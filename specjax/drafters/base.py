@@ -1,13 +1,13 @@
-"""The protocol between the round and a drafting method.
+"""The interface between the round and a drafter.
 
-A round calls `observe` after the target's pass, then `propose`. Between them they cover every kind:
+A round calls `observe` after the target's pass, and then `propose`. These two calls cover every kind:
 
-- one with its own model takes single steps, and catches up if it is behind;
-- one that pairs the target's states with the next token (EAGLE-3, MTP) reads `Observed.hidden`;
-- a block drafter (DFlash, DSpark) stores context in `observe` and proposes in one pass;
-- one that shares the target's cache (Gemma's assistant) reads `Context.cache` and has none.
+- A draft model takes single steps, and catches up if its cache is behind the target's.
+- EAGLE-3 and MTP pair the target's hidden states, from `Observed.hidden`, with the next token.
+- DFlash and DSpark store the context in `observe`, and propose a whole block in one pass.
+- Gemma's assistant has no cache of its own, and reads the target's from `Context.cache`.
 
-A lookup needs neither: its `DrafterSpec` has a `Lookup`, which the round applies itself.
+The lookup needs neither call. Its `DrafterSpec` has a `Lookup`, which the round applies itself.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jax import Array
 from jaxtyping import Bool, Float, Int
 
@@ -33,22 +34,29 @@ from specjax_kernels import Backend, Placement, Split
 
 
 class Draft(NamedTuple):
+    """The drafts of every slot. In shapes, S counts slots, N drafts, V the vocabulary and T a pass's rows."""
+
     tokens: Int[Array, "S N"]
-    counts: Int[Array, " S"]  # Positions from here on are padding.
-    probs: Float[Array, "S N V"] | None  # Kept only for rejection sampling; None stands for certainty.
-    confidence: Float[Array, "S N"]  # Of each token, if those before it stand. 1 without a head for it.
-    grades: Int[Array, "S N"]  # See `decoding.draft_budget`. They are the round's to set.
+    counts: Int[Array, " S"]  # Each slot's number of drafts. Later positions are padding.
+    # The distributions that the drafts came from, kept only for rejection sampling. None means certainty.
+    probs: Float[Array, "S N V"] | None
+    # Each draft's chance of acceptance if those before it are accepted. It is 1 without a confidence head.
+    confidence: Float[Array, "S N"]
+    grades: Int[Array, "S N"]  # The round sets these; see `decoding.draft_budget`.
 
 
 class Memory(NamedTuple):
     """What a drafter keeps from round to round."""
 
     cache: Cache | None  # Its length is the drafter's own, and may lag behind the target's.
-    carry: Any  # Arrays with a row for each slot, which is zeroed when a request takes the slot.
+    carry: Any  # Arrays with a row for each slot. A row is zeroed when a request takes the slot.
 
 
 class Context(NamedTuple):
-    """The committed state. The last token of each slot is its anchor: sampled, but not yet consumed."""
+    """The target, its cache and the committed text of every slot, as a drafter sees them.
+
+    The last token of each text is the anchor, which the target has sampled but not yet consumed.
+    """
 
     target: Target
     cache: Cache
@@ -56,7 +64,7 @@ class Context(NamedTuple):
     length: Int[Array, " S"]
 
     def token_at(self, draft: Draft, slots: Array, positions: Array) -> Array:
-        """In the text with its drafts after it."""
+        """The tokens at `positions`, in each slot's text followed by its drafts."""
         beyond = positions - self.length[slots]
         return jnp.where(beyond < 0, self.tokens[slots, positions], draft.tokens[slots, beyond.clip(0)])
 
@@ -66,29 +74,32 @@ class Context(NamedTuple):
 
 
 class Observed(NamedTuple):
-    """A pass of the target, prefill and verify alike. Of each slot's rows, the first `kept` stand."""
+    """A pass of the target, prefill and verify alike. The first `kept` rows of each slot are committed."""
 
     rows: Ragged
     positions: Int[Array, " T"]
     hidden: Hidden
     kept: Int[Array, " S"]
-    follows: Bool[Array, " S"] | bool = True  # Where this is False, the drafter leaves its cache behind.
+    follows: Bool[Array, " S"] | bool = True  # False for a slot whose drafter cache skips this pass.
 
 
 class Pick(Protocol):
+    """The round's sampler for drafts, which it passes to a drafter."""
+
     def __call__(
         self, draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
     ) -> Draft:
-        """Fill position `step` of the slots in `rows`, by each request's sampling settings and noise.
+        """Fill position `step` of the slots in `rows`, using each request's sampling settings and noise.
 
-        `logits` are over this device's run of the target's vocabulary, and `confidence` is a head's. It
-        lowers the count of a slot for which further drafts would not pay. A drafter whose drafts do not
-        depend on each other gives a `step` for each row, and so fills whole blocks at once.
+        `logits` cover this device's share of the target's vocabulary, and `confidence` comes from a
+        confidence head. The count of a slot is lowered if further drafts would cost more than they gain. A
+        drafter whose drafts do not depend on each other gives a `step` for each row, and so fills whole
+        blocks at once.
         """
 
 
 class Stepwise:
-    """For a drafter that runs once for each draft. On a GPU the host launches each `step`."""
+    """A mixin for a drafter that runs once for each draft. On a GPU the host launches each `step`."""
 
     def step(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
@@ -117,13 +128,15 @@ class CatchesUp(Protocol):
     """A drafter that can fill its cache from the tokens alone. On a GPU the host launches each pass."""
 
     def catch_up(self, memory: Memory, context: Context, follows: Bool[Array, " S"], width: int) -> Memory:
-        """One pass, over at most `width` of the positions that the target has consumed and it has not."""
+        """Run one pass over at most `width` positions that the drafter's cache still lacks."""
 
 
 class Lookup(NamedTuple):
-    shortest: int
+    """The rule for drafting by lookup, which copies what followed an earlier occurrence of the text's ending."""
+
+    shortest: int  # The sizes of the endings to match, in tokens.
     longest: int
-    corpus_tokens: int = 0  # Of earlier replies, which are searched too.
+    corpus_tokens: int = 0  # These two limit the store of earlier replies, which is searched too.
     corpus_replies: int = 0
 
 
@@ -132,8 +145,8 @@ class Setup(NamedTuple):
 
     config: SpeculativeConfig
     engine: EngineConfig
-    target: Target  # Not loaded yet. A drafter borrows weights through `Context`, and never holds them.
-    files: Checkpoint  # The target's.
+    target: Target  # It has no weights yet. A drafter borrows them through `Context`, and never holds them.
+    files: Checkpoint  # The target's checkpoint.
     target_scope: Scope
     placement: Placement
 
@@ -142,14 +155,19 @@ class Setup(NamedTuple):
         return self.target_scope.ops
 
     def open(self, name: str) -> Checkpoint:
+        """Open the drafter's checkpoint at the revision that the settings give."""
         return Checkpoint.open(name, self.config.revision, self.files.dummy)
 
     def precision(self, stored_dtype: str, checkpoint: Checkpoint) -> Precision:
+        """The drafter's dtype and quantisation. `stored_dtype` applies if the engine's dtype is "auto"."""
         dtype = stored_dtype if self.engine.dtype == "auto" else self.engine.dtype
         return Precision(dtype, self._inherited("quantization"), checkpoint.packing)
 
     def scope(self, precision: Precision, sizes: list[int]) -> Scope:
-        """`sizes` divide the drafter. One that is not split runs whole on each device, without exchanges."""
+        """The scope in which to build the drafter. `sizes` are the numbers of devices that it can span.
+
+        A drafter that is not split runs whole on each device, without exchanges between them.
+        """
         asked, devices = self.config.draft_tensor_parallel_size, self.placement.split.count
         possible = [size for size in sorted({1, devices}) if size in sizes]
         if asked is not None and asked not in possible:
@@ -161,29 +179,37 @@ class Setup(NamedTuple):
         return replace(self.target_scope, dtype=precision.dtype, kv_cache_dtype=cache, split=split)
 
     def _inherited(self, setting: str) -> Any:
+        """The drafter's own value of a setting if the user gave one, and otherwise the target's."""
         return getattr(self.config if setting in self.config.model_fields_set else self.engine, setting)
 
 
-class Drafter(Protocol):
-    """A pytree whose leaves are its weights."""
+class Drafter(nnx.Module):
+    """What the round needs of a drafter. The defaults describe one that keeps nothing and drafts nothing.
 
-    taps: tuple[int, ...]  # The target's hidden states that `observe` needs.
-    cache_spec: CacheSpec | None
-    default_drafts: int  # A fair N. With automatic N, a full batch has room to verify as many.
-    uses_pick: bool  # False if its drafts are certain, given the text.
+    A drafter holds only its weights. Whatever changes from round to round is in its `Memory`.
+    """
 
-    def new_carry(self, num_slots: int) -> Any: ...
+    taps: tuple[int, ...] = ()  # The target's hidden states that `observe` needs.
+    cache_spec: CacheSpec | None = None
+    default_drafts = 4  # The drafter's usual N. With automatic N, a full batch has room to verify as many.
+    uses_pick = True  # False if the text alone decides the drafts, so that nothing is sampled.
+
+    def new_carry(self, num_slots: int) -> Any:
+        """The first value of `Memory.carry`."""
+        return None
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        """Take in a pass. Afterwards the cache's length covers committed tokens only."""
+        """Take in a pass of the target. Afterwards the cache's length covers committed tokens only."""
+        return memory
 
     def propose(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
     ) -> tuple[Draft, Memory]:
-        """Fill in up to `draft.counts` tokens, and lower the counts to those made.
+        """Fill in up to `draft.counts` tokens for each slot, and lower the counts to the numbers made.
 
         At most `width` slots have a count above 0.
         """
+        return draft._replace(counts=0 * draft.counts), memory
 
 
 class DrafterSpec(NamedTuple):
@@ -192,11 +218,9 @@ class DrafterSpec(NamedTuple):
     drafter: Drafter
     load: Callable[[], Drafter]
     precision: Precision = Precision("float32", None)
-    reads: Callable[[int], object] = (
-        lambda num_drafts: ()
-    )  # The modules that N drafts read whole, with repeats.
-    block_drafts: int | None = (
-        None  # The drafts in its block. None if it drafts one by one, and can stop anywhere.
-    )
+    # Given N, this lists the modules whose weights a round's drafting reads, as often as it reads them.
+    reads: Callable[[int], object] = lambda num_drafts: ()
+    # The drafts in the trained block. It is None if the drafter drafts one by one and can stop anywhere.
+    block_drafts: int | None = None
     catches_up: bool = False  # Whether it can fill its cache later, from the tokens alone.
     lookup: Lookup | None = None

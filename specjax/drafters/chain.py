@@ -1,4 +1,8 @@
-"""Drafters whose row i pairs the target's state at i with token i + 1, and then feed on their own."""
+"""The drafting loop that EAGLE-3 and MTP share.
+
+Row i pairs the target's state at position i with token i + 1. Past the anchor the target has no states, so
+each step takes the drafter's own output from the step before.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +19,22 @@ from specjax.models import Tables
 
 
 class Chain(Stepwise, Tapped):
-    """Its carry is the state of the last row: the one that holds the anchor, then each step's guess."""
+    """A drafter whose steps feed on their own output.
+
+    Its carry is the state that the next step takes: first that of the row with the anchor, and then each
+    step's output.
+    """
 
     lookahead = 1
 
     def fuse(self, features: Array, live: Array) -> Array:
-        """From the taps to the state that a row takes."""
+        """Turn a row's taps into the state that the row takes as input."""
         return features
 
     def forward(
         self, tables: Tables, tokens: Array, state: Array, step: Pass, as_context: bool = False
     ) -> Array:
-        """With `as_context`, only the keys and values matter."""
+        """Run the layers. With `as_context`, only the keys and values that they store matter."""
         raise NotImplementedError
 
     def predict(self, tables: Tables, x: Array, live: Array) -> tuple[Array, Array]:
@@ -37,9 +45,10 @@ class Chain(Stepwise, Tapped):
         return jnp.zeros((num_slots, self.config.body.hidden_size), self.dtype)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        """Only keys and values are made, so a round without drafts costs next to nothing.
+        """Store the keys and values of the committed rows, which costs far less than a full pass.
 
-        Rows that `propose` wrote came from guessed states, so those of accepted drafts are redone too.
+        The rows that `propose` wrote came from the drafter's own states, so the rows of accepted drafts are
+        written again too.
         """
         step, features, following = self.kept_rows(memory, context, seen)
         rows, states = step.rows, self.fuse(features, step.live)
@@ -49,24 +58,23 @@ class Chain(Stepwise, Tapped):
     def step(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
     ) -> tuple[Draft, Memory]:
-        """The first step runs the last committed row again, now in full. None commits its row."""
+        """Make one draft. The first step runs the last committed row again, this time in full.
+
+        No step commits its row, so the cache's length stays as it was.
+        """
         assert memory.cache is not None
-        tables, length, draft = (
-            context.target.tables,
-            memory.cache.length,
-            self.within_context(context, draft),
-        )
+        tables, length = context.target.tables, memory.cache.length
+        draft = self.within_context(context, draft)
         rows = Ragged.pack(draft.counts > index, width)
         step = CachePass(self.ops, memory.cache._replace(length=length - 1 + index), rows)
         x = self.forward(tables, context.newest(draft, index)[rows.slots], memory.carry[rows.slots], step)
         logits, state = self.predict(tables, x, rows.live)
-        cache, carry = step.commit(rows.counts), memory.carry.at[rows.owners].set(state, mode="drop")
-        return pick(draft, index, self.widen(logits, rows), rows), Memory(
-            cache._replace(length=length), carry
-        )
+        carry = memory.carry.at[rows.owners].set(state, mode="drop")
+        memory = Memory(step.commit(rows.counts)._replace(length=length), carry)
+        return pick(draft, index, self.widen(logits, rows), rows), memory
 
     def unroll(self, tables: Tables, texts: Texts, num_drafts: int) -> list[Guess]:
-        """The training-time test: each step takes the true token, but the state that the last one made."""
+        """EAGLE-3's training-time test: each step takes the true token, but the previous step's state."""
         text = TextPass(texts.positions)
         fused = self.fuse(texts.features.astype(self.dtype), text.live)
         self.forward(tables, jnp.roll(texts.tokens, -1), fused, text, as_context=True)

@@ -4,49 +4,36 @@ from __future__ import annotations
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 
 from specjax.checkpoint import load_weights
-from specjax.drafters.base import (
-    Context,
-    Draft,
-    Drafter,
-    DrafterSpec,
-    Memory,
-    Observed,
-    Pick,
-    Setup,
-    Stepwise,
-)
+from specjax.drafters import base
+from specjax.drafters.base import Context, Draft, Drafter, DrafterSpec, Memory, Observed, Pick, Setup
+from specjax.drafters.method import Method
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.layers.cache import CachePass
-from specjax.layers.cache_spec import CacheSpec
 from specjax.layers.ragged import Ragged
 from specjax.models import Target, build_model
 from specjax_kernels import Backend
 
-_CATCH_UP_ROWS = 128  # In one pass, at least.
-_STEP_ROWS = 32  # On a GPU a step has these anyway, so a small batch makes up for a short lag in passing.
+_CATCH_UP_ROWS = 128  # A pass that catches up has room for at least this many rows.
+# On a GPU a step is padded to this many rows anyway, so a small batch makes up a short lag at no cost.
+_STEP_ROWS = 32
 
 
-class DraftModel(Stepwise, nnx.Module):
-    taps: tuple[int, ...] = ()
-    default_drafts = 4
-    uses_pick = True
+class DraftModel(base.Stepwise, Drafter):
+    """A whole language model with its own cache, which it can fill from the tokens alone."""
 
     def __init__(self, model: Target, ops: Backend, max_len: int) -> None:
         self.model, self.ops, self.max_len = model, ops, max_len
-        self.cache_spec: CacheSpec | None = model.cache_spec._replace(max_len=max_len)
-
-    def new_carry(self, num_slots: int) -> None:
-        return None
+        self.cache_spec = model.cache_spec._replace(max_len=max_len)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
         assert memory.cache is not None
         ran, length = seen.rows.counts > 0, memory.cache.length
-        # Accepted drafts are in the cache already. The anchor never is: it replaced a draft, or followed all.
+        # The accepted drafts that a step consumed are in the cache already. The anchor never is, because it
+        # either replaced a draft or followed the last one.
         valid = jnp.where(ran, jnp.minimum(length, context.length - 1), length)
         memory = Memory(memory.cache._replace(length=valid), None)
         if not self.ops.branches:
@@ -68,7 +55,7 @@ class DraftModel(Stepwise, nnx.Module):
     def step(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
     ) -> tuple[Draft, Memory]:
-        """The first step takes the anchor, and the few tokens before it that the cache lacks."""
+        """Make one draft. The first step takes the anchor, and any tokens before it that the cache lacks."""
         assert memory.cache is not None
         cache, most = memory.cache, 2 if self.ops.branches else max(_STEP_ROWS // width, 2)
         room = jnp.where(cache.length + most >= context.length, self.max_len - context.length, 0)
@@ -78,18 +65,16 @@ class DraftModel(Stepwise, nnx.Module):
         step = CachePass(self.ops, cache, rows, settles=context.length)
         tokens = context.token_at(draft, rows.slots, step.positions)
         final = self.model(tokens, step).final[(rows.starts + rows.counts - 1)[outs.slots]]
-        return pick(draft, index, self.model.logits(final, outs.live), outs), Memory(
-            step.commit(rows.counts), None
-        )
+        draft = pick(draft, index, self.model.logits(final, outs.live), outs)
+        return draft, Memory(step.commit(rows.counts), None)
 
     def _missing(self, memory: Memory, context: Context, follows: Array) -> Array:
-        """What the target has consumed beyond it, unless that is one token, which a step takes along."""
+        """How many positions each slot must catch up on. A lag of one token is left to the next step."""
         assert memory.cache is not None
         goal = context.cache.length
         lag = goal - memory.cache.length
-        return jnp.where(
-            follows & (lag > (goal + 1 == context.length)) & (context.length < self.max_len), lag, 0
-        )
+        is_behind = follows & (lag > (goal + 1 == context.length)) & (context.length < self.max_len)
+        return jnp.where(is_behind, lag, 0)
 
 
 def prepare(setup: Setup) -> DrafterSpec:
@@ -117,3 +102,6 @@ def prepare(setup: Setup) -> DrafterSpec:
     return DrafterSpec(
         drafter, load, precision, lambda num_drafts: [model.read_each_pass] * num_drafts, catches_up=True
     )
+
+
+METHOD = Method("draft_model", prepare)

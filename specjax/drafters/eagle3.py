@@ -1,21 +1,64 @@
-"""EAGLE-3: a small decoder over three or more of the target's states, and the next token."""
+"""EAGLE-3: a small decoder that drafts from several of the target's hidden states and the next token."""
 
 from __future__ import annotations
+
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from specjax.checkpoint import Checkpoint
 from specjax.drafters.chain import Chain
-from specjax.drafters.formats.reading import DrafterConfig
+from specjax.drafters.formats.reading import DrafterConfig, architecture_of, unsupported
+from specjax.drafters.method import Recipe
+from specjax.drafters.published import PublishedFormat
 from specjax.drafters.tapped import Extras
 from specjax.layers.attention import Pass
 from specjax.layers.basic import RMSNorm, Scope
 from specjax.models import Tables
 
 
+class Eagle3Config(DrafterConfig):
+    method = "eagle3"
+    architecture = "Eagle3Speculator"
+    taps_key = "eagle_aux_hidden_state_layer_ids"
+    latent_types = "deepseek_v2", "deepseek_v3", "kimi_k2"
+
+    norm_before_residual: bool = False  # Whether the first layer's residual is the normed state.
+    norm_before_fc: bool = False  # Whether one norm covers all the taps before they are fused.
+    fc_norm: bool = False  # Whether each tap has a norm of its own before they are fused.
+    norm_output: bool = False  # Whether the next step gets the state after the final norm.
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        raw = checkpoint.config
+        if "Eagle3" in architecture_of(raw) or raw.get("draft_vocab_size"):
+            return True
+        # Some configs describe a plain Llama of one layer. Only the tensors' names tell those apart.
+        names = checkpoint.tensors_of_either_format() if raw.get("num_hidden_layers") == 1 else {}
+        return any(name.startswith("midlayer.") for name in names)
+
+    @classmethod
+    def complete(cls, name: str, raw: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+        if "ttt_length" in keys and len(keys["masks"]) > 1:
+            raise unsupported(name, "DeepSpec's EAGLE-3 with more than one layer")
+        defaults = {"norm_before_residual": bool(raw.get("speculators_model_type"))}  # This follows vLLM.
+        return defaults | keys | {"masks": [mask._replace(causal=True) for mask in keys["masks"]]}
+
+    @classmethod
+    def training_keys(cls, layout: str, unused_token: int) -> dict[str, Any]:
+        norms = {"norm_before_residual": True, "norm_output": True, "norm_before_fc": False, "fc_norm": False}
+        return {"num_hidden_layers": 1, **norms}
+
+    def default_taps(self, num_layers: int) -> tuple[int, ...]:
+        return 2, num_layers // 2, num_layers - 3
+
+
 class Eagle3(Chain):
-    def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras) -> None:
+    """The first layer attends over the token's embedding and the fused taps, side by side."""
+
+    def __init__(self, config: Eagle3Config, scope: Scope, extras: Extras) -> None:
         super().__init__(config, scope, extras)
         width, eps, count = config.body.hidden_size, config.body.rms_norm_eps, len(self.taps)
         self.add_layers(scope, first_inputs=2 * width)
@@ -56,3 +99,7 @@ class Eagle3(Chain):
     def predict(self, tables: Tables, x: Array, live: Array) -> tuple[Array, Array]:
         final = self.norm(x, live)
         return self.head(tables, final, live), final if self.config.norm_output else x
+
+
+_FORMAT = PublishedFormat(Eagle3Config, Eagle3)
+METHOD = _FORMAT.method(recipe=Recipe(_FORMAT.initial_drafter))

@@ -1,117 +1,93 @@
-"""A drafter that is about to be trained: its module, its config, and what it inherits."""
+"""The weights from which a new drafter's training starts, and the units in which they are trained.
+
+Each weight is a trained parameter times a fixed scale. The scales absorb what differs between targets, such
+as the size of each channel of the taps, so that one learning rate suits every tensor. A method adds rules of
+its own in `Tapped.starts_at_zero` and `Tapped.adjust_initial_weights`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from specjax.checkpoint import Checkpoint, Tensors, tensor_shapes
-from specjax.config import TrainingConfig
-from specjax.drafters import mtp
-from specjax.drafters.formats import writing
-from specjax.drafters.formats.reading import fit_to_target, parse_config, read_config
-from specjax.drafters.formats.writing import Arrays
-from specjax.drafters.loading import CLASSES, EMBEDDING, HEAD, drafter_tensors
-from specjax.drafters.losses import find_recipe, new_config
-from specjax.drafters.tapped import Extras, Tapped
-from specjax.errors import InputError
-from specjax.layers.basic import Scope
-from specjax.models import Target
+from specjax.checkpoint import Tensors, tensor_shapes
+from specjax.drafters.formats.reading import EMBEDDING, HEAD, Arrays
+from specjax.drafters.tapped import Tapped
+from specjax.layers.config import DecoderConfig
 
 
-class InitialDrafter(NamedTuple):
-    drafter: Tapped  # With placeholders, and with its own embedding and head.
-    published: dict[str, Any]
-    source: str | None  # Of the tensors that it inherits.
-    inherited: Arrays
-    finish: Callable[
-        [Arrays, np.ndarray | None], Arrays
-    ]  # From the weights and the head's ids, to its file's tensors.
-    fine_tunes: bool = False  # Whether it starts from a layer that its target was released with.
+class InitialWeights(NamedTuple):
+    params: Arrays
+    scales: Arrays
 
 
-def initial_drafter(
-    settings: TrainingConfig, files: Checkpoint, target: Target, scope: Scope, max_len: int, unused_token: int
-) -> InitialDrafter:
-    num_layers, name = target.config.num_hidden_layers, str(settings.out.expanduser())
-    extras = Extras(max_len, num_layers, own_embedding=True, own_head=True)
-    if settings.method == "mtp":
-        return _initial_mtp(settings, files, target, scope, extras)
-    taps = sorted(
-        set(settings.taps or [0, (num_layers + 2) // 4, num_layers * 3 // 5, max(num_layers - 2, 0)])
-    )
-    raw = new_config(settings, target.config, files.config.get("architectures"), taps, unused_token)
-    config = fit_to_target(name, parse_config(name, raw, settings.method), target.config)
-    published = (
-        raw if settings.format == "speculators" else writing.config_in(settings.format, config, target)
-    )
-    drafter, inherited = CLASSES[config.method](config, scope, extras), {}
-    if settings.init:
-        checkpoint = Checkpoint.open(settings.init)
-        if (
-            theirs := fit_to_target(settings.init, read_config(checkpoint), target.config).taps
-        ) != drafter.taps:
-            raise InputError(
-                f"{settings.init} reads the taps {theirs}, not {drafter.taps}. Give the same --taps."
-            )
-        inherited = _fitting(drafter_tensors(checkpoint), drafter)
-
-    def finish(weights: Arrays, ids: np.ndarray | None) -> Arrays:
-        borrowed = {} if settings.slim else writing.borrowed_tensors(config, ids, files, target)
-        return weights | {name: info.read() for name, info in borrowed.items()}
-
-    return InitialDrafter(drafter, published, settings.init, inherited, finish)
+def rms(x: np.ndarray, axis: int | None = None) -> np.ndarray:
+    return np.sqrt(np.mean(np.square(x, dtype=np.float32), axis=axis))
 
 
-def _fitting(tensors: Tensors, drafter: Tapped) -> Arrays:
-    """Those that fit by name and shape."""
+def matching_tensors(tensors: Tensors, drafter: Tapped) -> Arrays:
+    """The tensors of another checkpoint that fit the drafter by name and shape, except the frozen tables."""
     shapes = tensor_shapes(drafter)
-    return {
-        name: info.read().astype(np.float32)
-        for name, info in tensors.items()
-        if shapes.get(name) == info.shape and name not in (EMBEDDING, HEAD)
-    }
+    names = [name for name, info in tensors.items() if shapes.get(name) == info.shape]
+    return {name: tensors[name].read().astype(np.float32) for name in names if name not in (EMBEDDING, HEAD)}
 
 
-def _initial_mtp(
-    settings: TrainingConfig, files: Checkpoint, target: Target, scope: Scope, extras: Extras
-) -> InitialDrafter:
-    """It is trained with plain norms, whatever form its family stores them in."""
-    if not mtp.suits(target):
-        raise InputError(
-            f"specjax has no MTP layer for the family of {files.name}. Train eagle3, dflash or dspark."
-        )
-    for name, given in (
-        ("taps", settings.taps),
-        ("drafter_config", settings.drafter_config),
-        ("format", settings.format == "zlab"),
-    ):
-        if given:
-            raise InputError(f"An MTP layer has the target's shape and reads its final state. Remove {name}.")
-    vocab = target.config.vocab_size
-    raw = mtp.new_config(
-        settings.model,
-        target,
-        find_recipe(settings).num_drafts,
-        min(settings.draft_vocab_size or vocab, vocab),
-    )
-    drafter = mtp.Mtp(mtp.read_config(files.name, raw, target), scope, extras, target)
-    source = Checkpoint.open(settings.init) if settings.init else files
+def initial_weights(drafter: Tapped, frozen: Arrays, states: np.ndarray, seed: int) -> InitialWeights:
+    """Draw the parameters and choose their scales.
 
-    def shifted(weights: Arrays, step: int) -> Arrays:
-        return {
-            name: x + step if "norm" in name and target.centred_norms else x for name, x in weights.items()
-        }
+    `frozen` has the target's embedding and head, and `states` is a sample of the taps, a row for each token.
+    """
+    body, rng = drafter.config.body, np.random.default_rng(seed)
+    width = body.hidden_size
+    shapes = {name: shape for name, shape in tensor_shapes(drafter).items() if name not in frozen}
+    params: Arrays = {}
+    for name, shape in shapes.items():
+        if len(shape) == 1:
+            params[name] = np.full(shape, float("norm" in name))
+        elif name.endswith(drafter.starts_at_zero):
+            params[name] = np.zeros(shape)
+        else:
+            params[name] = rng.normal(size=shape) / shape[1] ** 0.5
 
-    inherited = shifted(_fitting(mtp.layer_tensors(source, target), drafter), 1)
-    origin = source.name if inherited or settings.init else None
-    return InitialDrafter(
-        drafter,
-        raw,
-        origin,
-        inherited,
-        lambda weights, ids: shifted(weights, -1),
-        bool(inherited) and source is files,
-    )
+    # `fc` starts as a sum of its inputs: the taps, or a token's embedding and one state. An embedding and a
+    # state both point at that same token, which the head would then predict, so they are rotated first.
+    [fc], [norm] = tensor_shapes(drafter.fc), tensor_shapes(drafter.norm)
+    count = shapes[fc][1] // width
+    fuses_embedding = count > len(drafter.taps)
+    squares = [np.eye(width)] * count
+    if fuses_embedding:
+        squares = [np.linalg.qr(rng.normal(size=(width, width)))[0] for _ in range(count)]
+    params[fc] = np.concatenate(squares, axis=1) / count**0.5
+    for name in [name for name in shapes if name.endswith("self_attn.v_proj.weight")]:
+        prefix = name.removesuffix("v_proj.weight")
+        # Gated attention has twice the rows in its query projection, and keeps its random start.
+        if shapes[f"{prefix}q_proj.weight"][0] == body.num_attention_heads * body.head_size:
+            _start_copying(params, prefix, body)
+            if fuses_embedding:
+                params[f"{prefix}o_proj.weight"] = squares[0].T @ params[f"{prefix}o_proj.weight"] / 4
+
+    sizes = rms(states, axis=0).reshape(-1, width)
+    if fuses_embedding:  # Both inputs have been through a norm.
+        sizes = np.concatenate([np.ones_like(sizes), sizes / rms(sizes)])
+    sample = frozen[HEAD][:: max(len(frozen[HEAD]) // 4096, 1)].astype(np.float32)
+    scales: Arrays = {name: np.ones(()) for name in shapes}
+    scales[fc] = 1 / np.maximum(sizes, np.median(sizes, axis=1, keepdims=True) + 1e-12).ravel()
+    # With this scale, the logits start with a standard deviation of 2.
+    scales[norm] = 2 / (rms(sample - sample.mean(axis=0)) * width**0.5 + 1e-12)
+    drafter.adjust_initial_weights(params, scales, frozen[EMBEDDING])
+    return InitialWeights(*jax.tree.map(lambda x: np.asarray(x, np.float32), (params, scales)))
+
+
+def _start_copying(params: Arrays, prefix: str, body: DecoderConfig) -> None:
+    """Make an attention layer pass on the values that it reads, and every other KV head seek similar rows.
+
+    Much of an answer repeats its context, and from a random start that takes long to discover.
+    """
+    q, k, v, o = (params[f"{prefix}{name}_proj.weight"] for name in "qkvo")
+    heads, group = body.kv_heads, body.num_attention_heads // body.kv_heads
+    q.reshape(heads, group, body.head_size, -1)[::2] = k.reshape(heads, 1, body.head_size, -1)[::2]
+    v[:, body.hidden_size :] = 0  # Where a token's embedding sits beside a state, read the embedding.
+    values = v[:, : body.hidden_size].reshape(heads, body.head_size, -1)
+    o[:] = values.repeat(group, axis=0).reshape(-1, body.hidden_size).T / group

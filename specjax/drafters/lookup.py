@@ -1,19 +1,19 @@
-"""Drafting by lookup: find where the text's ending occurred before, and propose what followed.
+"""Drafting by lookup: find where the text's ending occurred before, and propose the tokens that followed.
 
-It is a method of its own (`ngram`, `suffix`), and with automatic N it works beside any other.
+The methods `ngram` and `suffix` use the lookup alone. With automatic N it also works beside any other
+drafter.
 """
 
 from __future__ import annotations
 
 import jax.numpy as jnp
-from flax import nnx
 from jax import Array
 from jaxtyping import Int
 
 from specjax.config import SpeculativeConfig
-from specjax.drafters.base import Context, Draft, DrafterSpec, Lookup, Memory, Observed, Pick, Setup
+from specjax.drafters.base import Drafter, DrafterSpec, Lookup, Setup
+from specjax.drafters.method import Method
 from specjax.errors import InputError
-from specjax.layers.cache_spec import CacheSpec
 from specjax_kernels import Backend
 
 
@@ -26,9 +26,10 @@ def search(
     length: Int[Array, " R"],
     excerpts: Int[Array, "S E"] | None,
 ) -> tuple[Int[Array, "R N"], Int[Array, " R"]]:
-    """What followed each text's longest match, padded with -1, and that match's size.
+    """Return the tokens that followed each text's longest match, padded with -1, and the size of that match.
 
-    Of equal matches the latest wins, and the text's own beats one in its excerpt of an earlier reply.
+    `excerpts` holds a piece of an earlier reply for each slot, which is searched too. Among matches of equal
+    size the latest wins, and a match in the text itself beats one in the excerpt.
     """
     longest, ahead, length = rule.longest, jnp.arange(num_drafts), length[:, None]
 
@@ -51,28 +52,15 @@ def search(
     return jnp.where(size >= rule.shortest, found, -1), size[:, 0]
 
 
-class NoModel(nnx.Module):
-    """The drafter of a method that has only its lookup."""
+class NoModel(Drafter):
+    """The drafter of a method whose drafts all come from the lookup."""
 
-    taps: tuple[int, ...] = ()
-    cache_spec: CacheSpec | None = None
     default_drafts = 5
     uses_pick = False
 
-    def new_carry(self, num_slots: int) -> None:
-        return None
-
-    def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        return memory
-
-    def propose(
-        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
-    ) -> tuple[Draft, Memory]:
-        return draft._replace(counts=0 * draft.counts), memory
-
 
 def suffix_rule(config: SpeculativeConfig) -> Lookup:
-    """Matches of any size, in earlier replies too."""
+    """The rule of the `suffix` method, which takes matches from one token up and searches earlier replies."""
     replies = config.suffix_decoding_max_cached_requests
     corpus = config.suffix_decoding_corpus_tokens if replies else 0
     return Lookup(1, config.suffix_decoding_max_tree_depth, corpus, replies)
@@ -85,7 +73,7 @@ def prepare_suffix(setup: Setup) -> DrafterSpec:
 def prepare_ngram(setup: Setup) -> DrafterSpec:
     low, high = setup.config.prompt_lookup_min, setup.config.prompt_lookup_max
     if setup.config.automatic and not (low or high):
-        low, high = 1, 24  # It learns what each size is worth.
+        low, high = 1, 24  # Automatic N learns how often a match of each size is accepted.
     shortest, longest = low or high or 5, high or low or 5
     if shortest > longest:
         raise InputError(f"prompt_lookup_min={shortest} exceeds prompt_lookup_max={longest}. Lower it.")
@@ -93,9 +81,14 @@ def prepare_ngram(setup: Setup) -> DrafterSpec:
 
 
 def _alone(setup: Setup, rule: Lookup) -> DrafterSpec:
-    if (model := setup.config.model) and model.strip("[]") not in ("ngram", "suffix"):
+    """The spec of a method that drafts only by lookup."""
+    if (model := setup.config.model) and model.strip("[]") not in (NGRAM.name, SUFFIX.name):
         raise InputError(
             f'The {setup.config.method} method uses no model. Remove "model": "{model}", or the method.'
         )
     drafter = NoModel()
     return DrafterSpec(drafter, lambda: drafter, block_drafts=0, lookup=rule)
+
+
+NGRAM = Method("ngram", prepare_ngram, aliases=("ngram_gpu",), uses_model=False)
+SUFFIX = Method("suffix", prepare_suffix, uses_model=False)

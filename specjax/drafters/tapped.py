@@ -1,4 +1,4 @@
-"""What the drafters that read the target's states share: taps, a cache that follows its, and a vocabulary."""
+"""The base class of the drafters that read taps, which are hidden states of the target."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float
 
-from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
-from specjax.drafters.formats.reading import DrafterConfig
+from specjax.checkpoint import Checkpoint
+from specjax.config import SpeculativeConfig
+from specjax.drafters.base import Context, Draft, Drafter, Memory, Observed
+from specjax.drafters.formats.reading import Arrays, DrafterConfig
 from specjax.layers.attention import Attention, pages_of
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
-from specjax.layers.cache_spec import CacheClaims, CacheSpec
+from specjax.layers.cache_spec import CacheClaims
 from specjax.layers.decoder import DecoderLayer
 from specjax.layers.dense import Texts
 from specjax.layers.latent import LatentAttention, LatentConfig
@@ -25,35 +27,37 @@ from specjax.models import Tables
 
 
 class Extras(NamedTuple):
-    """What shapes a drafter, besides its config."""
+    """What shapes a drafter besides its config: the engine's limits, and what its checkpoint holds."""
 
     max_len: int
     target_layers: int
     own_embedding: bool = False
     own_head: bool = False
     token_ids: np.ndarray | None = None  # The target's id for each row of a reduced head.
-    mask_embedding: np.ndarray | None = None
-    top_k: int | None = None
+    checkpoint: Checkpoint | None = None  # The drafter's files, if it is being loaded from them.
+    settings: SpeculativeConfig = SpeculativeConfig()
 
 
 class Guess(NamedTuple):
-    """One draft position, for every anchor."""
+    """The drafter's output at one draft position, for each of A anchors."""
 
     logits: Float[Array, "A draft_vocab"]
-    confidence: Float[Array, " A"] | None = None  # Before the sigmoid.
+    confidence: Float[Array, " A"] | None = None  # A logit, to which the sigmoid is yet to be applied.
 
 
-class Tapped(nnx.Module):
-    uses_pick = True
-    lookahead = 0
-    cache_spec: CacheSpec | None
+class Tapped(Drafter):
+    """A drafter that reads taps. It borrows the target's embedding and head unless it has its own."""
+
+    config: Any  # The method's subclass of `DrafterConfig`.
+    lookahead = 0  # How many tokens after its own position a row of the cache depends on.
+    starts_at_zero: tuple[str, ...] = ("down_proj.weight",)  # Endings of the matrices that training zeroes.
 
     def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras) -> None:
         body, width = config.body, config.body.hidden_size
         self.config, self.ops, self.max_len = config, scope.ops, extras.max_len
         self.dtype, self.vocab_split = scope.ops.activation_dtype(scope.dtype), scope.vocab_split
         self.taps: tuple[int, ...] = config.taps or ()
-        self.normed_tap = extras.target_layers if config.last_tap_is_normed else None
+        self.normed_tap = extras.target_layers if config.follows_transformers else None
         self.default_drafts = min(config.speculative_tokens or config.block_drafts or 3, 63)
         self.embed_tokens = (
             Vocabulary(scope / "embed_tokens", body.vocab_size, width) if extras.own_embedding else None
@@ -62,7 +66,11 @@ class Tapped(nnx.Module):
         self.token_ids = None if extras.token_ids is None else nnx.Variable[Any](extras.token_ids)
 
     def add_layers(self, scope: Scope, first_inputs: int) -> None:
-        """Dense layers of its own config. Their keys and values can be made without their queries."""
+        """Add `fc`, which fuses the taps, the config's dense layers, the final norm and the cache.
+
+        The first layer's attention takes `first_inputs` values a row. Every layer can make its keys and
+        values without its queries.
+        """
         config, body, claims = self.config, self.config.body, CacheClaims()
         self.fc = Linear(scope, len(self.taps) * config.tap_width, {"fc": body.hidden_size})
         self.layers: nnx.List[Any] = nnx.List()
@@ -72,33 +80,18 @@ class Tapped(nnx.Module):
             if isinstance(body, LatentConfig):
                 attention = LatentAttention(layer / "self_attn", body, claims, mask, inputs)
             else:
-                place, parts = claims.claim(pages_of(scope, body)), ("q", "kv")
-                attention = Attention(
-                    layer / "self_attn",
-                    body,
-                    place,
-                    mask,
-                    qk_norm=config.qk_norm,
-                    inputs=inputs,
-                    projections=parts,
-                )
+                options: dict[str, Any] = {"qk_norm": config.qk_norm, "projections": ("q", "kv")}
+                place = claims.claim(pages_of(scope, body))
+                attention = Attention(layer / "self_attn", body, place, mask, inputs=inputs, **options)
             self.layers.append(DecoderLayer(layer, body, attention, GatedMLP(layer / "mlp", body)))
         self.norm = RMSNorm(scope / "norm", body.hidden_size, body.rms_norm_eps)
         self.cache_spec = claims.spec(scope.cache_dtype, self.max_len, self.lookahead)
 
-    def new_carry(self, num_slots: int) -> Any:
-        return None
-
-    def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
-        raise NotImplementedError
-
-    def propose(
-        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
-    ) -> tuple[Draft, Memory]:
-        raise NotImplementedError
+    def adjust_initial_weights(self, params: Arrays, scales: Arrays, embedding: np.ndarray) -> None:
+        """Change, in place, the parameters and scales that `initial_weights` has chosen for training."""
 
     def unroll(self, tables: Tables, texts: Texts, num_drafts: int) -> list[Guess]:
-        """What `propose` would see at each anchor if all its earlier drafts were right."""
+        """The training pass: the guesses at each anchor if all the earlier drafts were right."""
         raise NotImplementedError
 
     def reads(self, tables: Tables, num_drafts: int) -> list[object]:
@@ -109,21 +102,20 @@ class Tapped(nnx.Module):
         return (self.embed_tokens or tables.embedding).embed(tokens, live)
 
     def head(self, tables: Tables, final: Array, live: Array) -> Array:
+        """The logits over the drafter's own vocabulary, scaled and capped as its config says."""
         logits = (self.lm_head or tables.head).logits(final, live)
         logits *= self.config.logit_scale * self.config.output_multiplier
-        cap = self.config.final_logit_softcapping
-        return (
-            self.vocab_split.hide_padding(cap * jnp.tanh(logits / cap), self.config.head_rows)
-            if cap > 0
-            else logits
-        )
+        if (cap := self.config.final_logit_softcapping) > 0:
+            logits = self.vocab_split.hide_padding(cap * jnp.tanh(logits / cap), self.config.head_rows)
+        return logits
 
     def widen(self, logits: Float[Array, "R draft_vocab"], rows: Ragged) -> Float[Array, "R V"]:
+        """Spread the logits of a reduced head over the target's vocabulary. Other tokens get -inf."""
         if self.token_ids is None:
             return logits
         split = self.vocab_split
         width = -(-self.config.body.vocab_size // split.count)
-        # Its tokens do not fall evenly into the runs.
+        # The head's tokens are not spread evenly over the devices' shares, so each device needs them all.
         whole = split.gather(logits)[:, : self.config.head_rows]
         places = split.local(self.token_ids.get_value(), width)
 
@@ -134,16 +126,16 @@ class Tapped(nnx.Module):
         return for_live_rows(self.ops, rows, spread, whole)
 
     def kept_rows(self, memory: Memory, context: Context, seen: Observed) -> tuple[CachePass, Array, Array]:
-        """A pass over the target's committed rows, their taps side by side, and the token after each."""
+        """A cache pass over the rows that the target committed, their taps, and the token after each row."""
         assert memory.cache is not None
         rows = Ragged.pack(seen.kept * seen.follows * (context.length < self.max_len), len(seen.positions))
         states = zip(self.taps, seen.hidden.taps, strict=True)
-        features = jnp.concatenate(
-            [seen.hidden.final if tap == self.normed_tap else x for tap, x in states], axis=1
-        )
+        taps = [seen.hidden.final if tap == self.normed_tap else x for tap, x in states]
+        features = jnp.concatenate(taps, axis=1)
         source = seen.rows.starts[rows.slots] + rows.offsets
         following = context.tokens[rows.slots, seen.positions[source] + 1]
         return CachePass(self.ops, memory.cache, rows), features[source].astype(self.dtype), following
 
     def within_context(self, context: Context, draft: Draft) -> Draft:
+        """Lower the counts so that no draft lies past the drafter's `max_len`."""
         return draft._replace(counts=draft.counts.clip(0, jnp.maximum(self.max_len - context.length, 0)))

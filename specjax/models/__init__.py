@@ -1,11 +1,11 @@
-"""The target families. A new one is a file and a line in `FAMILIES`."""
+"""The families of target models. A new family is one file and one line in `FAMILIES`."""
 
 from __future__ import annotations
 
 from specjax.checkpoint import Checkpoint
 from specjax.errors import CheckpointError
 from specjax.layers.basic import Scope
-from specjax.models.base import FINAL, Hidden, Tables, Target
+from specjax.models.base import FINAL, Hidden, MtpNames, Tables, Target
 from specjax.models.deepseek import Deepseek
 from specjax.models.gemma4 import Gemma4
 from specjax.models.llama import Llama
@@ -13,9 +13,10 @@ from specjax.models.minimax import Minimax
 from specjax.models.qwen3 import Qwen3, Qwen3Moe
 from specjax.models.qwen3_5 import Qwen35
 
-__all__ = ["FAMILIES", "FINAL", "Hidden", "Tables", "Target", "build_model"]
+__all__ = ["FAMILIES", "FINAL", "Hidden", "MtpNames", "Tables", "Target", "build_model"]
 
-FAMILIES: dict[str, type[Target]] = {  # By model_type. A wrapper's text model alone adds "_text" to that.
+# The keys are values of model_type. A text model that is saved without its wrapper adds "_text" to its key.
+FAMILIES: dict[str, type[Target]] = {
     "llama": Llama,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,

@@ -11,7 +11,7 @@ from specjax.layers.decoder import DecoderLayer
 from specjax.layers.experts import ExpertsConfig, MixtureMLP
 from specjax.layers.latent import LatentAttention, LatentConfig
 from specjax.layers.mlp import GatedMLP
-from specjax.models.base import Target
+from specjax.models.base import MtpNames, Target
 
 
 class DeepseekConfig(LatentConfig, ExpertsConfig):
@@ -19,7 +19,7 @@ class DeepseekConfig(LatentConfig, ExpertsConfig):
         "scoring_func": ["sigmoid"],
         "topk_method": ["noaux_tc"],
         "moe_layer_freq": [1],
-        "index_topk": [None],  # V3.2's sparse attention.
+        "index_topk": [None],  # A value would ask for V3.2's sparse attention.
     }
 
     moe_intermediate_size: PositiveInt = 2048
@@ -49,8 +49,16 @@ class Deepseek(Target):
         shared = GatedMLP(scope / "mlp" / "shared_experts", config, width) if width else None
         return DecoderLayer(scope, config, attention, MixtureMLP(scope / "mlp", config, shared, biased=True))
 
+    def mtp_names(self) -> MtpNames:
+        """The MTP layer is stored as if it were one more layer of the model."""
+        prefix, count_key = f"model.layers.{self.config.num_hidden_layers}.", "num_nextn_predict_layers"
+        # vLLM blanks the first token's embedding for this family, although transformers does not.
+        names = MtpNames(prefix, block="", count_key=count_key, blanks_first_token=True)
+        return names._replace(token_norm="enorm", state_norm="hnorm", fc="eh_proj", norm="shared_head.norm")
+
     @property
     def spare_tensors(self) -> str:
+        """The layers past the model's last one are MTP layers."""
         first, count = self.config.num_hidden_layers, self.config.num_nextn_predict_layers or 1
         further = "|".join(map(str, range(first, first + count)))
         return rf"{super().spare_tensors}|model\.layers\.({further})\..*"

@@ -1,4 +1,4 @@
-"""Gemma 4: dense, MoE, and E2B and E4B, whose layers share caches and have embeddings of their own."""
+"""Gemma 4, dense and MoE. In the E2B and E4B models, layers share caches and have embeddings of their own."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class Gemma4(Target):
     def layer(self, scope: Scope, claims: CacheClaims, index: int) -> GemmaLayer:
         return GemmaLayer(scope, self.config, claims, index)
 
-    def extra_layer(self, scope: Scope, claims: CacheClaims) -> None:
+    def mtp_names(self) -> None:
         return None
 
     def stream(self, tokens: Array, step: CachePass) -> Iterator[Array]:
@@ -58,14 +58,12 @@ class Gemma4(Target):
 
     def logits(self, final: Array, live: Array) -> Array:
         logits, cap = super().logits(final, live), self.logit_cap
-        return (
-            self.tables.head.split.hide_padding(cap * jnp.tanh(logits / cap), self.config.vocab_size)
-            if cap
-            else logits
-        )
+        if cap:
+            logits = self.tables.head.split.hide_padding(cap * jnp.tanh(logits / cap), self.config.vocab_size)
+        return logits
 
     @property
     def spare_tensors(self) -> str:
-        """Releases keep the keys and values of layers that read another's."""
+        """Releases include key and value weights even for the layers that read another layer's cache."""
         shared = "|".join(map(str, range(self.config.first_shared_layer, self.config.num_hidden_layers)))
         return rf"{super().spare_tensors}|model\.layers\.({shared})\.self_attn\.[kv]_(proj|norm)\..*"

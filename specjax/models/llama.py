@@ -1,4 +1,4 @@
-"""Llama 2 and 3, and SmolLM2."""
+"""The Llama family: Llama 2, Llama 3 and SmolLM2."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from specjax.models.base import Target
 
 class Llama(Target):
     def layer(self, scope: Scope, claims: CacheClaims, index: int) -> DecoderLayer:
-        config = self.config
-        attention = Attention(
-            scope / "self_attn", config, claims.claim(pages_of(scope, config)), qk_norm=False
-        )
+        config, place = self.config, claims.claim(pages_of(scope, self.config))
+        attention = Attention(scope / "self_attn", config, place, qk_norm=False)
         return DecoderLayer(scope, config, attention, GatedMLP(scope / "mlp", config))

@@ -20,7 +20,8 @@ from specjax.layers.mlp import GatedMLP
 from specjax.layers.sparse import SparseAttention, SparseConfig
 from specjax.models.base import Target
 
-_RELEASE_NAMES = {  # Within sparse_attention_config.
+# The release's keys within sparse_attention_config, and the names that transformers gives them.
+_RELEASE_NAMES = {
     "sparse_num_index_heads": "index_n_heads",
     "sparse_index_dim": "index_head_dim",
     "sparse_block_size": "index_block_size",
@@ -31,21 +32,13 @@ _RELEASE_NAMES = {  # Within sparse_attention_config.
 
 class MinimaxConfig(SparseConfig, ExpertsConfig):
     implemented = DecoderConfig.implemented | {
-        "hidden_act": ["swigluoai", "silu"],  # transformers writes the second for the first.
+        "hidden_act": ["swigluoai", "silu"],  # transformers writes "silu" for "swigluoai".
         "partial_rotary_factor": [],
         "qk_norm_type": ["per_head"],
         "scoring_func": ["sigmoid"],
         "sparse_score_type": ["max"],
-        **{
-            key: [1]
-            for key in (
-                "use_gemma_norm",
-                "use_qk_norm",
-                "use_routing_bias",
-                "use_sparse_attention",
-                "n_shared_experts",
-            )
-        },
+        **{key: [1] for key in ("use_gemma_norm", "use_qk_norm", "use_routing_bias", "use_sparse_attention")},
+        "n_shared_experts": [1],
         **{key: [0] for key in ("attention_output_gate", "sparse_init_block")},
     }
     layer_kinds = "full_attention", "indexed_attention"
@@ -62,10 +55,8 @@ class MinimaxConfig(SparseConfig, ExpertsConfig):
     def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
         sparse = given.get("sparse_attention_config", {})
         indexed = sparse.get("sparse_attention_freq", [])
-        if any(
-            on and not off
-            for on, off in zip(indexed, sparse.get("sparse_disable_index_value", indexed), strict=False)
-        ):
+        without_values = sparse.get("sparse_disable_index_value", indexed)
+        if any(on and not off for on, off in zip(indexed, without_values, strict=False)):
             raise ValueError("sparse_disable_index_value=0 in a sparse layer is not implemented.")
         return {
             "rope_theta": 5e6,
@@ -89,6 +80,8 @@ class MinimaxConfig(SparseConfig, ExpertsConfig):
 
 @dataclass(frozen=True)
 class ClampedSwiglu:
+    """SwiGLU with its inputs clamped to `limit`. It takes the gate and up projections side by side."""
+
     alpha: float
     limit: float
 
@@ -107,14 +100,13 @@ class Minimax(Target):
         if config.layer_types and config.layer_types[index] == "indexed_attention":
             attention = SparseAttention(scope / "self_attn", config, claims)
         else:
-            attention = Attention(
-                scope / "self_attn", config, claims.claim(pages_of(scope, config)), qk_norm=True
-            )
+            place = claims.claim(pages_of(scope, config))
+            attention = Attention(scope / "self_attn", config, place, qk_norm=True)
         if config.mlp_layer_types and config.mlp_layer_types[index] == "dense":
             return DecoderLayer(scope, config, attention, GatedMLP(scope / "mlp", config, gate=gate))
         shared = GatedMLP(scope / "mlp" / "shared_experts", config, config.shared_intermediate_size, gate)
         mixture = MixtureMLP(scope / "mlp", config, shared, biased=True, gate=gate, float32_router=True)
         return DecoderLayer(scope, config, attention, mixture)
 
-    def extra_layer(self, scope: Scope, claims: CacheClaims) -> None:
+    def mtp_names(self) -> None:
         return None

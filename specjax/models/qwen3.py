@@ -23,10 +23,8 @@ class Qwen3(Target):
     config_class = Qwen3Config
 
     def layer(self, scope: Scope, claims: CacheClaims, index: int) -> DecoderLayer:
-        config = self.config
-        attention = Attention(
-            scope / "self_attn", config, claims.claim(pages_of(scope, config)), qk_norm=True
-        )
+        config, place = self.config, claims.claim(pages_of(scope, self.config))
+        attention = Attention(scope / "self_attn", config, place, qk_norm=True)
         return DecoderLayer(scope, config, attention, self.mlp(scope / "mlp", index))
 
     def mlp(self, scope: Scope, index: int) -> GatedMLP | MixtureMLP:
@@ -45,9 +43,5 @@ class Qwen3Moe(Qwen3):
 
     def mlp(self, scope: Scope, index: int) -> GatedMLP | MixtureMLP:
         config = self.config
-        dense = (
-            not config.num_experts
-            or index in config.mlp_only_layers
-            or (index + 1) % config.decoder_sparse_step
-        )
-        return GatedMLP(scope, config) if dense else MixtureMLP(scope, config)
+        is_skipped = index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+        return GatedMLP(scope, config) if is_skipped or not config.num_experts else MixtureMLP(scope, config)

@@ -18,7 +18,7 @@ from specjax.models.base import Target
 
 
 class Qwen35Config(DeltaConfig, ExpertsConfig):
-    """For text, its M-RoPE is ordinary RoPE."""
+    """The config of Qwen3.5's text model. For text alone, its multimodal RoPE equals ordinary RoPE."""
 
     implemented = DecoderConfig.implemented | {
         "partial_rotary_factor": [],
@@ -40,6 +40,7 @@ class Qwen35Config(DeltaConfig, ExpertsConfig):
         return {"partial_rotary_factor": 0.25} | given | (shared if given.get("num_experts") else {})
 
     def attends(self, index: int) -> bool:
+        """Whether layer `index` has full attention rather than Gated DeltaNet."""
         if self.layer_types:
             return self.layer_types[index] == "full_attention"
         return (index + 1) % self.full_attention_interval == 0
@@ -56,10 +57,9 @@ class Qwen35(Target):
     def layer(self, scope: Scope, claims: CacheClaims, index: int) -> DecoderLayer:
         config = self.config
         mixer: Attention | GatedDeltaNet
-        if index == config.num_hidden_layers or config.attends(index):
-            mixer = Attention(
-                scope / "self_attn", config, claims.claim(pages_of(scope, config)), qk_norm=True, gated=True
-            )
+        if index == config.num_hidden_layers or config.attends(index):  # The MTP layer always attends.
+            place = claims.claim(pages_of(scope, config))
+            mixer = Attention(scope / "self_attn", config, place, qk_norm=True, gated=True)
         else:
             mixer = GatedDeltaNet(scope / "linear_attn", config, claims)
         if not config.num_experts:

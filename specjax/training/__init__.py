@@ -1,4 +1,4 @@
-"""Training a drafter on the target's own answers. Nothing here names a method: see `drafters/losses.py`."""
+"""Training a drafter on the target's own answers. Each method's `Recipe` says what is special to it."""
 
 from specjax.training.run import train
 

@@ -24,13 +24,18 @@ from specjax.training.folders import claim
 from specjax.training.recorder import Answer, Job, record
 
 Ids = tuple[int, ...]
-_SHARD, _HELD_OUT = 100, 12  # Answers in a file; prompts set aside from each source, at most.
+_SHARD = 100  # The number of answers in one file.
+_HELD_OUT = 12  # The most prompts that are held out from each source.
+_DECIDE_ANSWERS = {"model", "revision", "quantization", "max_tokens", "temperature", "seed"}
 
 
 def split_prompts(
     sources: Sequence[Sequence[Ids]], count: int | None, seed: int
 ) -> tuple[list[Ids], list[Ids]]:
-    """The prompts to answer for training, with the sources taking turns, and those held out."""
+    """Return the prompts to answer for training, taken from the sources in rotation, and those held out.
+
+    With a `count`, a source that runs out starts over. Without one, each prompt is used once.
+    """
     shuffled = []
     for source in sources:
         shuffled.append(list(dict.fromkeys(source)))
@@ -40,13 +45,15 @@ def split_prompts(
     left = [kept for source in shuffled if (kept := [ids for ids in source if ids not in held])]
     if not left:
         raise InputError("Training needs at least two different prompts that fit the context. Give more.")
-    # A source that is named twice has one stream, which both its turns draw on.
+    # A source that is named twice has one stream, so it goes twice as fast and does not repeat itself.
     streams = {tuple(source): iter(source) if count is None else itertools.cycle(source) for source in left}
-    turns = itertools.zip_longest(*(streams[tuple(source)] for source in left))
-    return list(itertools.islice((ids for turn in turns for ids in turn if ids), count)), list(held)
+    groups = itertools.zip_longest(*(streams[tuple(source)] for source in left))
+    return list(itertools.islice((ids for group in groups for ids in group if ids), count)), list(held)
 
 
-class Place(NamedTuple):
+class Span(NamedTuple):
+    """The rows of a shard that hold one answer."""
+
     path: Path
     start: int
     end: int
@@ -57,44 +64,41 @@ class Corpus:
 
     def __init__(self, shards: Sequence[Path]) -> None:
         self.shards = shards
-        self.places = [
-            Place(path, start, end)
+        self.spans = [
+            Span(path, start, end)
             for path in shards
             for start, end in itertools.pairwise([0, *list_tensors([path])["ends"].read().tolist()])
         ]
 
     def __len__(self) -> int:
-        return len(self.places)
+        return len(self.spans)
 
     def __getitem__(self, index: int) -> Answer:
-        path, start, end = self.places[index]
+        path, start, end = self.spans[index]
         with safe_open(path, "np") as file:
             return Answer(*(file.get_slice(name)[start:end] for name in Answer._fields))
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.array([place.end - place.start for place in self.places])
+        return np.array([span.end - span.start for span in self.spans])
 
     def token_counts(self, vocab: int) -> np.ndarray:
         """How often each token is expected to occur in the answers."""
         counts = np.zeros(vocab)
         for tensors in (list_tensors([path]) for path in self.shards):
-            counts += np.bincount(
-                tensors["top_ids"].read().ravel(), tensors["top_probs"].read().ravel(), vocab
-            )
+            ids, probs = tensors["top_ids"].read(), tensors["top_probs"].read()
+            counts += np.bincount(ids.ravel(), probs.ravel(), vocab)
         return counts
 
 
 def _write_shard(path: Path, answers: list[Answer]) -> None:
-    columns = {
-        name: np.concatenate(parts)
-        for name, parts in zip(Answer._fields, zip(*answers, strict=True), strict=True)
-    }
+    columns = {name: np.concatenate([getattr(answer, name) for answer in answers]) for name in Answer._fields}
     with writing(path) as partial:
         safetensors.numpy.save_file(columns | {"ends": np.cumsum([len(a.tokens) for a in answers])}, partial)
 
 
 def _check_space(folder: Path, written: Path, shards_left: int) -> None:
+    """Stop early if the remaining shards, each the size of the one just `written`, would not fit."""
     needed, free = written.stat().st_size * shards_left, shutil.disk_usage(folder).free
     if needed > free:
         raise InputError(
@@ -110,20 +114,20 @@ def make_answers(
     max_len: int,
     say: Callable[[str], None],
 ) -> tuple[Corpus, Corpus]:
-    """Generate the shards that are missing. Returns the training answers and the held-out, greedy ones."""
+    """Generate the missing shards, and return the training answers and the greedy, held-out answers.
+
+    Each process generates its share of the shards, and then waits for the others.
+    """
     folder = settings.work_folder / "answers"
     prompts, held = split_prompts(sources, settings.answers, settings.seed)
-    shared = settings.model_dump(
-        include={"model", "revision", "quantization", "max_tokens", "temperature", "seed"}
-    )
+    shared = settings.model_dump(include=_DECIDE_ANSWERS)
     digest = hashlib.sha256(json.dumps([sources, settings.answers is None]).encode()).hexdigest()[:16]
     claim(folder, {**shared, "max_model_len": max_len, "taps": taps, "prompts": digest})
 
     def job(index: int) -> Job:
-        filters = {"temperature": settings.temperature, "top_p": 0.8, "top_k": 20}  # DeepSpec's.
-        return prompts[index], SamplingParams.of(
-            **filters, seed=settings.seed << 32 | index, max_tokens=settings.max_tokens
-        )
+        filters = {"temperature": settings.temperature, "top_p": 0.8, "top_k": 20}  # These follow DeepSpec.
+        seed = settings.seed << 32 | index
+        return prompts[index], SamplingParams.of(**filters, seed=seed, max_tokens=settings.max_tokens)
 
     greedy = SamplingParams(temperature=0, max_tokens=settings.max_tokens)
     shards: dict[Path, list[Job]] = {folder / "held-out.safetensors": [(ids, greedy) for ids in held]}

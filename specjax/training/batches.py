@@ -15,15 +15,17 @@ from specjax.training.answers import Corpus
 
 
 class Row(NamedTuple):
+    """Several answers packed into L positions, with A anchors from which the drafter drafts."""
+
     texts: Texts
     remaining: Int[Array, " A"]  # How many tokens follow each anchor in its answer; 0 for an unused anchor.
-    labels: Int[Array, " L"]  # These two are rows of the drafter's head, or -1.
+    labels: Int[Array, " L"]  # Labels and top ids are rows of the drafter's head, or -1 if it lacks them.
     top_ids: Int[Array, "L top"]
     top_probs: Float[Array, "L top"]
 
 
 def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
-    """Each row takes the longest text that is left, then the shortest while they fit."""
+    """Group texts into rows. A row takes the longest text that is left, then the shortest while they fit."""
     waiting, rows = deque(np.argsort(lengths, kind="stable").tolist()), []
     while waiting:
         rows.append([waiting.pop()])
@@ -33,6 +35,8 @@ def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
 
 
 class Rows:
+    """A corpus, packed into rows of equal width."""
+
     def __init__(self, corpus: Corpus, head_row: np.ndarray, seed: int) -> None:
         """`head_row` maps the target's ids to rows of the drafter's head."""
         self._corpus, self._head_row, self._seed = corpus, head_row, seed
@@ -46,7 +50,7 @@ class Rows:
         return len(self._packed)
 
     def sampled(self, number: int, anchors: int) -> Row:
-        """Row `number` of an endless, shuffled stream, with anchors drawn anew."""
+        """Row `number` of an endless, shuffled stream, with newly drawn random anchors."""
         epoch, index = divmod(number, len(self))
         row, rng = self.whole(self._order(epoch)[index]), np.random.default_rng([self._seed, 1, number])
         chosen: Any = np.argsort(rng.random(self.width) + (row.remaining == 0))[:anchors]
@@ -55,11 +59,11 @@ class Rows:
         )
 
     def whole(self, index: int) -> Row:
-        """A row with every position as an anchor. Past the last row, none of them is used."""
+        """Row `index` with every position as an anchor. An index past the last row gives unused anchors."""
         answers = [self._corpus[member] for member in self._packed[index % len(self)]]
 
-        def join(parts: Any) -> Any:
-            joined = np.concatenate(list(parts))
+        def join(arrays: Any) -> Any:
+            joined = np.concatenate(list(arrays))
             return np.pad(joined, [(0, self.width - len(joined))] + [(0, 0)] * (joined.ndim - 1))
 
         tokens, features, top_ids, top_probs = map(join, zip(*answers, strict=True))

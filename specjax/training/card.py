@@ -1,4 +1,4 @@
-"""A trained drafter's model card."""
+"""The model card that is written beside a trained drafter."""
 
 from __future__ import annotations
 
@@ -19,35 +19,32 @@ def describe(stats: SpeculationStats) -> str:
 
 def model_card(
     settings: TrainingConfig,
+    layout: str | None,
     command: list[str],
     corpus: Corpus,
     held_out: Corpus,
     stats: SpeculationStats,
     parameters: int,
 ) -> str:
+    """The drafter's README.md. `layout` is the publisher's layout that the drafter is in, if any."""
+
     def code(words: list[str]) -> str:
-        """Indented, so that no name can end the block."""
-        lines = textwrap.wrap(
-            " ".join(shlex.quote(word).replace(" ", "\0") for word in words),
-            100,
-            break_long_words=False,
-            break_on_hyphens=False,
-        )
+        """A command as a Markdown code block. The block is indented, not fenced, so no word can end it."""
+        # NUL stands for a space within a word, so that no line breaks there.
+        line = " ".join(shlex.quote(word).replace(" ", "\0") for word in words)
+        lines = textwrap.wrap(line, 100, break_long_words=False, break_on_hyphens=False)
         return textwrap.indent(" \\\n  ".join(lines).replace("\0", " "), "    ")
 
-    header = {
-        "base_model": settings.model,
-        "library_name": "specjax",
-        "tags": ["speculative-decoding", settings.method],
-    }
+    tags = ["speculative-decoding", settings.method]
+    header = {"base_model": settings.model, "library_name": "specjax", "tags": tags}
     slim = "\n`--slim` left out the tensors that it borrows from its target; `specjax convert` adds them.\n"
-    layout = f"in the {settings.format} layout, " * (settings.method != "mtp")
+    in_layout = f"in the {layout} layout, " if layout else ""
     return f"""---
 {yaml.safe_dump(header)}---
 
 # A drafter for speculative decoding
 
-Method {settings.method}, {layout}with {parameters / 1e6:.1f}M trained parameters.
+Method {settings.method}, {in_layout}with {parameters / 1e6:.1f}M trained parameters.
 Its target checks every draft, so the text stays the target's.
 
 {code(["specjax", "generate", settings.model, "PROMPT", "--spec-model", str(settings.out)])}

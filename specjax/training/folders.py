@@ -1,4 +1,4 @@
-"""A folder's record of the settings that filled it, so that a later run resumes only its own work."""
+"""The record of the settings that filled a work folder, by which a later run resumes only its own work."""
 
 from __future__ import annotations
 
@@ -19,11 +19,12 @@ def is_claimed(folder: Path) -> bool:
 
 
 def noted(folder: Path) -> dict[str, Any]:
+    """The settings that are recorded in `folder`. There are none if no run has claimed it."""
     return read_json(folder / _RECORD) if is_claimed(folder) else {}
 
 
 def claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Note the settings in `folder`, or check them against those noted there."""
+    """Record the settings in `folder`, or check them against the settings that are recorded there."""
     ours = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
     if not is_claimed(folder):
         with writing(folder / _RECORD) as path:

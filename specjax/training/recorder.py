@@ -1,4 +1,4 @@
-"""Running the engine while keeping the target's hidden states."""
+"""Generating answers with the engine while keeping the target's hidden states."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from specjax.config import MAX_LOGPROBS, EngineConfig, SamplingParams
-from specjax.drafters import Context, Draft, DrafterSpec, Memory, Observed, Pick, Setup
+from specjax.drafters import Context, Drafter, DrafterSpec, Memory, Observed, Setup
 from specjax.engine import Engine, Request, load_model
 from specjax.layers.cache import CachePass
-from specjax.layers.cache_spec import CacheSpec, Group, Place, pages_for
+from specjax.layers.cache_spec import Group, Place, pages_for
 from specjax.outputs import Delta
 from specjax_kernels import KVPages
 
@@ -29,15 +28,16 @@ class Answer(NamedTuple):
     """A prompt and its answer, with a row for each token."""
 
     tokens: np.ndarray
-    features: np.ndarray  # Zero for the last token, which the target never consumed.
-    top_ids: np.ndarray  # What the target found likeliest in this token's place.
-    top_probs: np.ndarray  # Zero in the prompt.
+    features: np.ndarray  # The taps. They are zero for the last token, which the target never consumed.
+    top_ids: np.ndarray  # The tokens that the target found likeliest at this position.
+    top_probs: np.ndarray  # Their probabilities, which are zero in the prompt.
 
 
-class Recorder(nnx.Module):
-    """A drafter that drafts nothing. Each tap lies in a layer of its cache, half as keys and half as values.
+class Recorder(Drafter):
+    """A drafter that makes no drafts, and only stores the taps in its cache.
 
-    So the states are paged, shared between prompts and sized to the memory like any others.
+    Each tap takes one layer of the cache, half as keys and half as values. So the states are paged, shared
+    between prompts and sized to the memory like any other cache.
     """
 
     default_drafts = 0
@@ -46,12 +46,8 @@ class Recorder(nnx.Module):
     def __init__(self, taps: tuple[int, ...], setup: Setup) -> None:
         self.taps, self.ops = taps, setup.ops
         half = setup.target.config.hidden_size // 2
-        self.cache_spec: CacheSpec | None = setup.target.cache_spec._replace(
-            groups=(Group(1, half, half, layers=len(taps)),), recurrence=None
-        )
-
-    def new_carry(self, num_slots: int) -> None:
-        return None
+        group = Group(1, half, half, layers=len(taps))
+        self.cache_spec = setup.target.cache_spec._replace(groups=(group,), recurrence=None)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
         assert memory.cache is not None
@@ -60,21 +56,17 @@ class Recorder(nnx.Module):
             step.store(Place(0, layer), *jnp.split(state[:, None], 2, axis=2))
         return memory._replace(cache=step.commit(seen.kept))
 
-    def propose(
-        self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int
-    ) -> tuple[Draft, Memory]:
-        return draft._replace(counts=0 * draft.counts), memory
-
 
 @jax.jit
 def _gather(cache: KVPages, pages: Array) -> Array:
+    """Read the taps that a `Recorder` stored in `pages`, as float16 with a row for each token."""
     halves = jnp.concatenate([cache.keys[:, pages, 0].swapaxes(2, 3), cache.values[:, pages, 0]], axis=3)
     rows = halves.transpose(1, 2, 0, 3).reshape(-1, halves.shape[0] * halves.shape[3])
     return rows.astype(jnp.float32).clip(-65504, 65504).astype(jnp.float16)
 
 
 def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> Iterator[Answer]:
-    """The answers, in the order of the jobs."""
+    """Generate an answer for each job, and yield the answers in the order of the jobs."""
 
     def prepare(setup: Setup) -> DrafterSpec:
         recorder = Recorder(tuple(taps), setup)
@@ -85,7 +77,7 @@ def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> It
     done: dict[Request, Answer] = {}
 
     def collect(request: Request, delta: Delta) -> None:
-        """A sample still has its pages when its last delta comes."""
+        """Copy a finished request's states. A sample still has its pages when its last delta arrives."""
         if delta.completion is None or delta.finish_reason == "abort":
             return
         [sample], cache = request.samples, engine.runner.state.memory.cache
@@ -97,10 +89,8 @@ def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> It
         ids, probs = np.zeros((length, top), np.int32), np.zeros((length, top), np.float16)
         for row, options in enumerate(delta.completion.logprobs, len(request.prompt)):
             best = sorted(options.items(), key=lambda item: -item[1].logprob)[:top]
-            ids[row], probs[row] = (
-                [token for token, _ in best],
-                np.exp([option.logprob for _, option in best]),
-            )
+            ids[row] = [token for token, _ in best]
+            probs[row] = np.exp([option.logprob for _, option in best])
         done[request] = Answer(np.array(sample.tokens, np.int32), features, ids, probs)
 
     queue: deque[Request] = deque()

@@ -1,4 +1,4 @@
-"""A training run from start to end. Whatever can fail is checked before the answers are generated."""
+"""A training run from start to end. The settings and the drafter are checked before answers are generated."""
 
 from __future__ import annotations
 
@@ -17,17 +17,20 @@ import orbax.checkpoint as ocp
 
 from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.config import TrainingConfig
+from specjax.drafters import METHODS, detect_method
 from specjax.drafters.formats import writing
-from specjax.drafters.initial_weights import initial_drafter
-from specjax.drafters.loading import EMBEDDING, HEAD, read_table
-from specjax.drafters.losses import find_recipe
+from specjax.drafters.formats.reading import EMBEDDING, HEAD, read_table
+from specjax.drafters.initial_weights import initial_weights
+from specjax.drafters.losses import cross_entropy, hard_cross_entropy
+from specjax.drafters.method import Recipe, TrainingSetup
+from specjax.drafters.tapped import Extras
 from specjax.engine import encode_prompt
 from specjax.engine.startup.devices import start_backend
-from specjax.errors import InputError
+from specjax.errors import InputError, suggest
 from specjax.layers.basic import Scope
 from specjax.models import build_model
 from specjax.outputs import SpeculationStats
-from specjax.training import folders, start
+from specjax.training import folders
 from specjax.training.answers import Ids, make_answers
 from specjax.training.batches import Rows
 from specjax.training.card import describe, model_card
@@ -36,21 +39,23 @@ from specjax.training.trainer import Trainer
 log = logging.getLogger("specjax")
 
 Say = Callable[[str], None]
-_USEFUL_LENGTH = 1.05
-# A run may resume with other values of these.
+Sources = Sequence[tuple[str, Sequence[Any]]]  # The name and the prompts of each prompt file.
+_USEFUL_LENGTH = 1.05  # A drafter with a lower accepted length gets a warning.
+# A run may resume with other values of these settings.
 _FREE = {"out", "work", "slim", "report_every", "max_num_seqs", "coordinator", "num_processes", "process_id"}
 
 
-def train(
-    settings: TrainingConfig, prompts: Sequence[tuple[str, Sequence[Any]]], command: list[str], say: Say
-) -> dict[str, Any]:
-    """`prompts` has each source's name and prompts. Returns the final figures."""
-    recipe, out = find_recipe(settings), settings.out.expanduser()
-    place = os.path.relpath(out.resolve(), settings.work_folder)  # So that both may move together.
+def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: Say) -> dict[str, Any]:
+    """Train a drafter, write it to `settings.out` and return the final figures.
+
+    `command` is the command line, for the model card, and `say` receives each line of progress.
+    """
+    recipe, out = _find_recipe(settings), settings.out.expanduser()
+    place = os.path.relpath(out.resolve(), settings.work_folder)  # The two folders may move together.
     run_folder = settings.work_folder / "runs" / f"{out.resolve().name}-{zlib.crc32(os.fsencode(place)):08x}"
     if not folders.is_claimed(run_folder):
         writing.check_unused(out)
-    settings = _filling_in(settings, run_folder)
+    settings = _with_recorded_defaults(settings, recipe, run_folder)
     if settings.coordinator:
         jax.distributed.initialize(settings.coordinator, settings.num_processes, settings.process_id)
     ops, devices = start_backend(reference=True), jax.device_count()
@@ -61,18 +66,20 @@ def train(
     files = Checkpoint.open(settings.model, settings.revision)
     scope = Scope(ops, "bfloat16")
     target = build_model(files, scope)
-    vocab = target.config.vocab_size
-    max_len = settings.max_model_len or min(target.config.context_length, 2048)
-    if max_len > target.config.context_length:
-        raise InputError(
-            f"max_model_len={max_len} exceeds the model's {target.config.context_length}. Lower it."
-        )
-    sources = _encode(settings, Tokenizer.load(files), prompts, max_len)
+    vocab, context_length = target.config.vocab_size, target.config.context_length
+    max_len = settings.max_model_len or min(context_length, 2048)
+    if max_len > context_length:
+        raise InputError(f"max_model_len={max_len} exceeds the model's {context_length}. Lower it.")
+    sources = _encode(settings, files, prompts, max_len)
     used = {token for source in sources for ids in source for token in ids}
     unused = next((token for token in reversed(range(vocab)) if token not in used), vocab - 1)
-    initial = initial_drafter(settings, files, target, scope, max_len, unused)
-    drafter, config, earlier = initial.drafter, initial.drafter.config, initial.inherited
-    writing.warn_if_vllm_cannot_run(str(out), config)
+    extras = Extras(max_len, target.config.num_hidden_layers, own_embedding=True, own_head=True)
+    init_method = detect_method(Checkpoint.open(settings.init)) if settings.init else None
+    init_class = init_method.config_class if init_method else None
+    setup = TrainingSetup(settings, recipe.num_drafts, files, target, scope, extras, unused, init_class)
+    initial = recipe.initial_drafter(setup)
+    drafter, config, inherited = initial.drafter, initial.drafter.config, initial.inherited
+    config.warn_if_vllm_cannot_run(str(out))
 
     corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, say)
     ids, head_row = None, np.arange(vocab, dtype=np.int32)
@@ -84,32 +91,30 @@ def train(
         EMBEDDING: read_table(files, target.tables.embedding),
         HEAD: read_table(files, target.tables.head, ids).astype(drafter.dtype),
     }
-    first = start.fresh(drafter, frozen, corpus, settings.seed)
-    first.params.update({name: x / first.scales[name] for name, x in earlier.items()})
+    # A text's first state is left out: it is an attention sink, thousands of times the size of the rest.
+    states = np.concatenate([corpus[index].features[1:-1] for index in range(min(len(corpus), 32))])
+    first = initial_weights(drafter, frozen, states, settings.seed)
+    first.params.update({name: x / first.scales[name] for name, x in inherited.items()})
     if initial.source:
-        say(f"{len(earlier)} of {len(first.params)} tensors start from {initial.source}.")
-    trainer = Trainer(
-        settings, recipe, drafter, target.tables, first, frozen, 0.05 if initial.fine_tunes else 1
-    )
+        say(f"{len(inherited)} of {len(first.params)} tensors start from {initial.source}.")
+    rate_factor = 0.05 if initial.fine_tunes else 1
+    trainer = Trainer(settings, recipe, drafter, target.tables, first, frozen, rate_factor)
     folders.claim(run_folder, settings.model_dump(mode="json", exclude=_FREE) | {"batch_size": batch_size})
     rows, tests = (Rows(answers, head_row, settings.seed) for answers in (corpus, held_out))
     loss, stats = _optimise(settings, trainer, rows, tests, batch_size, run_folder, say)
 
     if (length := stats.mean_accepted_length or 1) < _USEFUL_LENGTH:
         log.warning(
-            "The drafter %s has an accepted length of %.2f on held-out answers, so it will not save time. "
-            "Train it for more steps, on more prompts, or with another learning rate.",
-            out,
-            length,
+            f"The drafter {out} has an accepted length of {length:.2f} on held-out answers, so it will not "
+            "save time. Train it for more steps, on more prompts, or with another learning rate."
         )
     weights = trainer.weights()
     if settings.process_id == 0:
-        card = model_card(settings, command, corpus, held_out, stats, sum(x.size for x in weights.values()))
-        tensors = {
-            name: x.astype(ml_dtypes.bfloat16) if name in weights else x
-            for name, x in initial.finish(weights, ids).items()
-        }
-        writing.write_drafter(out, initial.published, tensors | writing.vocabulary_maps(ids, vocab), card)
+        parameters = sum(x.size for x in weights.values())
+        card = model_card(settings, initial.layout, command, corpus, held_out, stats, parameters)
+        tensors = initial.finish(weights, ids) | writing.vocabulary_maps(ids, vocab)
+        tensors |= {name: tensors[name].astype(ml_dtypes.bfloat16) for name in weights}
+        writing.write_drafter(out, initial.config_json, tensors, card)
     return {
         "format_version": folders.FORMAT_VERSION,
         "out": str(out),
@@ -120,35 +125,35 @@ def train(
     }
 
 
-def _filling_in(settings: TrainingConfig, run_folder: Path) -> TrainingConfig:
-    """vLLM runs only a fill-in DFlash. A run that was begun without that setting resumes without it."""
-    default = {"sample_from_anchor": False}
-    begun = folders.noted(run_folder).get("drafter_config", default)
-    if settings.method != "dflash" or "sample_from_anchor" not in begun:
-        return settings
-    return settings.model_copy(update={"drafter_config": default | settings.drafter_config})
+def _find_recipe(settings: TrainingConfig) -> Recipe:
+    """The method's recipe, with the N and the loss that the settings ask for."""
+    recipes = {method.name: method.recipe for method in METHODS if method.recipe}
+    if (recipe := recipes.get(settings.method)) is None:
+        raise InputError(f"Cannot train the method {settings.method!r}. {suggest(settings.method, recipes)}")
+    if settings.hard_labels and recipe.loss is not cross_entropy:
+        raise InputError(f"The loss of {settings.method} has hard labels already. Remove hard_labels.")
+    loss = hard_cross_entropy if settings.hard_labels else recipe.loss
+    return recipe._replace(loss=loss, num_drafts=settings.spec_tokens or recipe.num_drafts)
 
 
-def _encode(
-    settings: TrainingConfig,
-    tokenizer: Tokenizer | None,
-    prompts: Sequence[tuple[str, Sequence[Any]]],
-    max_len: int,
-) -> list[list[Ids]]:
-    sources = []
+def _with_recorded_defaults(settings: TrainingConfig, recipe: Recipe, run_folder: Path) -> TrainingConfig:
+    """Add the recipe's defaults to `drafter_config`, except those that a resumed run was begun without."""
+    begun = folders.noted(run_folder).get("drafter_config")
+    defaults = {key: value for key, value in recipe.recorded_defaults if begun is None or key in begun}
+    return settings.model_copy(update={"drafter_config": defaults | settings.drafter_config})
+
+
+def _encode(settings: TrainingConfig, files: Checkpoint, prompts: Sources, max_len: int) -> list[list[Ids]]:
+    """Tokenise the prompts of each source, and skip those that leave no room for an answer."""
+    tokenizer, options, sources = Tokenizer.load(files), settings.chat_template_kwargs, []
     for name, source in prompts:
         encoded = []
         for number, prompt in enumerate(source, 1):
             try:
-                encoded.append(
-                    tuple(
-                        encode_prompt(
-                            tokenizer, prompt, settings.chat_template_kwargs, as_chat=not settings.raw
-                        ).token_ids
-                    )
-                )
+                token_ids = encode_prompt(tokenizer, prompt, options, as_chat=not settings.raw).token_ids
             except InputError as error:
                 raise InputError(f"Prompt {number} of {name}: {error}") from None
+            encoded.append(tuple(token_ids))
         sources.append([ids for ids in encoded if len(ids) + 2 <= max_len])
         if skipped := len(encoded) - len(sources[-1]):
             log.warning("Skipping %d prompts of %s that fill max_model_len=%d.", skipped, name, max_len)
@@ -164,19 +169,15 @@ def _optimise(
     folder: Path,
     say: Say,
 ) -> tuple[float, SpeculationStats]:
-    """Run the steps that are left. Returns the last one's loss, and the held-out acceptance."""
+    """Run the steps that are left, and return the last step's loss and the held-out acceptance."""
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
     with ocp.CheckpointManager(folder / "steps", options=options) as manager:
         done, loss, stats = manager.latest_step() or 0, 0.0, None
         if done:
-            saved = manager.restore(
-                done,
-                args=ocp.args.Composite(
-                    state=ocp.args.StandardRestore(trainer.progress), figures=ocp.args.JsonRestore()
-                ),
-            )
+            state, figures = ocp.args.StandardRestore(trainer.progress), ocp.args.JsonRestore()
+            saved = manager.restore(done, args=ocp.args.Composite(state=state, figures=figures))
             trainer.progress, loss = saved["state"], saved["figures"]["loss"]
             say(f"Resuming after step {done}.")
         began, losses = time.monotonic(), []
@@ -191,16 +192,10 @@ def _optimise(
             if not reports:
                 continue
             loss, stats = float(losses[-1]), trainer.acceptance(tests)
-            manager.save(
-                step,
-                args=ocp.args.Composite(
-                    state=ocp.args.StandardSave(trainer.progress), figures=ocp.args.JsonSave({"loss": loss})
-                ),
-                force=True,
-            )
+            state, figures = ocp.args.StandardSave(trainer.progress), ocp.args.JsonSave({"loss": loss})
+            manager.save(step, args=ocp.args.Composite(state=state, figures=figures), force=True)
             mean, seconds = np.mean(jax.device_get(losses)), time.monotonic() - began
-            say(
-                f"Step {step}/{settings.steps}, {seconds:.0f} s: loss {mean:.4f}; held out, {describe(stats)}"
-            )
+            progress = f"Step {step}/{settings.steps}, {seconds:.0f} s"
+            say(f"{progress}: loss {mean:.4f}; held out, {describe(stats)}")
             losses.clear()
     return loss, stats or trainer.acceptance(tests)

@@ -17,47 +17,48 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.checkpoint import with_arrays
 from specjax.config import TrainingConfig
-from specjax.drafters.formats.writing import Arrays
-from specjax.drafters.losses import Recipe, Truth
+from specjax.drafters.formats.reading import Arrays
+from specjax.drafters.initial_weights import InitialWeights
+from specjax.drafters.losses import Truth
+from specjax.drafters.method import Recipe
 from specjax.drafters.tapped import Tapped
 from specjax.models import Tables
 from specjax.outputs import SpeculationStats
 from specjax.training.batches import Row, Rows
-from specjax.training.start import Start
 
 Params = dict[str, Array]
 
 
 class Progress(NamedTuple):
-    """All that a checkpoint holds, besides the step."""
+    """Everything that a training checkpoint holds, besides the number of the step."""
 
     params: Params
     optimizer: Any
 
 
-def make_optimizer(settings: TrainingConfig, pace: float = 1) -> optax.GradientTransformation:
-    """A 4% warm-up, then a straight line to zero. `pace` scales the default rate."""
+def make_optimizer(settings: TrainingConfig, rate_factor: float) -> optax.GradientTransformation:
+    """The optimiser, whose rate warms up over 4% of the steps and then falls linearly to zero.
+
+    `rate_factor` scales the default learning rate, but not a rate that the user gave.
+    """
     warm = max(settings.steps // 25, 1)
+    decay = max(settings.steps - warm, 1)
 
     def schedule(peak: float) -> optax.Schedule:
-        return lambda step: (
-            peak
-            * jnp.minimum((step + 1) / warm, (settings.steps - step) / max(settings.steps - warm, 1)).clip(
-                max=1
-            )
-        )
+        return lambda step: peak * jnp.minimum((step + 1) / warm, (settings.steps - step) / decay).clip(max=1)
 
     def hidden_matrices(params: Any) -> Any:
         axes = optax.contrib.MuonDimensionNumbers(1, 0)
         return {name: axes if re.search(r"(\bfc|layers.*proj)\.weight", name) else None for name in params}
 
     if settings.optimizer == "adamw":
-        rule = optax.adamw(schedule(settings.learning_rate or pace * 6e-4), b2=0.95, weight_decay=0)
+        rule = optax.adamw(schedule(settings.learning_rate or rate_factor * 6e-4), b2=0.95, weight_decay=0)
     else:
-        peak = settings.learning_rate or pace * 0.012
+        peak = settings.learning_rate or rate_factor * 0.012
         rule = optax.contrib.muon(
             schedule(peak),
-            ns_steps=3,  # With "aol", few are needed; on a CPU five would cost as much as the gradients.
+            # "aol" needs few Newton-Schulz steps. On a CPU, five would cost as much as the gradients.
+            ns_steps=3,
             preconditioning="aol",
             weight_decay=0.05,
             adam_b2=0.99,
@@ -68,19 +69,21 @@ def make_optimizer(settings: TrainingConfig, pace: float = 1) -> optax.GradientT
 
 
 class Trainer:
+    """A drafter's parameters and optimiser state, with the compiled steps that train and evaluate them."""
+
     def __init__(
         self,
         settings: TrainingConfig,
         recipe: Recipe,
         drafter: Tapped,
         tables: Tables,
-        start: Start,
+        start: InitialWeights,
         frozen: Arrays,
-        pace: float = 1,
+        rate_factor: float,
     ) -> None:
-        """`drafter` has placeholders for its weights, and its own embedding and head, which stay `frozen`."""
+        """`drafter` has placeholders for its weights. `frozen` has its fixed embedding and head."""
         self._recipe, self._drafter, self._tables = recipe, drafter, tables
-        self._optimizer, self._anchors = make_optimizer(settings, pace), settings.anchors
+        self._optimizer, self._anchors = make_optimizer(settings, rate_factor), settings.anchors
         self._mesh = Mesh(np.array(jax.devices()), ("data",))
         everywhere = NamedSharding(self._mesh, P())
         self._fixed = jax.device_put((start.scales, frozen), everywhere)
@@ -89,63 +92,63 @@ class Trainer:
         )
         self.progress: Progress = begin(jax.device_put(start.params, everywhere))
         self._step = jax.jit(self._update, donate_argnums=0, out_shardings=everywhere)
-        self._try = jax.jit(lambda *args: self._sharded(*args)[1], out_shardings=everywhere)
+        self._count_accepted = jax.jit(lambda *args: self._sharded(*args)[1], out_shardings=everywhere)
 
     def step(self, rows: Rows, numbers: range) -> Array:
-        """Learn from these rows of the stream, and return the loss."""
+        """Train on the rows with these `numbers` in the shuffled stream, and return the loss."""
         batch = self._load(lambda index: rows.sampled(numbers[index], self._anchors), len(numbers))
         self.progress, loss = self._step(self.progress, self._fixed, batch)
         return loss
 
     def acceptance(self, held_out: Rows) -> SpeculationStats:
-        """What greedy decoding of these answers would report: each round starts where the last one ended."""
+        """The statistics that greedy decoding of the held-out answers would report.
+
+        As in the engine, each round starts where the one before it ended.
+        """
         rounds, count, num_drafts = [], self._mesh.size, self._recipe.num_drafts
         for first in range(0, len(held_out), count):
             rows = [held_out.whole(first + index) for index in range(count)]
-            accepted = np.asarray(
-                self._try(self.progress.params, self._fixed, self._load(rows.__getitem__, count))
-            )
+            batch = self._load(rows.__getitem__, count)
+            accepted = np.asarray(self._count_accepted(self.progress.params, self._fixed, batch))
             for row, lengths in zip(rows, accepted, strict=True):
                 anchor = 0
                 while anchor < len(lengths):
                     if row.remaining[anchor]:
-                        rounds.append(
-                            SpeculationStats(
-                                1, num_drafts, tuple(int(k < lengths[anchor]) for k in range(num_drafts))
-                            )
-                        )
+                        by_position = tuple(int(k < lengths[anchor]) for k in range(num_drafts))
+                        rounds.append(SpeculationStats(1, num_drafts, by_position))
                     anchor += lengths[anchor] + 1
         return SpeculationStats.total(rounds)
 
     def weights(self) -> Arrays:
-        return {
-            name: np.asarray(x) * np.asarray(self._fixed[0][name]) for name, x in self.progress.params.items()
-        }
+        """The drafter's weights, which are the parameters times their scales."""
+        scales = self._fixed[0]
+        return {name: np.asarray(x) * np.asarray(scales[name]) for name, x in self.progress.params.items()}
 
     def _load(self, rows: Callable[[int], Row], count: int) -> Row:
-        """Each process reads only the rows of its own devices."""
+        """Put a batch of `count` rows on the devices. Each process reads only its own devices' rows."""
         sharding = NamedSharding(self._mesh, P("data"))
         spans = sharding.addressable_devices_indices_map((count,)).values()
         ours = [rows(index) for index in sorted(i for span in spans if span for i in range(count)[span[0]])]
         return jax.tree.map(
-            lambda *parts: jax.make_array_from_process_local_data(sharding, np.stack(parts)), *ours
+            lambda *arrays: jax.make_array_from_process_local_data(sharding, np.stack(arrays)), *ours
         )
 
     def _update(self, progress: Progress, fixed: Any, batch: Row) -> tuple[Progress, Array]:
-        loss, gradients = jax.value_and_grad(lambda params: self._sharded(params, fixed, batch)[0])(
-            progress.params
-        )
+        loss_and_gradients = jax.value_and_grad(lambda params: self._sharded(params, fixed, batch)[0])
+        loss, gradients = loss_and_gradients(progress.params)
         updates, optimizer = self._optimizer.update(gradients, progress.optimizer, progress.params)
         return Progress(optax.apply_updates(progress.params, updates), optimizer), loss
 
     def _sharded(self, params: Params, fixed: Any, batch: Row) -> tuple[Array, Array]:
+        """The mean loss over all devices, and the number of accepted drafts at each anchor."""
+
         def on_one_device(params: Params, fixed: Any, batch: Row) -> tuple[Array, Array]:
             scales, frozen = fixed
-            drafter = with_arrays(
-                self._drafter, frozen | {name: x * scales[name] for name, x in params.items()}
-            )
+            weights_by_name = frozen | {name: x * scales[name] for name, x in params.items()}
+            drafter = with_arrays(self._drafter, weights_by_name)
             score = functools.partial(self._score, drafter)
-            routes = getattr(drafter.config.body, "num_experts", 0)  # A grouped product has no batch axis.
+            # The experts' grouped product takes no batch axis, so such a drafter scores one row at a time.
+            routes = getattr(drafter.config.body, "num_experts", 0)
             losses, weights, accepted = jax.lax.map(score, batch) if routes else jax.vmap(score)(batch)
             loss, weight = jax.lax.psum((losses.sum(), weights.sum()), "data")
             return loss / jnp.maximum(weight, 1e-9), accepted
@@ -154,7 +157,7 @@ class Trainer:
         return jax.shard_map(on_one_device, mesh=self._mesh, **specs)(params, fixed, batch)
 
     def _score(self, drafter: Tapped, row: Row) -> tuple[Array, Array, Array]:
-        """A row's summed loss and weight, and how many greedy drafts stand at each anchor."""
+        """A row's summed loss, its summed weight, and the number of accepted greedy drafts at each anchor."""
         loss = total = jnp.float32(0)
         standing, accepted = row.remaining > 0, 0 * row.remaining
         for index, guess in enumerate(drafter.unroll(self._tables, row.texts, self._recipe.num_drafts)):

@@ -145,7 +145,7 @@ def test_every_timed_run_starts_with_nothing_seen_and_the_order_turns(llms, monk
 
 
 def test_without_a_config_the_methods_that_need_no_checkpoint_are_tried(target, monkeypatch):
-    monkeypatch.delitem(drafters.METHODS, "scripted")
+    monkeypatch.setattr(candidates, "METHODS", [one for one in drafters.METHODS if one.name != "scripted"])
     found = candidates._without_checkpoint(EngineConfig(model=target))
     assert sorted(config.method for config in found) == ["ngram", "suffix"]
 

@@ -26,7 +26,6 @@ import specjax
 from specjax.bench.drafts import draft_logits
 from specjax.checkpoint import Checkpoint
 from specjax.config import EngineConfig
-from specjax.drafters.formats.reading import read_config
 from specjax.engine import load_model
 from specjax_convert import steps, writers
 
@@ -206,7 +205,7 @@ def test_a_written_config_is_whole_though_its_source_had_no_hidden_act(run, tmp_
     (source / "config.json").write_text(json.dumps(config))
     run("convert", source, tmp_path / "out", "--to", layout, "--target", deep)
     published.assert_whole(config_in(tmp_path / "out"))
-    before, after = (read_config(Checkpoint.open(str(folder))) for folder in (source, tmp_path / "out"))
+    before, after = (published.read_config(folder) for folder in (source, tmp_path / "out"))
     assert after.masks == before.masks
 
 

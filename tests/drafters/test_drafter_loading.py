@@ -18,9 +18,7 @@ from published import ANCHORS, DRAFT_IDS, TEXT
 import specjax
 from specjax import CheckpointError, InputError, SamplingParams
 from specjax.bench.drafts import draft_logits
-from specjax.checkpoint import Checkpoint
 from specjax.checkpoint.pickled import list_pickled
-from specjax.drafters.formats.reading import read_config
 
 GREEDY = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
 USUAL_EAGLE = {
@@ -56,7 +54,8 @@ def test_the_method_and_n_come_from_the_config(
 ):
     loaded = load(deep, published.save(case, tmp_path, **changes))._loaded
     drafter = loaded.models.drafter
-    assert (type(drafter).__name__, loaded.layout.default_drafts, drafter.config.sample_from_anchor) == (
+    is_anchor_first = getattr(drafter.config, "sample_from_anchor", False)
+    assert (type(drafter).__name__, loaded.layout.default_drafts, is_anchor_first) == (
         method,
         num_drafts,
         anchor_first,
@@ -65,7 +64,7 @@ def test_the_method_and_n_come_from_the_config(
 
 def config_of(folder, raw):
     (folder / "config.json").write_text(json.dumps(raw))
-    return read_config(Checkpoint.open(str(folder)))
+    return published.read_config(folder)
 
 
 @pytest.mark.parametrize(

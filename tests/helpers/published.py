@@ -11,6 +11,9 @@ import numpy as np
 import safetensors.numpy
 import tiny
 
+from specjax.checkpoint import Checkpoint
+from specjax.drafters import detect_method
+
 FOLDER = Path(__file__).parents[1] / "oracles"
 LAYERS = 8  # Of the target.
 TEXT, ANCHORS, NUM_DRAFTS = tiny.random_tokens(48), (3, 37), 4
@@ -57,6 +60,11 @@ def save(case, folder, tensors=None, **changes):
         tensors_of(case) if tensors is None else tensors, folder / "model.safetensors"
     )
     return folder
+
+
+def read_config(folder):
+    checkpoint = Checkpoint.open(str(folder))
+    return detect_method(checkpoint).config_class.parse(checkpoint.name, checkpoint.config)
 
 
 def assert_whole(config):

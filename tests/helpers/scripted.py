@@ -6,6 +6,7 @@ import numpy as np
 from flax import nnx
 
 from specjax.drafters import DrafterSpec
+from specjax.drafters.method import Method
 
 
 class Scripted(nnx.Module):
@@ -52,6 +53,9 @@ def prepare(setup):
     config = setup.target.config
     drafter = Scripted(config.vocab_size, config.hidden_size, config.context_length)
     return DrafterSpec(drafter, lambda: drafter)
+
+
+METHOD = Method("scripted", prepare)
 
 
 def follow(llm, text, right):

@@ -20,7 +20,7 @@ from scipy.special import expit, log_softmax, softmax
 import specjax
 from specjax import SamplingParams, SpeculationStats, cli
 from specjax.bench.drafts import with_default_drafts
-from specjax.drafters import losses
+from specjax.drafters import dspark, losses
 from specjax.drafters.tapped import Guess
 from specjax.training.answers import Corpus, split_prompts
 from specjax.training.batches import Rows
@@ -336,4 +336,4 @@ def test_the_losses_are_the_published_ones():
     bce = -(1 - l1 / 2) * np.log(expit(score)) - l1 / 2 * np.log(expit(-score))
     np.testing.assert_allclose(losses.cross_entropy(guess, truth), -(p * log_q).sum(axis=1), rtol=1e-5)
     np.testing.assert_allclose(losses.hard_cross_entropy(guess, truth), hard, rtol=1e-5)
-    np.testing.assert_allclose(losses.acceptance_loss(guess, truth), 0.1 * hard + 0.9 * l1 + bce, rtol=1e-5)
+    np.testing.assert_allclose(dspark.acceptance_loss(guess, truth), 0.1 * hard + 0.9 * l1 + bce, rtol=1e-5)

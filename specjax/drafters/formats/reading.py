@@ -1,28 +1,37 @@
-"""The configs of speculators, Z-Lab, DeepSpec and EAGLE/SpecForge, read into one form."""
+"""Reading drafter checkpoints in the layouts of speculators, Z-Lab, DeepSpec and EAGLE or SpecForge.
+
+A layout is a publisher's way of naming config keys and tensors. This module reads what all the methods in a
+layout share. The keys that belong to a single method are read by that method's subclass of `DrafterConfig`.
+"""
 
 from __future__ import annotations
 
-import math
-from typing import Any, Literal
+import re
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveInt, ValidationError
+import numpy as np
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from specjax.checkpoint import Checkpoint
+from specjax.checkpoint import Checkpoint, Tensors, check_tensors, tensor_shapes
 from specjax.config.base import explain
 from specjax.errors import CheckpointError, InputError
+from specjax.layers.basic import Scope, Vocabulary
 from specjax.layers.config import DecoderConfig
 from specjax.layers.latent import LatentConfig
-from specjax.models import Target
+from specjax.models import Target, build_model
 from specjax.models.qwen3 import Qwen3Config
-from specjax_kernels import Mask
+from specjax_kernels import Backend, Mask
 
-FORMAT_KEY, FORMAT_VERSION = "specjax_format_version", 1  # Of the drafters that specjax trains.
+Arrays = dict[str, np.ndarray]
 
-_METHODS = ("eagle3", "dflash", "dspark")
+FORMAT_KEY, FORMAT_VERSION = "specjax_format_version", 1  # In the config of a drafter that specjax trained.
+EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+# Tensors that no module loads: the maps of a reduced head, what only training needs, and what is derived.
+SPARE = r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq"
+SHAPES_ONLY = Scope(Backend(), "bfloat16")  # For modules that are built to list their tensors, and never run.
+
 _LAYER_STYLES = {"llama": DecoderConfig, "qwen3": Qwen3Config}
-_LATENT_STYLES = dict.fromkeys(["deepseek_v2", "deepseek_v3", "kimi_k2"], LatentConfig)  # For EAGLE-3 alone.
-_OTHER_ARCHITECTURES = ("dflash2", "peagle", "dspine", "xpress", "domino")
-# Any true value calls for math that is not implemented.
+# A true value for any of these keys calls for math that specjax does not implement.
 _OTHER_KEYS = (
     "add_swa_attention_sink_bias",
     "attention_sink_bias",
@@ -33,7 +42,7 @@ _OTHER_KEYS = (
     "num_experts",
     "num_local_experts",
 )
-# Only these values are implemented.
+# For these keys, specjax implements only the value given here.
 _FIXED_KEYS = {
     "is_neox_style": True,
     "use_aux_hidden_state": True,
@@ -44,42 +53,102 @@ _FIXED_KEYS = {
 
 
 class DrafterConfig(BaseModel):
-    """A drafter that reads the target's hidden states. Fields keep their publishers' names."""
+    """The config of a drafter that reads the target's hidden states, in one form for all publishers.
+
+    A method subclasses it, adds its own keys as fields under their publishers' names, and overrides the
+    hooks that it needs.
+    """
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
-    method: str
-    body: DecoderConfig
+    method: ClassVar[str]
+    architecture: ClassVar[str]  # The "architectures" entry that specjax writes.
+    taps_key: ClassVar[str] = "aux_hidden_state_layer_ids"  # The key for the taps in speculators' layout.
+    latent_types: ClassVar[tuple[str, ...]] = ()  # The model types with latent attention that it may have.
+
+    body: DecoderConfig  # The shape of the drafter's own layers.
     qk_norm: bool
     masks: tuple[Mask, ...]  # One for each layer.
     taps: tuple[int, ...] | None
-    last_tap_is_normed: bool = False  # Z-Lab reads transformers' states, of which the last is.
+    # Z-Lab's layout follows transformers, whose last hidden state has had the final norm, and uses the
+    # target's tables as the target does.
+    follows_transformers: bool = False
     speculative_tokens: PositiveInt | None = None
     target_name: str | None = None
     num_target_layers: PositiveInt | None = None
     target_hidden_size: PositiveInt | None = None
     draft_vocab_size: PositiveInt | None = None
     logit_scale: float = 1.0
-    # EAGLE-3.
-    norm_before_residual: bool = False
-    norm_before_fc: bool = False
-    fc_norm: bool = False
-    norm_output: bool = False
-    # DFlash and DSpark.
-    block_size: PositiveInt = 16
-    sample_from_anchor: bool = False
-    mask_token_id: NonNegativeInt | None = None
     input_embedding_scale: float = 1.0
     output_multiplier: float = 1.0
     final_logit_softcapping: float = 0.0
-    # DSpark.
-    markov_rank: NonNegativeInt = 0
-    markov_head_type: Literal["vanilla", "gated", "rnn"] = "vanilla"
-    enable_confidence_head: bool = False
-    confidence_head_with_markov: bool = False
+
+    @classmethod
+    def parse(cls, name: str, raw: dict[str, Any]) -> Self:
+        """Read the content of a config.json, and refuse a drafter that specjax cannot run."""
+        body = as_object(raw.get("transformer_layer_config", raw))
+        nested = as_object(raw.get("eagle_config")) | as_object(raw.get("dflash_config"))
+        keys = body | as_object(raw) | nested
+        try:
+            check_version(name, keys)
+            decoder = _read_layers(name, keys, body, cls.latent_types)
+            masks = _masks(name, keys, decoder.num_hidden_layers)
+            keys |= {"body": decoder, "qk_norm": body.get("model_type") == "qwen3", "masks": masks}
+            keys |= _layout_fields(raw, keys, cls.latent_types)
+            config = cls.model_validate(cls.complete(name, raw, keys))
+        except ValidationError as error:
+            raise CheckpointError(f"Cannot run the config.json of {name}: {explain(error)}") from None
+        except (TypeError, LookupError, AttributeError) as error:
+            message = f"The config.json of {name} is malformed ({error}). Download it again."
+            raise CheckpointError(message) from error
+        for problem in (problem for problem, is_present in config.problems().items() if is_present):
+            raise CheckpointError(f"Cannot run the config.json of {name}: {problem}. Repair it.")
+        return config
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        """Whether a checkpoint that has no `speculators_model_type` belongs to this method."""
+        return cls.architecture in architecture_of(checkpoint.config)
+
+    @classmethod
+    def complete(cls, name: str, raw: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
+        """Apply the method's defaults and rules to `keys`, the flattened config with the fields above."""
+        return keys
+
+    @classmethod
+    def training_keys(cls, layout: str, unused_token: int) -> dict[str, Any]:
+        """The number of layers and the method's own keys for a new drafter. A user may override them."""
+        return {"num_hidden_layers": 1}
+
+    @classmethod
+    def implied_keys(cls, keys: dict[str, Any], num_drafts: int) -> dict[str, Any]:
+        """The keys of a new drafter that follow from its other keys and from the N that it is trained for."""
+        return {}
+
+    def problems(self) -> dict[str, bool]:
+        """Descriptions of the contradictions that a config can have, and whether this config has each."""
+        vocab, windows = self.body.vocab_size, [mask.window for mask in self.masks if mask.window is not None]
+        return {
+            f"draft_vocab_size {self.head_rows} exceeds vocab_size {vocab}": self.head_rows > vocab,
+            "sliding_window is below 1": any(window < 1 for window in windows),
+        }
+
+    def default_taps(self, num_layers: int) -> tuple[int, ...]:
+        """The taps of a drafter whose config names none, for a target with `num_layers` layers."""
+        return (num_layers,)
+
+    def zlab_keys(self) -> dict[str, Any]:
+        """The method's own keys in Z-Lab's layout, if that layout can express the method."""
+        raise InputError(
+            f"Z-Lab's layout cannot express the method {self.method}. Use the speculators layout."
+        )
+
+    def warn_if_vllm_cannot_run(self, name: str) -> None:
+        """Log a warning if this variant of the method does not work in vLLM."""
 
     @property
     def head_rows(self) -> int:
+        """The number of tokens that the drafter's head scores."""
         return self.draft_vocab_size or self.body.vocab_size
 
     @property
@@ -88,20 +157,65 @@ class DrafterConfig(BaseModel):
 
     @property
     def block_drafts(self) -> int | None:
-        """The drafts in a whole block. A chain has no such limit."""
-        return None if self.method in ("eagle3", "mtp") else self.block_size - (not self.sample_from_anchor)
+        """The number of drafts in the trained block, or None if the drafter makes its drafts one by one."""
+        return None
+
+    def own_keys(self) -> dict[str, Any]:
+        """The fields that the method's subclass adds."""
+        return self.model_dump(exclude=set(DrafterConfig.model_fields))
+
+    def with_taps(self, num_layers: int) -> Self:
+        return self.model_copy(update={"taps": self.taps or self.default_taps(num_layers)})
+
+    def fit_to(self, name: str, target: Target) -> Self:
+        """Refuse a drafter that was made for another target, and fill in the defaults that a target sets."""
+        num_layers = target.config.num_hidden_layers
+        advice = f"Use it with {self.target_name or 'the target that it was trained for'}."
+        for key, ours in (
+            ("hidden_size", self.tap_width),
+            ("vocab_size", self.body.vocab_size),
+            ("num_hidden_layers", self.num_target_layers or num_layers),
+        ):
+            if ours != (theirs := getattr(target.config, key)):
+                raise InputError(
+                    f"The drafter {name} is for a target with {key} {ours}, but this one has {theirs}. "
+                    f"{advice}"
+                )
+        config = self.with_taps(num_layers)
+        if not all(0 <= tap <= num_layers for tap in config.taps or ()):
+            raise InputError(
+                f"The drafter {name} reads the states that enter layers {list(config.taps or ())}, but the "
+                f"target has {num_layers} layers. {advice}"
+            )
+        return config.with_conventions_of(target)
+
+    def with_conventions_of(self, target: Target) -> Self:
+        """In Z-Lab's layout, the target's embedding scale and logit cap are the config's defaults."""
+        implied = target_conventions(target) if self.follows_transformers else {}
+        return self.model_copy(update={key: implied[key] for key in implied.keys() - self.model_fields_set})
 
 
-def _object(value: Any) -> dict[str, Any]:
+def open_target(name: str) -> Target:
+    """Build a target from its config alone, to check a drafter against it."""
+    return build_model(Checkpoint.open(name, dummy=True), SHAPES_ONLY)
+
+
+def target_conventions(target: Target) -> dict[str, float]:
+    """How the target scales its embedding and caps its logits. Only Gemma does either."""
+    return {"input_embedding_scale": target.embedding_scale, "final_logit_softcapping": target.logit_cap or 0}
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    """A JSON object without its null values. Anything that is not an object counts as an empty one."""
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
 
 
-def _architecture(raw: dict[str, Any]) -> str:
+def architecture_of(raw: dict[str, Any]) -> str:
     named = raw.get("architectures") or ""
     return " ".join(map(str, named)) if isinstance(named, list) else str(named)
 
 
-def _unsupported(name: str, what: str) -> CheckpointError:
+def unsupported(name: str, what: str) -> CheckpointError:
     return CheckpointError(
         f"The drafter {name} uses {what}, which specjax does not implement. Choose a dense EAGLE-3, DFlash "
         "or DSpark drafter with Llama or Qwen3 layers."
@@ -109,236 +223,113 @@ def _unsupported(name: str, what: str) -> CheckpointError:
 
 
 def declared_target(raw: dict[str, Any]) -> str | None:
-    """The target that a speculators config names, or one of specjax's own."""
-    name = raw.get("target_name") or _object(_object(raw.get("speculators_config")).get("verifier")).get(
-        "name_or_path"
-    )
+    """The target that a config names. Only speculators and `specjax train` record the target."""
+    verifier = as_object(as_object(raw.get("speculators_config")).get("verifier"))
+    name = raw.get("target_name") or verifier.get("name_or_path")
     return name if isinstance(name, str) else None
 
 
 def publisher_of(raw: dict[str, Any]) -> str:
+    """The publisher whose layout a config follows."""
     if raw.get("speculators_model_type"):
         return "speculators"
-    if "DFlash" in _architecture(raw):
+    if "DFlash" in architecture_of(raw):
         return "Z-Lab"
     return "DeepSpec" if "target_layer_ids" in raw else "EAGLE or SpecForge"
 
 
-def detect_method(checkpoint: Checkpoint) -> str | None:
-    """None for an ordinary language model."""
-    raw, architecture = checkpoint.config, _architecture(checkpoint.config)
-    declared = raw.get("speculators_model_type")
-    if architecture == "MTPDraftModel" or raw.get("model_type") == "gemma4_assistant":
-        return "mtp"
-    if declared and declared not in _METHODS:
-        raise _unsupported(checkpoint.name, f"speculators_model_type {declared!r}")
-    if any(other in architecture.lower() for other in _OTHER_ARCHITECTURES):
-        raise _unsupported(checkpoint.name, f"the architecture {architecture}")
-    if declared:
-        return str(declared)
-    if "DSpark" in architecture:
-        settings = raw | _object(raw.get("dflash_config"))
-        return "dspark" if settings.get("markov_rank") or settings.get("enable_confidence_head") else "dflash"
-    if "DFlash" in architecture:
-        return "dflash"
-    if "Eagle3" in architecture or raw.get("draft_vocab_size"):
-        return "eagle3"
-    return "eagle3" if raw.get("num_hidden_layers") == 1 and _has_midlayer(checkpoint) else None
+def _read_layers(
+    name: str, keys: dict[str, Any], body: dict[str, Any], latent_types: tuple[str, ...]
+) -> DecoderConfig:
+    """The shape of the drafter's layers. Keys that ask for math which specjax lacks are refused."""
+    kind = body.get("model_type", "llama")
+    # A latent config is a copy of its target's. The drafter's layers are dense, whatever it says of experts.
+    if kind not in latent_types:
+        for key in filter(keys.get, _OTHER_KEYS):
+            raise unsupported(name, f"{key}={keys[key]!r}")
+        if kind not in _LAYER_STYLES:
+            raise unsupported(name, f"layers of model_type {kind!r}")
+    for key, value in _FIXED_KEYS.items():
+        if keys.get(key, value) != value:
+            raise unsupported(name, f"{key}={keys[key]!r}")
+    layers = {key: value for key, value in body.items() if key not in ("layer_types", "use_sliding_window")}
+    nulls = dict.fromkeys(LatentConfig.keeps_null)
+    return _LAYER_STYLES.get(kind, LatentConfig).model_validate(nulls | layers)
 
 
-def _has_midlayer(checkpoint: Checkpoint) -> bool:
-    return any(name.startswith("midlayer.") for name in checkpoint.tensors_of_either_format())
-
-
-def read_config(checkpoint: Checkpoint) -> DrafterConfig:
-    method = detect_method(checkpoint)
-    if method is None:
-        raise InputError(
-            f'{checkpoint.name} is an ordinary language model. Leave "method" out, or make it "draft_model".'
-        )
-    if method not in _METHODS:
-        raise InputError(f'{checkpoint.name} is a drafter for {method}. Leave "method" out.')
-    return parse_config(checkpoint.name, checkpoint.config, method)
-
-
-def parse_config(name: str, raw: dict[str, Any], method: str) -> DrafterConfig:
-    body = _object(raw.get("transformer_layer_config", raw))
-    settings = body | _object(raw) | _object(raw.get("eagle_config")) | _object(raw.get("dflash_config"))
-    try:
-        _check_variant(name, settings, body, method)
-        layers = {
-            key: value for key, value in body.items() if key not in ("layer_types", "use_sliding_window")
-        }
-        nulls = {key: None for key in LatentConfig.keeps_null if key not in body}
-        decoder = (_LAYER_STYLES | _LATENT_STYLES)[body.get("model_type", "llama")].model_validate(
-            nulls | layers
-        )
-        decoder = _with_trained_rope(decoder, settings)
-        defaults, facts = _by_publisher(raw, settings, method)
-        derived = {
-            "method": method,
-            "body": decoder,
-            "qk_norm": method != "eagle3" or body.get("model_type") == "qwen3",
-            "masks": _masks(name, settings, method, decoder.num_hidden_layers),
-        }
-        config = DrafterConfig.model_validate(defaults | settings | facts | derived)
-    except ValidationError as error:
-        raise CheckpointError(f"Cannot run the config.json of {name}: {explain(error)}") from None
-    except (TypeError, LookupError, AttributeError) as error:
-        raise CheckpointError(
-            f"The config.json of {name} is malformed ({error}). Download it again."
-        ) from error
-    _check_consistent(name, config)
-    return config
-
-
-def _with_trained_rope(body: DecoderConfig, settings: dict[str, Any]) -> DecoderConfig:
-    """Z-Lab's Kimi K2.5 drafter was trained with YaRN's usual scale, which its `mscale` keys cancel."""
-    rope = body.rope
-    is_kimi = (
-        (settings.get("target_layer_ids"), settings.get("num_target_layers")) == ([1, 12, 24, 35, 47, 58], 61)
-        and (body.hidden_size, body.vocab_size) == (7168, 163840)
-        and (rope.rope_type, rope.factor, rope.mscale, rope.mscale_all_dim) == ("yarn", 64, 1, 1)
-    )
-    if not is_kimi or _architecture(settings) != "DFlashDraftModel" or rope.attention_factor is not None:
-        return body
-    scaled = rope.model_copy(update={"attention_factor": 1 + 0.1 * math.log(rope.factor)})
-    return body.model_copy(update={"rope": scaled})
-
-
-def _by_publisher(
-    raw: dict[str, Any], settings: dict[str, Any], method: str
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Defaults for the keys that a publisher leaves out, and the fields that its keys stand for."""
+def _layout_fields(
+    raw: dict[str, Any], keys: dict[str, Any], latent_types: tuple[str, ...]
+) -> dict[str, Any]:
+    """The fields of `DrafterConfig` that each publisher spells in its own way."""
+    eagle_taps = raw.get("eagle_aux_hidden_state_layer_ids")
     if raw.get("speculators_model_type"):
-        proposals = _object(raw.get("speculators_config")).get("proposal_methods") or [{}]
-        defaults: dict[str, Any] = {"block_size": 8, "norm_before_residual": True}  # The second is vLLM's.
-        if method == "dspark":
-            defaults |= {
-                "markov_rank": 256,
-                "enable_confidence_head": True,
-                "confidence_head_with_markov": True,
-            }
-            # vLLM and speculators differ on this default, but only anchor-first fills a whole block.
-            defaults["sample_from_anchor"] = proposals[0].get("speculative_tokens") == raw.get(
-                "block_size", 8
-            )
-        return defaults, {
-            "taps": raw.get("eagle_aux_hidden_state_layer_ids") or raw.get("aux_hidden_state_layer_ids"),
+        proposals = as_object(raw.get("speculators_config")).get("proposal_methods") or [{}]
+        return {
+            "taps": eagle_taps or raw.get("aux_hidden_state_layer_ids"),
             "speculative_tokens": proposals[0].get("speculative_tokens"),
             "target_name": declared_target(raw),
         }
 
-    # These count the layer that made a state, where a tap counts the layer that it enters.
-    nested = _object(raw.get("eagle_config")).get("eagle_aux_hidden_state_layer_ids")
-    made_by = settings.get("target_layer_ids") or settings.get("dspark_target_layer_ids") or nested
-    taps = [layer + 1 for layer in made_by] if made_by else settings.get("layer_ids")
-    # TorchSpec's Kimi drafters are trained on ids from 1, and its exporter adds the 1 itself.
-    if nested and nested[0] != 1 and raw.get("model_type") in _LATENT_STYLES:
+    # These keys number a state by the layer that made it, while a tap is numbered by the layer it enters.
+    nested = as_object(raw.get("eagle_config")).get("eagle_aux_hidden_state_layer_ids")
+    made_by = keys.get("target_layer_ids") or keys.get("dspark_target_layer_ids") or nested
+    taps = [layer + 1 for layer in made_by] if made_by else keys.get("layer_ids")
+    # TorchSpec's Kimi drafters are trained on ids that start at 1, and its exporter adds the 1 itself.
+    if nested and nested[0] != 1 and raw.get("model_type") in latent_types:
         taps = nested
-    anchor_first = "DSpark" in _architecture(raw) and not settings.get("dspark_bonus_anchor")
-    return {"sample_from_anchor": anchor_first}, {
-        "taps": raw.get("eagle_aux_hidden_state_layer_ids") or taps,
-        "last_tap_is_normed": "dflash_config" in raw,
-    }
+    return {"taps": eagle_taps or taps, "follows_transformers": "dflash_config" in raw}
 
 
-def _masks(name: str, settings: dict[str, Any], method: str, layers: int) -> list[Mask]:
-    kinds = settings.get("layer_types") or ["full_attention"] * layers
+def _masks(name: str, keys: dict[str, Any], layers: int) -> list[Mask]:
+    """The attention mask of each layer. A layer with a window is causal unless the config says otherwise."""
+    kinds = keys.get("layer_types") or ["full_attention"] * layers
     if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
-        raise _unsupported(name, f"layer_types {kinds} for {layers} layers")
+        raise unsupported(name, f"layer_types {kinds} for {layers} layers")
     masks = []
     for kind in kinds:
         slides = kind == "sliding_attention"
-        causal = slides and not settings.get("sliding_window_non_causal")
-        causal = settings.get("is_causal", settings.get("causal", causal))
-        window = settings.get("swa_window_size") or settings.get("sliding_window")
-        masks.append(
-            Mask(causal or method == "eagle3", window if slides or settings.get("use_swa") else None)
-        )
+        causal = slides and not keys.get("sliding_window_non_causal")
+        causal = keys.get("is_causal", keys.get("causal", causal))
+        window = keys.get("swa_window_size") or keys.get("sliding_window")
+        masks.append(Mask(causal, window if slides or keys.get("use_swa") else None))
     return masks
 
 
 def check_version(name: str, raw: dict[str, Any]) -> None:
+    """Refuse a drafter that a later version of specjax wrote."""
     if raw.get(FORMAT_KEY, 1) not in range(FORMAT_VERSION + 1):
         raise CheckpointError(f"{name} has {FORMAT_KEY} {raw[FORMAT_KEY]}. Upgrade specjax to read it.")
 
 
-def _check_variant(name: str, settings: dict[str, Any], body: dict[str, Any], method: str) -> None:
-    check_version(name, settings)
-    # Such a config is a copy of its target's. Its layers are dense, whatever it says of experts.
-    if method != "eagle3" or body.get("model_type") not in _LATENT_STYLES:
-        for key in filter(settings.get, _OTHER_KEYS):
-            raise _unsupported(name, f"{key}={settings[key]!r}")
-        if body.get("model_type", "llama") not in _LAYER_STYLES:
-            raise _unsupported(name, f"layers of model_type {body['model_type']!r}")
-    if settings.get("projector_type", "dspark") != "dspark":
-        raise _unsupported(name, f"projector_type {settings['projector_type']!r}")
-    for key, value in _FIXED_KEYS.items():
-        if settings.get(key, value) != value:
-            raise _unsupported(name, f"{key}={settings[key]!r}")
-    if method == "eagle3" and "ttt_length" in settings and body.get("num_hidden_layers", 1) > 1:
-        raise _unsupported(name, "DeepSpec's EAGLE-3 with more than one layer")
+def speculators_name(name: str) -> str:
+    """The name that speculators gives to a tensor of any layout."""
+    return re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
 
 
-def _check_consistent(name: str, config: DrafterConfig) -> None:
-    vocab = config.body.vocab_size
-    blocks = config.block_drafts is not None
-    problems = {
-        f"draft_vocab_size {config.head_rows} exceeds vocab_size {vocab}": config.head_rows > vocab,
-        "it does not say which target layers to read": blocks
-        and not config.taps
-        and not config.last_tap_is_normed,
-        f"mask_token_id is {config.mask_token_id}, not an id below {vocab}": blocks
-        and (config.mask_token_id is None or config.mask_token_id >= vocab),
-        "a block_size of 1 leaves no room for a draft": config.block_drafts == 0,
-        "sliding_window is below 1": any(
-            mask.window is not None and mask.window < 1 for mask in config.masks
-        ),
-    }
-    for problem in filter(problems.__getitem__, problems):
-        raise CheckpointError(f"Cannot run the config.json of {name}: {problem}. Repair it.")
+def drafter_tensors(checkpoint: Checkpoint) -> Tensors:
+    """The checkpoint's tensors, under the names that speculators uses."""
+    return {speculators_name(name): info for name, info in checkpoint.tensors_of_either_format().items()}
 
 
-def fit_to_target(name: str, config: DrafterConfig, target: DecoderConfig) -> DrafterConfig:
-    """Refuse a drafter that was made for another target, and fill in default taps."""
-    num_layers = target.num_hidden_layers
-    advice = f"Use it with {config.target_name or 'the target that it was trained for'}."
-    for key, ours, theirs in (
-        ("hidden_size", config.tap_width, target.hidden_size),
-        ("vocab_size", config.body.vocab_size, target.vocab_size),
-        ("num_hidden_layers", config.num_target_layers or num_layers, num_layers),
-    ):
-        if ours != theirs:
-            raise InputError(
-                f"The drafter {name} is for a target with {key} {ours}, but this one has {theirs}. {advice}"
-            )
-    taps = with_default_taps(config, num_layers).taps or ()
-    if not all(0 <= tap <= num_layers for tap in taps) and config.method != "mtp":
-        raise InputError(
-            f"The drafter {name} reads the states that enter layers {list(taps)}, but the target has "
-            f"{num_layers} layers. {advice}"
+def reduced_vocabulary(name: str, config: DrafterConfig, tensors: Tensors) -> np.ndarray | None:
+    """The target's id for each row of the head, or None if the head has them all, in order."""
+    rows, vocab = config.head_rows, config.body.vocab_size
+    if "d2t" not in tensors:
+        if rows < vocab:
+            raise CheckpointError(f"{name} has draft_vocab_size {rows} but no d2t tensor. Download it again.")
+        return None
+    offsets = tensors["d2t"].read()
+    ids = np.arange(offsets.size) + offsets.ravel().astype(np.int64)
+    if offsets.shape != (rows,) or len(np.unique(ids)) < rows or ids.min() < 0 or ids.max() >= vocab:
+        raise CheckpointError(
+            f"d2t of {name} should hold {rows} offsets to distinct ids below {vocab}. Download it again."
         )
-    return config.model_copy(update={"taps": taps})
+    return ids.astype(np.int32) if rows < vocab or offsets.any() else None
 
 
-def with_default_taps(config: DrafterConfig, num_layers: int) -> DrafterConfig:
-    return config.model_copy(update={"taps": config.taps or _default_taps(config, num_layers)})
-
-
-def with_target_conventions(config: DrafterConfig, target: Target) -> DrafterConfig:
-    """Z-Lab's drafters use Gemma's tables as Gemma does, unless their config says otherwise."""
-    implied = {
-        "input_embedding_scale": target.embedding_scale,
-        "final_logit_softcapping": target.logit_cap or 0,
-    }
-    return config.model_copy(update={key: implied[key] for key in implied.keys() - config.model_fields_set})
-
-
-def _default_taps(config: DrafterConfig, num_layers: int) -> tuple[int, ...]:
-    if config.method == "eagle3":
-        return 2, num_layers // 2, num_layers - 3
-    layers = config.body.num_hidden_layers  # Z-Lab spreads one tap for each.
-    if layers == 1:
-        return (num_layers // 2 + 1,)
-    return tuple(round(1 + index * (num_layers - 4) / (layers - 1)) + 1 for index in range(layers))
+def read_table(checkpoint: Checkpoint, table: Vocabulary, rows: np.ndarray | None = None) -> np.ndarray:
+    """Read a target's embedding or head, or some `rows` of it, from the target's files."""
+    [name] = tensor_shapes(table)
+    check_tensors(table, checkpoint.name, checkpoint.tensors, spare=".*")
+    whole = checkpoint.tensors[name].read()
+    return whole if rows is None else whole[rows]
