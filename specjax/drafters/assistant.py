@@ -120,6 +120,7 @@ class Assistant(base.Stepwise, Drafter):
 
 
 def read_config(checkpoint: Checkpoint) -> AssistantConfig:
+    """Read the assistant's config, with every layer marked as one that shares the target's cache."""
     text = checkpoint.text_config
     shared = {"num_kv_shared_layers": text.get("num_hidden_layers"), "hidden_size_per_layer_input": 0}
     suppressed = checkpoint.generation_config.get("suppress_tokens") or ()

@@ -132,7 +132,7 @@ class CatchesUp(Protocol):
 
 
 class Lookup(NamedTuple):
-    """The rule for drafting by lookup, which copies what followed an earlier occurrence of the text's ending."""
+    """The rule for drafting by lookup, which copies what followed an earlier match of the text's ending."""
 
     shortest: int  # The sizes of the endings to match, in tokens.
     longest: int

@@ -55,7 +55,7 @@ class DraftModel(base.Stepwise, Drafter):
     def step(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
     ) -> tuple[Draft, Memory]:
-        """Make one draft. The first step takes the anchor, and any tokens before it that the cache lacks."""
+        """Make one draft. The first step takes the anchor, and the last few tokens that the cache lacks."""
         assert memory.cache is not None
         cache, most = memory.cache, 2 if self.ops.branches else max(_STEP_ROWS // width, 2)
         room = jnp.where(cache.length + most >= context.length, self.max_len - context.length, 0)

@@ -33,9 +33,7 @@ from specjax.models import FINAL, MtpNames, Tables, Target
 
 log = logging.getLogger("specjax")
 
-ARCHITECTURE = (
-    "MTPDraftModel"  # This marks a trained layer in a folder of its own.
-)
+ARCHITECTURE = "MTPDraftModel"  # This marks a trained layer in a folder of its own.
 _OTHERS = '"eagle3", "dflash" or "dspark" with a "model" trained for this target, "draft_model" or "ngram"'
 
 
@@ -178,9 +176,7 @@ def initial_drafter(setup: TrainingSetup) -> InitialDrafter:
 
     inherited = shift_norms(matching_tensors(_layer_tensors(source, target), drafter), 1)
     origin, fine_tunes = source.name if inherited else settings.init, bool(inherited) and source is files
-    return InitialDrafter(
-        drafter, raw, None, origin, inherited, finish, fine_tunes
-    )
+    return InitialDrafter(drafter, raw, None, origin, inherited, finish, fine_tunes)
 
 
 METHOD = Method(

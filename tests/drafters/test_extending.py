@@ -59,7 +59,9 @@ def heads(target, oracle, text, tmp_path_factory):
 
 
 def load(target, drafter):
-    return specjax.LLM(target, speculative_config={"model": drafter, "num_speculative_tokens": HEADS}, **SIZES)
+    return specjax.LLM(
+        target, speculative_config={"model": drafter, "num_speculative_tokens": HEADS}, **SIZES
+    )
 
 
 def assert_drafts_the_targets_logits(llm, oracle, text):
@@ -98,7 +100,9 @@ def test_a_new_method_is_served(target, heads):
         "specjax.drafters.METHODS.append(heads_drafter.METHOD)\n"
     )
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SIZES.items()]
-    with served.Server(target, "--spec-model", heads, "--spec-tokens", HEADS, *flags, prelude=prelude) as server:
+    with served.Server(
+        target, "--spec-model", heads, "--spec-tokens", HEADS, *flags, prelude=prelude
+    ) as server:
         completions = server.until().openai().completions
         options = {"max_tokens": NEW_TOKENS, "temperature": 0, "extra_body": {"ignore_eos": True}}
         reply = completions.create(model=str(target), prompt=PROMPT, **options)
