@@ -41,10 +41,10 @@ class Eagle3Config(DrafterConfig):
 
     @classmethod
     def complete(cls, name: str, raw: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
-        if "ttt_length" in keys and len(keys["masks"]) > 1:
+        if "ttt_length" in keys and keys["body"].num_hidden_layers > 1:
             raise unsupported(name, "DeepSpec's EAGLE-3 with more than one layer")
         defaults = {"norm_before_residual": bool(raw.get("speculators_model_type"))}  # This follows vLLM.
-        return defaults | keys | {"masks": [mask._replace(causal=True) for mask in keys["masks"]]}
+        return defaults | keys | {"is_causal": True}
 
     @classmethod
     def training_keys(cls, layout: str, unused_token: int) -> dict[str, Any]:

@@ -132,7 +132,7 @@ def test_drafts_after_any_history_equal_drafts_from_scratch(
         return report
 
     monkeypatch.setattr(engine.runner, "run", run_and_check)
-    # The third parts from the first just after a page, which a drafter that looks ahead cannot share.
+    # The third diverges from the first just after a page, which a drafter that looks ahead cannot share.
     stem = tiny.random_tokens(45)
     prompts = [tiny.ids(p) for p in (stem, stem[:1], [*stem[:32], 7, 8], stem[:33], stem[:17], stem[5:])]
     params = [SamplingParams(temperature=2, seed=seed, max_tokens=36, ignore_eos=True) for seed in range(6)]

@@ -45,7 +45,7 @@ class Candidates(NamedTuple):
         return [self.plain, *(engine for _, *pair in self.drafted for engine in pair)]
 
 
-def load_candidates(configs: Sequence[EngineConfig], depths: Sequence[int] | None) -> Candidates:
+def load_candidates(configs: Sequence[EngineConfig], fixed_values: Sequence[int] | None) -> Candidates:
     """Load a plain engine, and two engines for each drafter.
 
     The configs differ only in their drafters. All of them are checked before any weight is read.
@@ -55,7 +55,7 @@ def load_candidates(configs: Sequence[EngineConfig], depths: Sequence[int] | Non
     plain = model_spec(base)
     given = [config.speculative_config for config in configs if config.speculative_config]
     given = given or _without_checkpoint(base)
-    planned = [_plan(base, one, name, depths) for one, name in zip(given, _names(given), strict=True)]
+    planned = [_plan(base, one, name, fixed_values) for one, name in zip(given, _names(given), strict=True)]
 
     engines: list[Engine] = []
     specs = [plain, *(one for _, *pair in planned for one in pair)]
@@ -82,14 +82,14 @@ def _without_checkpoint(base: EngineConfig) -> list[SpeculativeConfig]:
 
 
 def _plan(
-    base: EngineConfig, speculative: SpeculativeConfig, name: str, depths: Sequence[int] | None
+    base: EngineConfig, speculative: SpeculativeConfig, name: str, fixed_values: Sequence[int] | None
 ) -> tuple[Method, ModelSpec, ModelSpec]:
     """Choose the values of N for one drafter, and check its automatic and its fixed engine."""
     if speculative.rejection_sample_method == "synthetic":
         raise InputError("Synthetic acceptance says nothing about these prompts. Remove it, or use bench.")
     keys = _keys(speculative)
     automatic = _model_spec(base, **keys)
-    values = {*(depths or _worth_trying(automatic))}
+    values = {*(fixed_values or _worth_trying(automatic))}
     values |= {speculative.num_speculative_tokens or max(values)}
     fixed = _model_spec(base, **keys, num_speculative_tokens=max(values))
     streams = base.max_num_seqs or 1

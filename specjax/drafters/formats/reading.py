@@ -92,10 +92,9 @@ class DrafterConfig(BaseModel):
         try:
             check_version(name, keys)
             decoder = _read_layers(name, keys, body, cls.latent_types)
-            masks = _masks(name, keys, decoder.num_hidden_layers)
-            keys |= {"body": decoder, "qk_norm": body.get("model_type") == "qwen3", "masks": masks}
-            keys |= _layout_fields(raw, keys, cls.latent_types)
-            config = cls.model_validate(cls.complete(name, raw, keys))
+            keys |= {"body": decoder, "qk_norm": body.get("model_type") == "qwen3"}
+            keys = cls.complete(name, raw, keys | _layout_fields(raw, keys, cls.latent_types))
+            config = cls.model_validate(keys | {"masks": _masks(name, keys, decoder.num_hidden_layers)})
         except ValidationError as error:
             raise CheckpointError(f"Cannot run the config.json of {name}: {explain(error)}") from None
         except (TypeError, LookupError, AttributeError) as error:
@@ -112,7 +111,10 @@ class DrafterConfig(BaseModel):
 
     @classmethod
     def complete(cls, name: str, raw: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
-        """Apply the method's defaults and rules to `keys`, the flattened config with the fields above."""
+        """Apply the method's defaults and rules to `keys`, and return the result.
+
+        `keys` is the config with its nested objects flattened, plus `body`, `qk_norm` and `taps`.
+        """
         return keys
 
     @classmethod
