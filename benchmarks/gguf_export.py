@@ -1,20 +1,19 @@
 """Model files for llama.cpp."""
 
 import json
-import os
 from pathlib import Path
 
 import gguf
 import numpy as np
 
 from specjax.checkpoint import Checkpoint
+from specjax.checkpoint.files import cache_folder
 from specjax.layers.config import DecoderConfig
 
 
 def export(model: str, kind: str) -> Path:
     """A SmolLM2 checkpoint as F16, Q8_0 or Q4_0 GGUF. Kept for the next run."""
-    root = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    path = root / "specjax" / "gguf" / f"{model.strip('/').replace('/', '--')}.{kind}.gguf"
+    path = cache_folder() / "gguf" / f"{model.strip('/').replace('/', '--')}.{kind}.gguf"
     if path.exists():
         return path
     checkpoint = Checkpoint.open(model)

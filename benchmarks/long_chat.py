@@ -1,4 +1,4 @@
-"""What a chat's later turns lose when the drafter has slept through the first reply.
+"""What a chat's later turns lose when the drafter was paused during the first reply.
 
 python benchmarks/long_chat.py DATASET
 """
@@ -33,13 +33,13 @@ def set_costs(llm: specjax.LLM, drafter_share: float) -> None:
     draft_length.learn_timing, engine.draft_length = lambda timing: None, draft_length
 
 
-def later_turns(llm: specjax.LLM, question: str, sleeps: bool) -> tuple[int, int]:
+def later_turns(llm: specjax.LLM, question: str, pauses: bool) -> tuple[int, int]:
     """Their tokens and their rounds."""
     llm.reset_prefix_cache()
     params = specjax.SamplingParams(temperature=0, max_tokens=96, max_speculative_tokens=NUM_DRAFTS)
     messages, tokens, rounds = [], 0, 0
     for turn, text in enumerate([question, *FOLLOW_UPS]):
-        set_costs(llm, 100 if sleeps and not turn else 1e-4)
+        set_costs(llm, 100 if pauses and not turn else 1e-4)
         messages.append({"role": "user", "content": text})
         done = llm.chat(messages, params)[0].outputs[0]
         messages.append({"role": "assistant", "content": done.text})
@@ -56,10 +56,10 @@ def main() -> None:
     for method in ("eagle3", "dflash", "dspark"):
         config = {"model": f"{EXAMPLES}-{method}", "enable_lookup": False}
         llm = specjax.LLM(SMALL, speculative_config=config, quantization="int8", max_model_len=2048)
-        for sleeps in (False, True):
-            counts = [later_turns(llm, question, sleeps) for question in questions]
+        for pauses in (False, True):
+            counts = [later_turns(llm, question, pauses) for question in questions]
             tokens, rounds = (sum(column) for column in zip(*counts, strict=True))
-            name = "after sleep" if sleeps else "always awake"
+            name = "after a pause" if pauses else "never paused"
             print(f"{method}, {name}: {tokens / rounds:.2f} tokens a round, over {tokens}", flush=True)
 
 

@@ -41,7 +41,7 @@ class Entrant:
 
 
 def warm(loaded: LoadedModel, like: Engine | None = None) -> Engine:
-    """`like` has the same parts, and lends its compiled programs."""
+    """`like` has the same model, and lends its compiled programs."""
     engine = Engine(loaded)
     if like:
         engine.runner.programs = like.runner.programs

@@ -64,7 +64,7 @@ def compare_targets(settings: ConvertConfig) -> dict[str, float]:
 
 
 def compare_drafters(settings: ConvertConfig, target: str) -> dict[str, float]:
-    """Measure the mean accepted length of the source and of the result, each at its usual N."""
+    """Measure the mean accepted length of the source and of the result, each at its default N."""
 
     def accepted(**drafter: Any) -> float:
         loaded = _load(target, speculative_config=with_default_drafts(target, **drafter))

@@ -101,13 +101,13 @@ class Model:
         self.engine = self.engines[0]  # The first engine prepares the requests of every replica.
         for engine in self.engines:
             engine.warm_up()
-        if dialect := self.engine.inputs.dialect:
-            parsers = dialect.reasoning_parser, dialect.tool_call_parser
+        if reply_formats := self.engine.inputs.reply_formats:
+            parsers = reply_formats.reasoning_parser, reply_formats.tool_call_parser
             log.info("Reasoning parser: %s. Tool call parser: %s.", *parsers)
             # Build llguidance's vocabulary before any request comes, since that holds the GIL. If it cannot
             # be built, only the requests that have a grammar get the error.
             with suppress(InputError):
-                dialect.compiler.vocabulary()
+                reply_formats.compiler.vocabulary()
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -199,8 +199,8 @@ class Model:
         if prompt.messages is not None:
             if len(prompt.messages) > settings.MAX_MESSAGES:
                 raise InputError(f"A chat may have at most {settings.MAX_MESSAGES} messages.")
-            dialect, effort = self.engine.inputs.dialect, prompt.reasoning_effort
-            implied = dialect.options_for(effort) if dialect and effort else {}
+            reply_formats, effort = self.engine.inputs.reply_formats, prompt.reasoning_effort
+            implied = reply_formats.options_for(effort) if reply_formats and effort else {}
             options = {**self._config.default_chat_template_kwargs, **implied, **prompt.template_options}
             declared = {"tools": tools.declared} if tools else {}
             text = self.tokenizer.render_chat(prompt.messages, options | declared)

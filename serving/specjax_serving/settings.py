@@ -134,7 +134,7 @@ class ServerConfig(Settings):
         moved = _GRPC_PORT + self.port - _PORT
         return moved if self.port and moved <= 65535 else 0
 
-    def admits(self, authorization: bytes) -> bool:
+    def is_authorized(self, authorization: bytes) -> bool:
         """Whether this Authorization header carries one of the API keys, or no key is required."""
         scheme, _, token = authorization.partition(b" ")
         matches = [hmac.compare_digest(token.strip(), key.encode()) for key in self.api_key]

@@ -78,7 +78,7 @@ def tune(
     from specjax.bench.tune.candidates import load_candidates
     from specjax.bench.tune.choice import choose
     from specjax.bench.tune.report import Report
-    from specjax.bench.tune.sweep import measure_stage, sample_replies
+    from specjax.bench.tune.sweep import measure_level, sample_replies
     from specjax_kernels.platforms import describe_devices
 
     with _each_notice_once():
@@ -92,7 +92,7 @@ def tune(
             engine.warm_up()
         for number, (level, count) in enumerate(zip(levels, counts, strict=True), 1):
             _say(f"Timing concurrency {level} ({number} of {len(levels)})")
-            stages.append(measure_stage(candidates, jobs[:count], level, repeats))
+            stages.append(measure_level(candidates, jobs[:count], level, repeats))
         replies = sample_replies(candidates, stages[0], prompts, jobs)
 
     loaded = candidates.plain.loaded

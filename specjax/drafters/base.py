@@ -191,7 +191,7 @@ class Drafter(nnx.Module):
 
     taps: tuple[int, ...] = ()  # The target's hidden states that `observe` needs.
     cache_spec: CacheSpec | None = None
-    default_drafts = 4  # The drafter's usual N. With automatic N, a full batch has room to verify as many.
+    default_drafts = 4  # The drafter's default N. With automatic N, a full batch has room to verify as many.
     uses_pick = True  # False if the text alone decides the drafts, so that nothing is sampled.
 
     def new_carry(self, num_slots: int) -> Any:

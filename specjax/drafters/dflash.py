@@ -147,7 +147,7 @@ class DFlash(Tapped):
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
         step, features, _ = self.kept_rows(memory, context, seen)
-        self._remember(features, step)
+        self._store_kv(features, step)
         return memory._replace(cache=step.commit(step.rows.counts))
 
     def propose(
@@ -174,7 +174,7 @@ class DFlash(Tapped):
 
     def unroll(self, tables: Tables, texts: Texts, num_drafts: int) -> list[Guess]:
         text, anchors, size = TextPass(texts.positions), texts.anchors, num_drafts + self.unused_rows
-        self._remember(texts.features.astype(self.dtype), text)
+        self._store_kv(texts.features.astype(self.dtype), text)
         blocks = BlockPass(text, anchors).advance(size)
         offsets = jnp.tile(jnp.arange(size), len(anchors))
         final = self._forward(tables, texts.tokens[anchors].repeat(size), offsets, blocks)
@@ -201,11 +201,11 @@ class DFlash(Tapped):
         """Adjust one position's logits once the token before it is known. DFlash leaves them as they are."""
         return Guess(logits), state
 
-    def _remember(self, features: Array, step: Pass) -> None:
+    def _store_kv(self, features: Array, step: Pass) -> None:
         """Store the keys and values that every layer makes from the fused taps."""
         context = self.hidden_norm(self.fc(features, step.live), step.live)
         for layer in self.layers:
-            layer.mixer.remember(context, step)
+            layer.mixer.store_kv(context, step)
 
     def _forward(self, tables: Tables, anchors: Array, offsets: Array, step: Pass) -> Array:
         x = self.embed(tables, jnp.where(offsets == 0, anchors, self.config.mask_token_id or 0), step.live)

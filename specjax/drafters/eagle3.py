@@ -91,7 +91,7 @@ class Eagle3(Chain):
             inputs = layer.input_layernorm(x if index else self.embed(tables, tokens, live), live)
             inputs = inputs if index else jnp.concatenate([inputs, normed], axis=1)
             if as_context and layer is self.layers[-1]:
-                layer.mixer.remember(inputs, step)
+                layer.mixer.store_kv(inputs, step)
             else:
                 x = layer(x, step, inputs)
         return x

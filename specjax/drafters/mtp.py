@@ -66,7 +66,7 @@ class Mtp(Chain):
         x = self.fc(jnp.concatenate(both, axis=1), live)
         if not as_context:
             return block(x, step)
-        block.mixer.remember(x, step, block.input_layernorm.params)
+        block.mixer.store_kv(x, step, block.input_layernorm.params)
         return x
 
     def predict(self, tables: Tables, x: Array, live: Array) -> tuple[Array, Array]:

@@ -23,7 +23,7 @@ from specjax.engine.requests.inputs import InputProcessor
 from specjax.engine.requests.request import Request, Sample
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import BatchEntry, Schedule, Scheduler
-from specjax.engine.startup.devices import explaining_exhaustion
+from specjax.engine.startup.devices import explain_out_of_memory
 from specjax.engine.startup.loading import LoadedModel
 from specjax.engine.stats import AcceptanceWatch, Totals
 from specjax.engine.timing import Block, RoundTrace, Timing, run_timed
@@ -122,17 +122,17 @@ class Engine:
         programs = self.runner.programs
         calls = programs.all_calls
         advice = "Lower gpu_memory_utilization, max_num_seqs or max_num_batched_tokens"
-        with explaining_exhaustion("warming up", advice), progress_bar("Compiling", len(calls)) as advance:
+        with explain_out_of_memory("warming up", advice), progress_bar("Compiling", len(calls)) as advance:
             programs.compile(calls, advance)
             self.runner.run_idle(calls)
             if self.layout.num_snapshots:
                 self.runner.copy_recurrent(0, 0)
             self.runner.guide(0, Guidance.blank(self.layout))
             self.runner.wait()
-        self.try_out()
+        self.check_health()
         self.totals = Totals.zero(self.layout.max_drafts)
 
-    def try_out(self) -> None:
+    def check_health(self) -> None:
         """Generate one token, and raise if that fails."""
         request = self.prepare([0], SamplingParams(max_tokens=1, seed=0))
         self.submit(request)

@@ -13,7 +13,7 @@ from specjax.decoding.round import Models
 from specjax.decoding.state import GENERATED, IN_PROMPT, STOPS, Guidance, Layout, Penalties, Requests, State
 from specjax.engine.programs import Call, Programs, pack
 from specjax.engine.scheduler import Slot
-from specjax.engine.startup.devices import explaining_exhaustion
+from specjax.engine.startup.devices import explain_out_of_memory
 from specjax.layers.cache_spec import pages_for
 from specjax_kernels import Filters
 
@@ -26,7 +26,7 @@ class Runner:
 
     def __init__(self, layout: Layout, models: Models) -> None:
         self._layout, self.programs = layout, Programs(layout, models)
-        with explaining_exhaustion("making the KV cache", "Lower gpu_memory_utilization or the cache's size"):
+        with explain_out_of_memory("making the KV cache", "Lower gpu_memory_utilization or the cache's size"):
             self.state: State = jax.block_until_ready(self.programs.new_state())
 
     def reset(self) -> None:

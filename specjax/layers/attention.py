@@ -93,7 +93,7 @@ class Attention(nnx.Module):
             mixed if gate is None else mixed * jax.nn.sigmoid(gate), step.live, residual=residual
         )
 
-    def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
+    def store_kv(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
         """Store the keys and values of `x` as context, without attending."""
         fused, _ = self._split_gate(self.projections[-1](x, step.live, norm=norm))
         step.store_heads(self.place, fused, self.head_layout)

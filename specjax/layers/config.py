@@ -98,7 +98,7 @@ class DecoderConfig(BaseModel):
             )
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalise_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
         """Translate a family's config keys, in whichever spelling they come, into this class's fields."""
         return given
 
@@ -124,7 +124,7 @@ class DecoderConfig(BaseModel):
     def _gather(cls, raw: dict[str, Any]) -> dict[str, Any]:
         """Drop null keys, collect the RoPE settings under `rope`, and refuse unimplemented options."""
         try:
-            given = cls.respell(
+            given = cls.normalise_keys(
                 {key: value for key, value in raw.items() if value is not None or key in cls.keeps_null}
             )
         except (TypeError, LookupError, AttributeError) as error:

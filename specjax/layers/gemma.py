@@ -57,7 +57,7 @@ class GemmaConfig(ExpertsConfig):
     vocab_size_per_layer_input: NonNegativeInt = 262144
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalise_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
         ropes, length = given.get("rope_parameters", _ROPES), given.get("max_position_embeddings", 131072)
         kinds = given.get("layer_types") or [
             _SLIDING if (i + 1) % 6 else _FULL for i in range(given["num_hidden_layers"])

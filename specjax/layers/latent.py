@@ -106,7 +106,7 @@ class LatentAttention(nnx.Module):
         mixed = self._by_head(step.read(self.place, q, self.scale, self.mask), self.from_latent)
         return self.o_proj(mixed.reshape(len(x), -1), step.live, residual=residual)
 
-    def remember(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
+    def store_kv(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
         """Store the keys and latents of `x` as context, without attending."""
         no_queries = jnp.zeros((len(x), 0, self.config.qk_rope_head_dim), x.dtype)
         step.store(self.place, *self._compress(x, step, norm, no_queries)[1:])

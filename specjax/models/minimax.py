@@ -52,7 +52,7 @@ class MinimaxConfig(SparseConfig, ExpertsConfig):
     mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalise_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
         sparse = given.get("sparse_attention_config", {})
         indexed = sparse.get("sparse_attention_freq", [])
         without_values = sparse.get("sparse_disable_index_value", indexed)

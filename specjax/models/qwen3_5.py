@@ -35,7 +35,7 @@ class Qwen35Config(DeltaConfig, ExpertsConfig):
     mtp_num_hidden_layers: NonNegativeInt | None = None
 
     @classmethod
-    def respell(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def normalise_keys(cls, given: dict[str, Any]) -> dict[str, Any]:
         shared = {"intermediate_size": given.get("shared_expert_intermediate_size", 512)}
         return {"partial_rotary_factor": 0.25} | given | (shared if given.get("num_experts") else {})
 

@@ -17,7 +17,7 @@ from specjax.replies.compiler import Compiler
 from specjax.replies.formats import CALL_FORMATS, CallFormat
 from specjax.replies.formats.shapes import Inexact
 from specjax.replies.grammar import MAX_SIZE, Grammar
-from specjax.replies.reader import Reading
+from specjax.replies.reader import ParserConfig
 from specjax.replies.schemas import close_objects
 from specjax.replies.thinking import EFFORTS, SWITCHES, THINKING, Start, Thinking
 from specjax.replies.tools import Tools
@@ -25,7 +25,7 @@ from specjax.replies.tools import Tools
 Format = TypeVar("Format", Thinking, CallFormat)
 
 
-class Dialect:
+class ReplyFormats:
     """The formats in which one model writes its thinking and its tool calls.
 
     `reasoning_parser` and `tool_call_parser` are the formats' names, as in vLLM, or "none". The settings of
@@ -41,10 +41,10 @@ class Dialect:
 
     def plan(
         self, prompt: Sequence[int], params: SamplingParams, tools: Tools | None, may_think: bool = True
-    ) -> tuple[LLMatcher | None, Reading | None]:
+    ) -> tuple[LLMatcher | None, ParserConfig | None]:
         """Return a request's grammar matcher, and the settings with which its replies are parsed.
 
-        The matcher is None if nothing constrains the reply, and the `Reading` is None if all of the reply is
+        The matcher is None if nothing constrains the reply, and the `ParserConfig` is None if all of the reply is
         content. With `may_think` false, the grammar applies from the first token and no thinking is parsed.
         """
         thinking = THINKING.get(self.reasoning_parser) if may_think else None
@@ -67,7 +67,7 @@ class Dialect:
         if not thinking and not format:
             return matcher, None
         markers = self._markers(thinking, format) if params.skip_special_tokens else {}
-        return matcher, Reading(
+        return matcher, ParserConfig(
             thinking,
             start,
             format,

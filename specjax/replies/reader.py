@@ -17,8 +17,8 @@ from specjax.replies.thinking import Start, Thinking
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The settings with which one request's replies are parsed. `Dialect.plan` chooses them."""
+class ParserConfig:
+    """The settings with which one request's replies are parsed. `ReplyFormats.plan` chooses them."""
 
     thinking: Thinking | None = None
     start: Start = "closed"
@@ -33,7 +33,7 @@ class Reading:
 
 
 @dataclass
-class Sorted:
+class ParsedReply:
     """A reply, or a stretch of one, sorted into reasoning, content and tool calls."""
 
     reasoning: str = ""
@@ -41,7 +41,7 @@ class Sorted:
     tool_calls: list[ToolCall] = field(default_factory=list)
 
 
-class Reader:
+class ReplyParser:
     """A state machine that parses one reply. `whole` has everything that it has parsed so far.
 
     Each state is a method. It consumes what it can of the unparsed `_text`, and returns True if parsing can
@@ -51,20 +51,20 @@ class Reader:
     A call is held back until it is whole, because a call that is garbled or cut off becomes content.
     """
 
-    def __init__(self, reading: Reading) -> None:
-        self.whole, self._new = Sorted(), Sorted()
-        self.reading, self._format = reading, reading.format
-        self._thinking = reading.thinking or Thinking("", "", ())
+    def __init__(self, parser_config: ParserConfig) -> None:
+        self.whole, self._new = ParsedReply(), ParsedReply()
+        self.parser_config, self._format = parser_config, parser_config.format
+        self._thinking = parser_config.thinking or Thinking("", "", ())
         self._text, self._final, self._complete = "", False, False
         # Where in `_text` the current call's body starts, and where to resume the search for its end.
         self._call_at = self._searched = 0
         first = {"undecided": self._undecided, "open": self._thought, "closed": self._answer}
-        self._state: Callable[[], bool] = first[reading.start]
+        self._state: Callable[[], bool] = first[parser_config.start]
 
     @property
-    def satisfied(self) -> bool:
+    def should_stop(self) -> bool:
         """Whether the reply should stop, because it has made the one call that it is allowed."""
-        return self.reading.one_call and bool(self.whole.tool_calls)
+        return self.parser_config.one_call and bool(self.whole.tool_calls)
 
     def feed(self, text: str) -> None:
         """Add text to the reply, and parse as far as possible."""
@@ -77,9 +77,9 @@ class Reader:
         self._final, self._complete = True, complete
         self.feed("")
 
-    def release(self) -> Sorted:
+    def release(self) -> ParsedReply:
         """Return what has been parsed since the last call of this method."""
-        new, self._new = self._new, Sorted()
+        new, self._new = self._new, ParsedReply()
         return new
 
     def _undecided(self) -> bool:
@@ -130,7 +130,7 @@ class Reader:
 
     def _answer(self) -> bool:
         """If the answer must be either calls or content, decide which from its beginning."""
-        if self._format and self.reading.calls_or_content:
+        if self._format and self.parser_config.calls_or_content:
             if self._may_become(self._text, self._format.opening):
                 return False
             if not self._text.startswith(self._format.opening):
@@ -189,14 +189,18 @@ class Reader:
         text, end = self._text.lstrip(), self._format.section[1]
         if end and text.startswith(end):
             return self._go(self._after_call, text.removeprefix(end))
-        if not text or self.satisfied or self._may_become(text, end):
+        if not text or self.should_stop or self._may_become(text, end):
             return False
         return self._go(self._content, self._text if self.whole.content else text)
 
     def _add_call(self, format: CallFormat, body: str) -> None:
         """Parse a call's body and record the call. This raises ValueError if it is not a valid call."""
-        name, arguments, given = format.read(body, self.reading.schemas)
-        if not isinstance(name, str) or name not in self.reading.schemas or not isinstance(arguments, dict):
+        name, arguments, given = format.read(body, self.parser_config.schemas)
+        if (
+            not isinstance(name, str)
+            or name not in self.parser_config.schemas
+            or not isinstance(arguments, dict)
+        ):
             raise ValueError
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         # Half of a surrogate pair cannot be encoded, so it stays a JSON escape.

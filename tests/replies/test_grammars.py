@@ -217,7 +217,7 @@ def test_a_slow_grammar_is_given_up_on(monkeypatch):
 def test_compiling_leaves_other_threads_running(monkeypatch):
     """No thread is made to give the GIL up here, so the other one runs only if llguidance drops it."""
     speaker, slow = Speaker(), {"json": {"type": "integer", "multipleOf": 999_999_937}}
-    speaker.inputs.dialect.compiler.vocabulary()
+    speaker.inputs.reply_formats.compiler.vocabulary()
     build, interval, begun, ran = compiler.LLMatcher, sys.getswitchinterval(), threading.Event(), []
 
     def watched(*args, **options):

@@ -12,9 +12,9 @@ from specjax import InputError
 from specjax.checkpoint import Tokenizer
 from specjax.config import EngineConfig
 from specjax.config.engine import ReasoningParser, ToolCallParser
-from specjax.replies.dialect import Dialect
+from specjax.replies.dialect import ReplyFormats
 from specjax.replies.formats import CALL_FORMATS
-from specjax.replies.reader import Reader
+from specjax.replies.reader import ReplyParser
 from specjax.replies.thinking import THINKING
 
 each_format = pytest.mark.parametrize("name", WRITTEN)
@@ -61,7 +61,7 @@ def test_a_garbled_call_is_text_and_the_next_still_counts(name, damage):
 
 @each_format
 def test_damaged_replies_read_alike_however_they_are_cut(name):
-    rng, reading, made = random.Random(name), Speaker(name).request().reading, set()
+    rng, parser_config, made = random.Random(name), Speaker(name).request().parser_config, set()
     for _ in range(80):
         text = WRITTEN[name].reply
         for _ in range(rng.randint(1, 3)):
@@ -69,11 +69,11 @@ def test_damaged_replies_read_alike_however_they_are_cut(name):
             text = text[:at] + text[to : to + rng.choice([0, 1, 30])] + text[at + rng.choice([0, 1, 30]) :]
         results, complete = [], rng.random() < 0.7
         for size in (len(text), 1, rng.randint(2, 20)):
-            reader = Reader(reading)
+            parser = ReplyParser(parser_config)
             for at in range(0, len(text), size):
-                reader.feed(text[at : at + size])
-            reader.finish(complete)
-            results.append(parts(reader.whole))
+                parser.feed(text[at : at + size])
+            parser.finish(complete)
+            results.append(parts(parser.whole))
         assert results[0] == results[1] == results[2], text
         made.add(len(results[0][2]))
     assert made == {0, 1, 2}
@@ -155,8 +155,10 @@ def test_nonsense_schemas_still_read_calls(name):
 )
 def test_the_chat_template_picks_the_parsers(template, chosen):
     tokenizer("hermes", "added")[0].use_chat_template(template)
-    dialect = Speaker(marking="added", reasoning_parser=None, tool_call_parser="auto").inputs.dialect
-    assert (dialect.reasoning_parser, dialect.tool_call_parser) == chosen
+    reply_formats = Speaker(
+        marking="added", reasoning_parser=None, tool_call_parser="auto"
+    ).inputs.reply_formats
+    assert (reply_formats.reasoning_parser, reply_formats.tool_call_parser) == chosen
 
 
 def test_the_settings_name_every_format():
@@ -168,10 +170,10 @@ def test_the_settings_name_every_format():
 
 def test_an_effort_that_the_template_would_ignore_is_refused():
     tokenizer("hermes", "added")[0].use_chat_template("{{ enable_thinking is defined }}")
-    dialect = Speaker(marking="added").inputs.dialect
-    assert dialect.options_for("low") == {"reasoning_effort": "low", "enable_thinking": True}
+    reply_formats = Speaker(marking="added").inputs.reply_formats
+    assert reply_formats.options_for("low") == {"reasoning_effort": "low", "enable_thinking": True}
     with pytest.raises(InputError, match="one of none, minimal, low"):
-        dialect.options_for("hihg")
+        reply_formats.options_for("hihg")
 
 
 def test_a_tokens_bytes_keep_sentencepieces_spaces_and_bytes():
@@ -185,8 +187,8 @@ def test_a_tokens_bytes_keep_sentencepieces_spaces_and_bytes():
     )
     inner.add_special_tokens(["</s>"])
     wrapped = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=inner))
-    dialect = Dialect(EngineConfig(model="none"), wrapped, 300, [0])
-    assert [dialect.token_bytes(token) for token in (0, 1, 2, 3 + 0xF0, 299)] == [
+    reply_formats = ReplyFormats(EngineConfig(model="none"), wrapped, 300, [0])
+    assert [reply_formats.token_bytes(token) for token in (0, 1, 2, 3 + 0xF0, 299)] == [
         b"</s>",
         b" ",
         b" one",

@@ -30,7 +30,9 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         given = dict(details.invocation_metadata).get("authorization", "")
-        if details.method.startswith(_NO_KEY_NEEDED) or self._config.admits(given.encode(errors="replace")):
+        if details.method.startswith(_NO_KEY_NEEDED) or self._config.is_authorized(
+            given.encode(errors="replace")
+        ):
             return await continuation(details)
         # A stream-to-stream handler can refuse any call without first reading a message.
         return grpc.stream_stream_rpc_method_handler(self._refuse)

@@ -38,7 +38,7 @@ class _KeyCheck:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         is_open = scope["path"].removeprefix(self._config.root_path) in _NO_KEY_NEEDED
-        if is_open or self._config.admits(dict(scope["headers"]).get(b"authorization", b"")):
+        if is_open or self._config.is_authorized(dict(scope["headers"]).get(b"authorization", b"")):
             await self._app(scope, receive, send)
         else:
             refusal = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})

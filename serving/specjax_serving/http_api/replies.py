@@ -128,9 +128,9 @@ class ChatReply(Reply):
         return [{"index": delta.index, "delta": {"role": "assistant", "content": ""}, "finish_reason": None}]
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
-        dialect = self._model.engine.inputs.dialect
-        assert dialect is not None  # A chat needs a tokenizer, and a model with one has a dialect.
-        if not self._body.include_reasoning and dialect.reasoning_parser != "none":
+        reply_formats = self._model.engine.inputs.reply_formats
+        assert reply_formats is not None  # A chat needs a tokenizer, and a model with one has a dialect.
+        if not self._body.include_reasoning and reply_formats.reasoning_parser != "none":
             # As in vLLM, the ids and the logprobs are left out too, since they would reveal the thinking.
             delta = dataclasses.replace(delta, reasoning="", token_ids=[], logprobs=None)
         choice, top = super()._choice(generation, delta, first), generation.params.logprobs or 0
@@ -152,7 +152,7 @@ class ChatReply(Reply):
             choice["finish_reason"] = "tool_calls"
 
         def entry(token: int, score: Logprob) -> Json:
-            own = list(dialect.token_bytes(token))
+            own = list(reply_formats.token_bytes(token))
             return {"token": _name(token, score), "logprob": _finite(score), "bytes": own}
 
         content = [

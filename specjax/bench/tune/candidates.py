@@ -105,7 +105,7 @@ def _plan(
 def _worth_trying(automatic: ModelSpec) -> list[int]:
     """The default values of N to try.
 
-    They go up to a block drafter's block, to twice the usual N of a drafter that works step by step, or to
+    They go up to a block drafter's block, to twice the default N of a drafter that works step by step, or to
     the most drafts that a lookup can make.
     """
     layout, block = automatic.layout, automatic.drafter_spec and automatic.drafter_spec.block_drafts

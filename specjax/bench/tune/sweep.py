@@ -28,7 +28,7 @@ def _with(jobs: Sequence[Job], **changes: int) -> list[Job]:
     return [(tokens, params.model_copy(update=changes)) for tokens, params in jobs]
 
 
-def measure_stage(candidates: Candidates, distinct: list[Job], concurrency: int, repeats: int) -> Stage:
+def measure_level(candidates: Candidates, distinct: list[Job], concurrency: int, repeats: int) -> Stage:
     """Time plain decoding and every candidate at one concurrency. `distinct` has a job for each prompt.
 
     The time of a round is then broken down for plain decoding, and for each method at automatic N and at its

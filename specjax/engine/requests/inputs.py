@@ -11,7 +11,7 @@ from specjax.engine.requests.request import Request, Sample
 from specjax.engine.startup.loading import LoadedModel
 from specjax.errors import InputError
 from specjax.outputs import Delta
-from specjax.replies.dialect import Dialect
+from specjax.replies.dialect import ReplyFormats
 from specjax.replies.tools import Tools
 
 
@@ -21,9 +21,9 @@ class InputProcessor:
     def __init__(self, loaded: LoadedModel) -> None:
         self.loaded, self.layout = loaded, loaded.layout
         self._seeds = random.Random(loaded.config.seed)
-        self.dialect: Dialect | None = None
+        self.reply_formats: ReplyFormats | None = None
         if loaded.tokenizer:
-            self.dialect = Dialect(
+            self.reply_formats = ReplyFormats(
                 loaded.config, loaded.tokenizer, self.layout.vocab_size, loaded.eos_token_ids
             )
 
@@ -47,11 +47,11 @@ class InputProcessor:
             )
         self.token_ids("logit_bias", params.logit_bias)
         stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
-        if (tools or params.structured_outputs) and not self.dialect:
+        if (tools or params.structured_outputs) and not self.reply_formats:
             name = "tools" if tools else "structured_outputs"
             raise InputError(f"{name} needs a tokenizer, and this model has none. Remove it.", name)
-        matcher, reading = (
-            self.dialect.plan(tokens, params, tools, may_think) if self.dialect else (None, None)
+        matcher, parser_config = (
+            self.reply_formats.plan(tokens, params, tools, may_think) if self.reply_formats else (None, None)
         )
         if matcher and params.min_tokens:
             raise InputError(
@@ -64,7 +64,7 @@ class InputProcessor:
         cap = params.max_speculative_tokens
         max_drafts = self.layout.max_drafts if cap is None else min(cap, self.layout.max_drafts)
         request = Request(tokens, params, max_length, max_drafts, stop_ids, self.loaded.tokenizer, on_delta)
-        request.matcher, request.reading = matcher, reading
+        request.matcher, request.parser_config = matcher, parser_config
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request.samples = [Sample(request, index, seed, self.layout.max_drafts) for index in range(params.n)]
         return request

@@ -23,7 +23,7 @@ from specjax.outputs import (
     RequestOutput,
     SpeculationStats,
 )
-from specjax.replies.reader import Reader, Reading, Sorted
+from specjax.replies.reader import ParsedReply, ParserConfig, ReplyParser
 from specjax_kernels import TopLogprobs
 
 
@@ -42,7 +42,9 @@ class Request:
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     num_cached_tokens: int = 0
     matcher: LLMatcher | None = None  # The grammar in its start state. Each sample works on a copy.
-    reading: Reading | None = None  # How to find thinking and tool calls in a reply. None if it has neither.
+    parser_config: ParserConfig | None = (
+        None  # How to find thinking and tool calls in a reply. None if it has neither.
+    )
     prompt_text: str | None = None
     grammar_overrun: float = 0.0  # The seconds that the grammar has taken beyond its allowance.
 
@@ -89,7 +91,7 @@ class Sample:
         self.digests: list[bytes] = []  # The hash of each full page of `tokens`, for the prefix cache.
         self.first_scheduled: float | None = None  # When it first ran, on the clock of `time.monotonic`.
         self._text = Detokenizer(request.tokenizer, request.params, request.prompt)
-        self._reader = request.reading and Reader(request.reading)
+        self._parser = request.parser_config and ReplyParser(request.parser_config)
         self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
         self._drafts, self._draft_tokens, self._accepted = 0, 0, [0] * max_drafts
 
@@ -148,7 +150,7 @@ class Sample:
                 self.request.on_delta(Delta(self.index, "", [], None, [], self.completion))
 
     def _complete(self, output: list[int], reason: FinishReason, cause: str | int | None) -> None:
-        whole = self._reader.whole if self._reader else Sorted(content=self._text.text)
+        whole = self._parser.whole if self._parser else ParsedReply(content=self._text.text)
         stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
         fields: dict[str, Any] = {**vars(whole), "error": self.error and str(self.error)}
         self.completion = Completion(
@@ -157,12 +159,12 @@ class Sample:
 
     def _read(self, token: int) -> bool:
         """Feed a token to the reply parser. Return whether the reply has made its one allowed tool call."""
-        if not self._reader:
+        if not self._parser:
             return False
-        if marker := self._reader.reading.markers.get(token):
+        if marker := self._parser.parser_config.markers.get(token):
             self._text.mark(marker)
-        self._reader.feed(self._text.read_marked(final=False))
-        return self._reader.satisfied
+        self._parser.feed(self._text.read_marked(final=False))
+        return self._parser.should_stop
 
     def _emit(
         self,
@@ -175,10 +177,10 @@ class Sample:
         if self._logprobs is not None and logprobs:
             self._logprobs += logprobs
         text, spans = self._text.release(final=reason is not None)
-        if self._reader and reason:
-            self._reader.feed(self._text.read_marked(final=True))
-            self._reader.finish(complete=reason == "stop")
-        new = self._reader.release() if self._reader else Sorted(content=text)
+        if self._parser and reason:
+            self._parser.feed(self._text.read_marked(final=True))
+            self._parser.finish(complete=reason == "stop")
+        new = self._parser.release() if self._parser else ParsedReply(content=text)
         if reason:
             self._complete(self.tokens[len(self.request.prompt) :], reason, cause)
         if self.request.on_delta:

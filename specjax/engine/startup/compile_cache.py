@@ -16,7 +16,7 @@ from specjax.checkpoint.files import cache_folder
 log = logging.getLogger("specjax")
 
 
-def keep_compilations() -> None:
+def enable_compile_cache() -> None:
     """Turn the cache on for all programs. A folder or a minimum compile time that the user has set stays."""
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))

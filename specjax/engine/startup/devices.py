@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import jax
 
 from specjax.config import EngineConfig
-from specjax.engine.startup.compile_cache import keep_compilations
+from specjax.engine.startup.compile_cache import enable_compile_cache
 from specjax.errors import DeviceError
 from specjax_kernels import Backend, Placement, PlatformError, select_backend
 
@@ -34,7 +34,7 @@ def start_backend(reference: bool, memory_share: float | None = None) -> Backend
     except PlatformError as error:
         raise DeviceError(str(error)) from error
     _started_in = os.getpid()
-    keep_compilations()
+    enable_compile_cache()
     return ops
 
 
@@ -68,7 +68,7 @@ def place_replicas(config: EngineConfig, ops: Backend, sizes: list[int]) -> list
 
 
 @contextmanager
-def explaining_exhaustion(doing: str, lower: str) -> Iterator[None]:
+def explain_out_of_memory(doing: str, lower: str) -> Iterator[None]:
     """Turn an out-of-memory error into a `DeviceError` that gives advice.
 
     `doing` names the activity, and `lower` tells the user which settings to lower.

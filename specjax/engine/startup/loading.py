@@ -18,7 +18,7 @@ from specjax.decoding.state import Layout
 from specjax.drafters import DrafterSpec, Setup, find_method, target_of
 from specjax.engine.programs import Programs
 from specjax.engine.startup import memory
-from specjax.engine.startup.devices import after_trial, explaining_exhaustion, place_replicas, start_backend
+from specjax.engine.startup.devices import after_trial, explain_out_of_memory, place_replicas, start_backend
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.layers.cache_spec import pages_for
@@ -104,7 +104,7 @@ class ModelSpec:
         eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < layout.vocab_size)
         defaults = sampling_defaults(files.generation_config, f"the generation_config.json of {files.name}")
 
-        with explaining_exhaustion("loading the weights", _SMALLER_WEIGHTS):
+        with explain_out_of_memory("loading the weights", _SMALLER_WEIGHTS):
             drafter = self.drafter_spec.load() if self.drafter_spec else None
             if target is None:
                 tensors, spare = files.tensors_for(self.target), self.target.spare_tensors
@@ -132,7 +132,7 @@ class ModelSpec:
 
     def _measure(self, estimate: memory.MemoryBudget, layout: Layout, models: Models) -> memory.MemoryBudget:
         """Replace the estimate by the memory that the weights have left and the compiled round takes."""
-        with explaining_exhaustion("compiling", "Lower max_num_seqs or max_num_batched_tokens"):
+        with explain_out_of_memory("compiling", "Lower max_num_seqs or max_num_batched_tokens"):
             working = Programs(replace(layout, num_pages=pages_for(layout.max_len)), models).working_bytes()
         usable = self._free_memory() + sum(estimate.weights.values())
         return estimate._replace(usable=usable, working=lambda _: working)

@@ -96,7 +96,7 @@ class Worker:
 
     def _recover(self, error: BaseException) -> None:
         try:
-            self.engine.try_out()
+            self.engine.check_health()
         except BaseException:
             self.broken = True
         self._on_fault(error)

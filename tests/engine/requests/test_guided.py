@@ -98,7 +98,7 @@ def test_thinking_may_end_anywhere_in_a_block(llms, monkeypatch):
     monkeypatch.setitem(THINKING, "short", Thinking("(", ")", ()))
     plain, llm, places = llms(), llms("scripted"), set()
     for each in (plain, llm):
-        monkeypatch.setattr(each._engine.inputs.dialect, "reasoning_parser", "short")
+        monkeypatch.setattr(each._engine.inputs.reply_formats, "reasoning_parser", "short")
     prompt, [close] = map(llm._loaded.tokenizer.encode, "()")
     for seed in range(32):
         params = SamplingParams(
