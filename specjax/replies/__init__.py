@@ -1,6 +1,6 @@
 """The form of a reply: the grammars that constrain it, and the formats of thinking and of tool calls.
 
-`reply_formats.ReplyFormats` is the entry point. For each request it builds a grammar (`grammar`, `schemas`), compiles it
-with llguidance (`compiler`), and says how `reader.ReplyParser` is to split the reply into reasoning, content and
-tool calls. A marker is a fixed text that delimits one of those, such as `<think>`.
+`reply_formats.ReplyFormats` is the entry point. For each request it builds a grammar (`grammar`, `schemas`),
+compiles it with llguidance (`compiler`), and says how `parser.ReplyParser` is to split the reply into
+reasoning, content and tool calls. A marker is a fixed text that delimits one of those, such as `<think>`.
 """

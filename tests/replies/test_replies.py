@@ -12,9 +12,9 @@ from specjax import InputError
 from specjax.checkpoint import Tokenizer
 from specjax.config import EngineConfig
 from specjax.config.engine import ReasoningParser, ToolCallParser
-from specjax.replies.dialect import ReplyFormats
 from specjax.replies.formats import CALL_FORMATS
-from specjax.replies.reader import ReplyParser
+from specjax.replies.parser import ReplyParser
+from specjax.replies.reply_formats import ReplyFormats
 from specjax.replies.thinking import THINKING
 
 each_format = pytest.mark.parametrize("name", WRITTEN)

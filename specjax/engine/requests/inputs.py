@@ -11,7 +11,7 @@ from specjax.engine.requests.request import Request, Sample
 from specjax.engine.startup.loading import LoadedModel
 from specjax.errors import InputError
 from specjax.outputs import Delta
-from specjax.replies.dialect import ReplyFormats
+from specjax.replies.reply_formats import ReplyFormats
 from specjax.replies.tools import Tools
 
 

@@ -23,7 +23,7 @@ from specjax.outputs import (
     RequestOutput,
     SpeculationStats,
 )
-from specjax.replies.reader import ParsedReply, ParserConfig, ReplyParser
+from specjax.replies.parser import ParsedReply, ParserConfig, ReplyParser
 from specjax_kernels import TopLogprobs
 
 

@@ -17,7 +17,7 @@ from specjax.replies.compiler import Compiler
 from specjax.replies.formats import CALL_FORMATS, CallFormat
 from specjax.replies.formats.shapes import Inexact
 from specjax.replies.grammar import MAX_SIZE, Grammar
-from specjax.replies.reader import ParserConfig
+from specjax.replies.parser import ParserConfig
 from specjax.replies.schemas import close_objects
 from specjax.replies.thinking import EFFORTS, SWITCHES, THINKING, Start, Thinking
 from specjax.replies.tools import Tools
@@ -44,8 +44,9 @@ class ReplyFormats:
     ) -> tuple[LLMatcher | None, ParserConfig | None]:
         """Return a request's grammar matcher, and the settings with which its replies are parsed.
 
-        The matcher is None if nothing constrains the reply, and the `ParserConfig` is None if all of the reply is
-        content. With `may_think` false, the grammar applies from the first token and no thinking is parsed.
+        The matcher is None if nothing constrains the reply, and the `ParserConfig` is None if all of the
+        reply is content. With `may_think` false, the grammar applies from the first token and no thinking is
+        parsed.
         """
         thinking = THINKING.get(self.reasoning_parser) if may_think else None
         start = thinking.start(self._tokenizer, prompt) if thinking else "closed"
