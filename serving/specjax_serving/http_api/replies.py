@@ -129,7 +129,7 @@ class ChatReply(Reply):
 
     def _choice(self, generation: Generation, delta: Delta, first: bool) -> Json:
         reply_formats = self._model.engine.inputs.reply_formats
-        assert reply_formats is not None  # A chat needs a tokenizer, and a model with one has a dialect.
+        assert reply_formats is not None  # A chat needs a tokenizer, and a model with one has these.
         if not self._body.include_reasoning and reply_formats.reasoning_parser != "none":
             # As in vLLM, the ids and the logprobs are left out too, since they would reveal the thinking.
             delta = dataclasses.replace(delta, reasoning="", token_ids=[], logprobs=None)

@@ -103,10 +103,8 @@ class AutomaticDraftLength(DraftLength):
             self.costs.saw_draft(timing.draft_seconds, sum(timing.drafted) / steps, steps)
 
     def save(self) -> None:
-        if (
-            self.costs.observations >= _FIRST_TIMINGS
-            and time.monotonic() - self._saved_at > _SECONDS_PER_SAVE
-        ):
+        is_due = time.monotonic() - self._saved_at > _SECONDS_PER_SAVE
+        if is_due and self.costs.observations >= _FIRST_TIMINGS:
             self.costs.save(self._profile)
             self._saved_at = time.monotonic()
 
@@ -122,9 +120,8 @@ class AutomaticDraftLength(DraftLength):
         self._by_grade, by_position = self._acceptance.of(requests)
         left = np.array([slot.sample.request.max_length - len(slot.sample.tokens) for slot in slots])
         lags = [slot.drafter_lag if policy.lags and policy.catches_up else 0 for slot in slots]
-        batch = Batch(
-            load, by_position, np.array(max_drafts), left, self.costs.catch_up_seconds(np.array(lags))
-        )
+        catch_up = self.costs.catch_up_seconds(np.array(lags))
+        batch = Batch(load, by_position, np.array(max_drafts), left, catch_up)
         self._choice = choose(self.layout, self._buckets, self.costs, batch)
         self._slots, self._rounds_left = slots, _ROUNDS_PER_CHOICE
         self._exploration.prepare(slots, batch, self.costs, arrivals)
@@ -149,10 +146,8 @@ class AutomaticDraftLength(DraftLength):
             seconds = self.costs.verify_seconds(rows + np.arange(room + 1), len(entries))
             budget.thresholds[:room] = marginal_costs(choice.rate, seconds).clip(max=0.97)
         if trial:
-            budget.acceptance[trial.index, :MATCHED], budget.thresholds[0] = (
-                1,
-                min(budget.thresholds[0], 0.99),
-            )
+            budget.acceptance[trial.index, :MATCHED] = 1
+            budget.thresholds[0] = min(budget.thresholds[0], 0.99)
         if self._exploration.trial:  # The lookup must not take the place of the next trial draft.
             budget.drafter_gain[self._exploration.trial.index] = np.inf
         return budget

@@ -17,7 +17,6 @@ from specjax.decoding.state import Layout
 from specjax.engine.draft_length.costs import Costs
 
 _MARGIN = 1.03  # Drafting must promise this speedup over plain decoding, since both figures are estimates.
-_DRAFTER_BONUS = 2  # Where a lookup matches, the text repeats, and the drafter too does better than usual.
 _HORIZON = 200  # A reply is assumed to end within this many tokens.
 
 
@@ -74,7 +73,7 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
         # further, because each step holds up all the other requests.
         stop_below = draft_costs[1:] / batch.acceptance[:, 1:]
         drafts = np.minimum(drafts + max(most // drafting**2, 1), batch.max_drafts) * (drafts > 0)
-    return Choice(drafts, num_rows, rate, row_costs, _DRAFTER_BONUS * gain, stop_below)
+    return Choice(drafts, num_rows, rate, row_costs, gain, stop_below)
 
 
 def best_drafts(

@@ -41,9 +41,9 @@ class Exploration:
         """Find the batch's cheapest trial, and how often it and the lookup can be afforded."""
         plain, with_draft = costs.verify_seconds(batch.load + np.arange(2), batch.load)
         self._overhead = overhead_seconds(self._layout, batch.load, plain)
-        catch_up = np.where(
-            (batch.max_drafts > 0) & (batch.tokens_left > 8), batch.catch_up_seconds, math.inf
-        )
+        can_draft = (batch.max_drafts > 0) & (batch.tokens_left > 8)
+        catch_up = np.where(can_draft, batch.catch_up_seconds, math.inf)
+        # A trial takes a drafting step and a row, and it has two rounds with overhead that are both timed.
         trial = catch_up.min() + costs.draft_seconds(1, np.array(1)) + with_draft - plain + 4 * self._overhead
         self._cheapest, self._trial_interval = slots[catch_up.argmin()], float(trial / (_TRIAL_SHARE * plain))
         self._lookup_interval = float(_SHORTEST_LOOKUP * self._overhead / (_LOOKUP_SHARE * plain))

@@ -16,7 +16,7 @@ _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Call(NamedTuple):
-    """A call as a format has parsed it. The reader has yet to check its name and its arguments."""
+    """A call as a format has parsed it. The reply parser has yet to check its name and its arguments."""
 
     name: Any
     arguments: Any
