@@ -11,7 +11,6 @@ import json
 import re
 from collections.abc import Callable, Container
 from fractions import Fraction
-from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
@@ -82,8 +81,7 @@ def _flag_type(schema: dict[str, Any]) -> Any:
     """The Python type of a flag with this JSON schema. A list's flag repeats, and an object is JSON text."""
     if schema.get("type") == "array":
         return list[_flag_type(schema["items"])]  # type: ignore[misc]
-    types = {"integer": int, "number": float, "boolean": bool, "path": Path}
-    return types.get(schema.get("format") or schema.get("type", ""), str)
+    return {"integer": int, "number": float, "boolean": bool}.get(schema.get("type", ""), str)
 
 
 # The engine's settings that only `serve` has flags for. Elsewhere, --seed is the sampling seed.

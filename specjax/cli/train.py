@@ -17,6 +17,7 @@ from specjax.errors import InputError
 
 _OWN_PARAMETERS = "model", "method", "out", "raw", "chat_template_kwargs"
 _FLAGS = flags_of(TrainingConfig, without=_OWN_PARAMETERS)
+_FLAGS["work"] = Flag(Path, _FLAGS["work"].help)
 _FLAGS["taps"] = Flag(str, _FLAGS["taps"].help)  # One value with commas, not a repeated flag.
 
 

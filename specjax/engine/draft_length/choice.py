@@ -47,10 +47,8 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
     survival = batch.acceptance.cumprod(axis=1) * (positions < batch.max_drafts[:, None])
     rows = np.arange(load, min(layout.max_logit_rows, load * (layout.max_drafts + 1)) + 1)
     padded = rows if layout.ops.skips_padding else np.take(buckets, np.searchsorted(buckets, rows))
-    verify, draft = (
-        costs.verify_seconds(padded, load),
-        costs.draft_seconds(len(survival), np.arange(most + 1)),
-    )
+    verify = costs.verify_seconds(padded, load)
+    draft = costs.draft_seconds(len(survival), np.arange(most + 1))
     if not layout.policy.automatic:  # With a given N, the drafts are made whatever is verified.
         verify, draft = verify + draft[-1], 0 * draft
     draft += overhead_seconds(layout, load, verify[0])
