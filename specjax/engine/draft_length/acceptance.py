@@ -27,6 +27,11 @@ class RequestAcceptance:
         self.temperature_range = bisect.bisect(_TEMPERATURES, temperature)
         self.offsets, self.counts = [0.0] * 3, [0] * 3
 
+    @property
+    def is_low(self) -> bool:
+        """Whether its own recent misses, and not the engine's means, may be what keeps it from drafting."""
+        return self.offsets[_BY_POSITION] < -0.04
+
     def fade(self) -> None:
         """Shrink the offset of a request that does not draft, since it cannot learn that things improved."""
         self.offsets[_BY_POSITION] *= 0.7

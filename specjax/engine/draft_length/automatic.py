@@ -12,7 +12,7 @@ import numpy as np
 from specjax.decoding.budget import MATCHED, UNGRADED, DraftBudget
 from specjax.decoding.plan import blank_budget
 from specjax.engine.draft_length.acceptance import Acceptance, RequestAcceptance
-from specjax.engine.draft_length.choice import Batch, Choice, choose, marginal_costs, overhead_seconds
+from specjax.engine.draft_length.choice import Batch, Choice, choose, overhead_seconds
 from specjax.engine.draft_length.costs import initial_costs, profile_path
 from specjax.engine.draft_length.exploration import Exploration
 from specjax.engine.draft_length.fixed import Decision, DraftLength, Outcome
@@ -21,8 +21,10 @@ from specjax.engine.startup.loading import LoadedModel
 from specjax.engine.stats import AcceptanceWatch
 from specjax.engine.timing import Timing
 
-_ROUNDS_PER_CHOICE = 12  # While the batch stays the same. Choosing takes some of the host's time too.
-_FIRST_TIMINGS, _SECONDS_PER_TIMING, _SECONDS_PER_SAVE = 24, 0.5, 30
+# Choosing and timing take some of the host's time, so both are rarer while the drafter clearly does not pay.
+_ROUNDS_PER_CHOICE, _ROUNDS_PER_IDLE_CHOICE = 12, 128
+_SECONDS_PER_TIMING, _SECONDS_PER_IDLE_TIMING = 0.4, 2
+_FIRST_TIMINGS, _SECONDS_PER_SAVE = 24, 30
 _NEVER = 2.0  # A threshold that no survival reaches.
 
 
@@ -44,7 +46,7 @@ class AutomaticDraftLength(DraftLength):
         self._slots: list[Slot] = []
         self._rounds_left = 0  # Until the next choice.
         self._matched_rows = 0  # The last round's promising drafts by the lookup or a grammar.
-        self._timed_at = self._saved_at = -math.inf
+        self._next_timing = self._next_save = -math.inf  # On the clock of `time.monotonic`.
 
     def draft_rows(self) -> int:
         # Where padding is skipped, spare rows are free, and a round's drafts may be far better than expected.
@@ -52,8 +54,8 @@ class AutomaticDraftLength(DraftLength):
         return expected + self._matched_rows + (self._exploration.trial is not None)
 
     def decide(self, schedule: Schedule, load: int) -> Decision:
-        allowed, is_new = super().decide(schedule, load), self.costs.observations < _FIRST_TIMINGS
-        timed = is_new or time.monotonic() - self._timed_at > _SECONDS_PER_TIMING
+        allowed = super().decide(schedule, load)
+        timed = self.costs.observations < _FIRST_TIMINGS or time.monotonic() > self._next_timing
         slots = [slot for slot, _, max_gain in schedule.entries if max_gain]
         trial, self._exploration.trial = self._exploration.trial, None
         if not slots:  # The round has only the early chunks of prompts.
@@ -94,7 +96,8 @@ class AutomaticDraftLength(DraftLength):
                 self._exploration.extend_lookup((accepted - choice.row_costs[:verified].sum()) / choice.rate)
 
     def learn_timing(self, timing: Timing) -> None:
-        self._timed_at, seconds = time.monotonic(), timing.verify_seconds
+        pause = _SECONDS_PER_TIMING if self._slots and self._choice.rows else _SECONDS_PER_IDLE_TIMING
+        self._next_timing, seconds = time.monotonic() + pause, timing.verify_seconds
         if rows := timing.rows if self.layout.ops.skips_padding else timing.width:
             # Half of the overhead is the device's. The host's half lies outside the timing.
             seconds -= timing.budgeted * overhead_seconds(self.layout, timing.requests, seconds) / 2
@@ -103,10 +106,9 @@ class AutomaticDraftLength(DraftLength):
             self.costs.saw_draft(timing.draft_seconds, sum(timing.drafted) / steps, steps)
 
     def save(self) -> None:
-        is_due = time.monotonic() - self._saved_at > _SECONDS_PER_SAVE
-        if is_due and self.costs.observations >= _FIRST_TIMINGS:
+        if self.costs.observations >= _FIRST_TIMINGS and time.monotonic() > self._next_save:
             self.costs.save(self._profile)
-            self._saved_at = time.monotonic()
+            self._next_save = time.monotonic() + _SECONDS_PER_SAVE
 
     def _request(self, slot: Slot) -> RequestAcceptance:
         if slot not in self._requests:
@@ -123,11 +125,12 @@ class AutomaticDraftLength(DraftLength):
         catch_up = self.costs.catch_up_seconds(np.array(lags))
         batch = Batch(load, by_position, np.array(max_drafts), left, catch_up)
         self._choice = choose(self.layout, self._buckets, self.costs, batch)
-        self._slots, self._rounds_left = slots, _ROUNDS_PER_CHOICE
         self._exploration.prepare(slots, batch, self.costs, arrivals)
         for request, drafts in zip(requests, self._choice.max_drafts, strict=True):
             if not drafts:
                 request.fade()
+        may_change = self._choice.rows or self._exploration.looks_up or any(r.is_low for r in requests)
+        self._slots, self._rounds_left = slots, _ROUNDS_PER_CHOICE if may_change else _ROUNDS_PER_IDLE_CHOICE
 
     def _budget(self, schedule: Schedule, trial: Slot | None) -> DraftBudget:
         """Put the choice in the device's terms. `trial` is a slot whose one draft has to be verified."""
@@ -143,8 +146,9 @@ class AutomaticDraftLength(DraftLength):
         room = max(min(width - rows, layout.max_logit_rows - logits), schedule.draft_rows)
         budget.thresholds[room:] = _NEVER
         if layout.ops.skips_padding:
-            seconds = self.costs.verify_seconds(rows + np.arange(room + 1), len(entries))
-            budget.thresholds[:room] = marginal_costs(choice.rate, seconds).clip(max=0.97)
+            budget.thresholds[:room] = np.maximum.accumulate(choice.next_row[rows : rows + room]).clip(
+                max=0.97
+            )
         if trial:
             budget.acceptance[trial.index, :MATCHED] = 1
             budget.thresholds[0] = min(budget.thresholds[0], 0.99)

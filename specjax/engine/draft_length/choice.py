@@ -36,6 +36,7 @@ class Choice(NamedTuple):
     max_drafts: Int[np.ndarray, " R"]
     rows: int  # The drafts that are expected to be verified. 0 means that the drafter does not pay.
     rate: float  # The expected tokens a second.
+    next_row: Float[np.ndarray, " T"]  # By the rows in a pass: the cost of one more, in tokens.
     row_costs: Float[np.ndarray, " N"]
     drafter_gain: Float[np.ndarray, " R"]
     stop_below: Float[np.ndarray, "R N-1"]
@@ -61,8 +62,9 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
 
     # These costs ignore padding, since over many rounds each row has its share in a wider bucket.
     num_rows, drafting = int(drafts.sum()), max(int(np.count_nonzero(drafts)), 1)
-    unpadded = costs.verify_seconds(load + drafting * np.arange(layout.max_drafts + 1), load)
-    row_costs = marginal_costs(rate, unpadded) / drafting
+    seconds = costs.verify_seconds(np.arange(layout.max_tokens + load * layout.max_drafts + 1), load)
+    by_position = np.diff(seconds[load + drafting * np.arange(layout.max_drafts + 1)])
+    row_costs = rate * np.maximum.accumulate(by_position) / drafting
     draft_costs = row_costs[:most] + rate * np.diff(draft) / drafting
     gain = ((survival - draft_costs) * (positions < drafts[:, None])).sum(axis=1).clip(0)
     stop_below = np.zeros_like(survival[:, 1:])
@@ -71,7 +73,7 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
         # further, because each step holds up all the other requests.
         stop_below = draft_costs[1:] / batch.acceptance[:, 1:]
         drafts = np.minimum(drafts + max(most // drafting**2, 1), batch.max_drafts) * (drafts > 0)
-    return Choice(drafts, num_rows, rate, row_costs, gain, stop_below)
+    return Choice(drafts, num_rows, rate, rate * np.diff(seconds), row_costs, gain, stop_below)
 
 
 def best_drafts(
@@ -104,11 +106,6 @@ def best_drafts(
             break
         previous = best
     return drafts, float(rate)
-
-
-def marginal_costs(rate: float, verify_seconds: Float[np.ndarray, " B+1"]) -> Float[np.ndarray, " B"]:
-    """Return the cost of each further row in tokens. No row is priced below the one before it."""
-    return np.maximum.accumulate(rate * np.diff(verify_seconds))
 
 
 def overhead_seconds(layout: Layout, requests: int, round_seconds: float) -> float:

@@ -37,6 +37,10 @@ class Exploration:
         self.trial: Slot | None = None  # The slot for which the latest round made a trial draft.
         self._round, self._last_trial, self._lookup_until = 0, 0.0, float(_LONGEST_LOOKUP)
 
+    @property
+    def looks_up(self) -> bool:
+        return self._round < self._lookup_until
+
     def prepare(self, slots: list[Slot], batch: Batch, costs: Costs, arrivals: int) -> None:
         """Find the batch's cheapest trial, and how often it and the lookup can be afforded."""
         plain, with_draft = costs.verify_seconds(batch.load + np.arange(2), batch.load)
@@ -58,7 +62,7 @@ class Exploration:
             self.trial, self._last_trial = self._cheapest, self._round
         if self._round - self._lookup_until > self._lookup_interval:
             self._lookup_until = self._round + _SHORTEST_LOOKUP
-        looks_up = self._layout.policy.lookup is not None and (has_match or self._round < self._lookup_until)
+        looks_up = self._layout.policy.lookup is not None and (has_match or self.looks_up)
         self._round += 1
         # The drafter still takes in prompts, because their pages may serve many later requests.
         own = dict.fromkeys(allowed.max_drafts, 0 if schedule.prompt_rows else PAUSED)
