@@ -93,7 +93,10 @@ class AutomaticDraftLength(DraftLength):
             if not by_drafter and slot in self._slots:
                 survival = self._by_grade[self._slots.index(slot), grades[:made]].cumprod()
                 self._matched_rows += int((survival > np.maximum(choice.row_costs[:made], 0.2)).sum())
-                self._exploration.extend_lookup((accepted - choice.row_costs[:verified].sum()) / choice.rate)
+                # A batch may end with its slowest request. Then a token saves only the time of its own row.
+                value = 1 if len(self._slots) == 1 else (1 + min(choice.row_costs[0], 1)) / 2
+                gain = value * accepted - choice.row_costs[:verified].sum()
+                self._exploration.extend_lookup(gain / choice.rate)
 
     def learn_timing(self, timing: Timing) -> None:
         pause = _SECONDS_PER_TIMING if self._slots and self._choice.rows else _SECONDS_PER_IDLE_TIMING

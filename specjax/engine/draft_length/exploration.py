@@ -62,7 +62,8 @@ class Exploration:
             self.trial, self._last_trial = self._cheapest, self._round
         if self._round - self._lookup_until > self._lookup_interval:
             self._lookup_until = self._round + _SHORTEST_LOOKUP
-        looks_up = self._layout.policy.lookup is not None and (has_match or self.looks_up)
+        grace = 2 * _SHORTEST_LOOKUP if has_match else 0  # A promising match gets time to prove itself.
+        looks_up = self._layout.policy.lookup is not None and self._round < self._lookup_until + grace
         self._round += 1
         # The drafter still takes in prompts, because their pages may serve many later requests.
         own = dict.fromkeys(allowed.max_drafts, 0 if schedule.prompt_rows else PAUSED)
@@ -75,6 +76,6 @@ class Exploration:
         self._last_trial = -math.inf
 
     def extend_lookup(self, seconds: float) -> None:
-        """Let the lookup run on for as many rounds as `seconds` pay for."""
-        until = max(self._lookup_until, self._round) + seconds / self._overhead
+        """Let the lookup run on for as many rounds as `seconds` pay for. A loss shortens its run."""
+        until = self._lookup_until + seconds / self._overhead
         self._lookup_until = min(until, self._round + _LONGEST_LOOKUP)
