@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from specjax.config import SamplingParams, StructuredOutputsParams
 from specjax.errors import CheckpointError, DeviceError, GenerationError, InputError, SpecjaxError
-from specjax.outputs import Completion, Delta, Logprob, RequestOutput, SpeculationStats, ToolCall
+from specjax.outputs import (
+    Completion,
+    Delta,
+    Logprob,
+    RequestOutput,
+    SpeculationStats,
+    ToolCall,
+    ToolCallDelta,
+)
 
 if TYPE_CHECKING:
     from specjax.api import LLM, generate
@@ -28,6 +36,7 @@ __all__ = [
     "SpeculationStats",
     "StructuredOutputsParams",
     "ToolCall",
+    "ToolCallDelta",
     "generate",
 ]
 

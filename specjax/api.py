@@ -17,7 +17,7 @@ from specjax.engine import Engine, Request, model_spec
 from specjax.engine.requests.prompts import Encoded, encode_prompt, is_batch, is_conversation
 from specjax.engine.startup.devices import refuse_forked_process
 from specjax.engine.threads.drivers import Inline, Threaded
-from specjax.errors import GenerationError, InputError, suggest
+from specjax.errors import GenerationError, InputError, locate, suggest
 from specjax.outputs import Delta, RequestOutput
 from specjax.progress import progress_bar
 from specjax.replies.tools import Tools
@@ -198,8 +198,8 @@ class LLM:
                 requests.append(self._engine.prepare(prompt.token_ids, params, tools=tools))
                 requests[-1].prompt_text = prompt.text
             except InputError as error:
-                where = f"prompts[{index}]: " if len(prompts) > 1 else ""
-                raise InputError(f"{where}{error}", error.field) from None
+                message = locate(error, f"prompts[{index}]") if len(prompts) > 1 else str(error)
+                raise InputError(message, error.field) from None
         with (
             self._submitted(requests),
             progress_bar("Generating", len(requests), show_progress and len(requests) > 1) as advance,

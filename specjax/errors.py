@@ -4,7 +4,7 @@ import difflib
 import logging
 import traceback
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 
 class SpecjaxError(Exception):
@@ -17,6 +17,29 @@ class InputError(SpecjaxError, ValueError):
     def __init__(self, message: str, field: str | None = None) -> None:
         super().__init__(message)
         self.field = field
+
+
+class PromptTooLong(InputError):
+    """A prompt leaves no room for output in the model's context.
+
+    Clients recognise this error by its words, so nothing may be put before its message. LiteLLM looks for
+    vLLM's first sentence, and Anthropic's clients for "prompt is too long".
+    """
+
+    @classmethod
+    def of(cls, size: str, max_len: int) -> Self:
+        """Make the error for a prompt whose `size` is, for example, "9000 tokens"."""
+        return cls(
+            f"This model's maximum context length is {max_len} tokens. The prompt is too long: it has "
+            f"{size}, which leaves no room for output. Shorten it, or raise max_model_len if the model "
+            "allows.",
+            "prompt",
+        )
+
+
+def locate(error: InputError, place: str) -> str:
+    """Return an error's message with the `place` of the mistake, such as "prompts[3]"."""
+    return f"{error} ({place})" if isinstance(error, PromptTooLong) else f"{place}: {error}"
 
 
 class CheckpointError(SpecjaxError):

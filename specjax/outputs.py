@@ -97,6 +97,26 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class ToolCallDelta:
+    """A piece of a tool call that the model is still writing.
+
+    The pieces of a call that ends well join to the `arguments` of the `ToolCall` with the same id. A call
+    that is cut off or garbled gives no `ToolCall`, and its pieces never join to valid JSON.
+
+    Attributes:
+        index: The call's position among the calls that the reply has begun.
+        id: The call's id.
+        name: The function's name in the call's first piece, and None in the others.
+        arguments: The next part of the text of the arguments.
+    """
+
+    index: int
+    id: str
+    name: str | None
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Completion:
     """One finished reply to a prompt. A request has `n` of these, one for each sample.
 
@@ -179,6 +199,7 @@ class Delta:
         reasoning: The new thinking. Like `content` and `tool_calls`, it may lag behind `text`.
         content: The new part of the answer.
         tool_calls: The calls that were completed. A call is never split between deltas.
+        tool_call_deltas: The new pieces of calls, for showing a long call while it is being written.
     """
 
     index: int
@@ -190,6 +211,7 @@ class Delta:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
 
     @property
     def finish_reason(self) -> FinishReason | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 
-from specjax.errors import GenerationError, InputError, log_failure
+from specjax.errors import GenerationError, InputError, PromptTooLong, log_failure
 
 log = logging.getLogger("specjax.serve")
 
@@ -29,6 +29,14 @@ class Invalid(Failure):
     """The request has a mistake in it."""
 
     http_status, http_type, grpc_status = 400, "BadRequestError", "INVALID_ARGUMENT"
+
+
+class TooLong(Invalid):
+    """The prompt does not fit. Clients match on the start of the message, so no field is put before it."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class NotFound(Failure):
@@ -60,12 +68,18 @@ def unsupported(field: str) -> Invalid:
     return Invalid(f"specjax does not support {field}. Remove it from the request.", field)
 
 
+def invalid(error: InputError, message: str | None = None, field: str | None = None) -> Invalid:
+    """Convert the library's error for a client's mistake, perhaps with another message or field."""
+    kind = TooLong if isinstance(error, PromptTooLong) else Invalid
+    return kind(message or str(error), field or error.field)
+
+
 def as_failure(error: Exception) -> Failure:
     """Convert any error to a `Failure`. An unexpected error is logged, and its text is not passed on."""
     if isinstance(error, Failure):
         return error
     if isinstance(error, InputError):
-        return Invalid(str(error), error.field)
+        return invalid(error)
     if isinstance(error, GenerationError):
         return Failure(str(error))
     log_failure(log, error)

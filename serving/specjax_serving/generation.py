@@ -13,7 +13,7 @@ from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationSta
 from specjax_serving.errors import Failure
 
 # The fields of a `Delta` that are concatenated when two deltas are joined, besides its ids and logprobs.
-_JOINED = ("text", "reasoning", "content", "tool_calls")
+_JOINED = ("text", "reasoning", "content", "tool_calls", "tool_call_deltas")
 
 
 class Generation:

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-import jinja2
 import pydantic_core
 
 from specjax.checkpoint import Checkpoint, Tokenizer
+from specjax.checkpoint.chat_template import read_template
 from specjax.config import EngineConfig, SamplingParams
+from specjax.config.sampling import MAX_BAD_WORDS, MAX_STOPS
 from specjax.engine import Engine, Request, model_spec
 from specjax.engine.requests.prompts import Encoded
 from specjax.engine.startup.loading import sampling_defaults
-from specjax.errors import InputError
+from specjax.errors import InputError, PromptTooLong, locate
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
 from specjax_serving import settings
-from specjax_serving.errors import Invalid, NotFound, log
+from specjax_serving.errors import Invalid, NotFound, invalid, log
 from specjax_serving.settings import ServerConfig
 
-_MAX_ENTRIES = {"stop": 4, "stop_token_ids": 128, "logit_bias": settings.MAX_LOGIT_BIASES}
+_MAX_ENTRIES = {
+    "stop": MAX_STOPS,
+    "stop_token_ids": 128,
+    "bad_words": MAX_BAD_WORDS,
+    "logit_bias": settings.MAX_LOGIT_BIASES,
+}
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,8 @@ class Prompt:
     template_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None  # None adds special tokens to text, but not to a rendered chat.
-    keep_last: int | None = None  # Keep only the last so many tokens. -1 keeps as many as fit.
+    truncate_to: int | None = None  # Keep only so many tokens. -1 keeps as many as fit.
+    truncation_side: Literal["left", "right"] = "left"  # The side that truncation cuts off.
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Query:
     constraint_field: str = "structured_outputs"  # The client's name for the constraint, for errors.
     # The number of tokens that a streamed chunk waits for. A sample's first and last chunks do not wait.
     stream_interval: int = 1
+    cache_salt: str | None = None  # Only queries with the same salt share pages or lookups.
+    priority: int = 0  # Under the priority scheduling policy, a lower number is served first.
 
 
 def parse_json(text: str | bytes, name: str, field: str | None = None) -> dict[str, Any]:
@@ -82,7 +90,7 @@ class Model:
 
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
         self._config, self.names = config, config.served_model_name or [engine_config.model]
-        template = config.chat_template and _read_template(config.chat_template)
+        template = config.chat_template and read_template(config.chat_template)
         chosen, override = _chosen_defaults(config), _override(config.override_generation_config)
         replicas = model_spec(engine_config).load()
         self.loaded = loaded = replicas[0]
@@ -125,7 +133,7 @@ class Model:
 
         This runs on the event loop. Sizes are checked first, so it is quick however large the query is.
         """
-        for name, limit in _MAX_ENTRIES.items():
+        for name, limit in (_MAX_ENTRIES | {"allowed_token_ids": self.loaded.layout.vocab_size}).items():
             value = query.sampling.get(name)
             if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limit:
                 raise Invalid(f"{name} has {len(value)} entries, and the limit is {limit}.", name)
@@ -133,8 +141,11 @@ class Model:
         params = SamplingParams.of(**values)
         if self._max_tokens and (params.max_tokens or self.max_len) > self._max_tokens:
             params = SamplingParams.of(**values | {"max_tokens": self._max_tokens})
-        if any(len(stop) > settings.MAX_STOP_LENGTH for stop in params.stop):
-            raise Invalid(f"A stop string may have at most {settings.MAX_STOP_LENGTH} characters.", "stop")
+        for name in ("stop", "bad_words"):
+            if any(len(text) > settings.MAX_STOP_LENGTH for text in getattr(params, name)):
+                raise Invalid(
+                    f"Each string of {name} may have at most {settings.MAX_STOP_LENGTH} characters.", name
+                )
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._config.max_logprobs:
                 raise Invalid(f"{name} may be at most {self._config.max_logprobs} on this server.", name)
@@ -151,12 +162,13 @@ class Model:
         try:
             text, ids = self._encode(prompt, tools)
         except InputError as error:
-            raise Invalid(str(error), error.field or prompt.field) from None
-        if prompt.keep_last is None:
+            raise invalid(error, field=prompt.field if error.field in (None, "prompt") else None) from None
+        if prompt.truncate_to is None:
             return Encoded(text, ids)
-        if prompt.keep_last < 1 and prompt.keep_last != -1:
+        if prompt.truncate_to < 1 and prompt.truncate_to != -1:
             raise Invalid("truncate_prompt_tokens must be positive, or -1.", "truncate_prompt_tokens")
-        return Encoded(text, ids[-(self.max_len - 1 if prompt.keep_last == -1 else prompt.keep_last) :])
+        kept = self.max_len - 1 if prompt.truncate_to == -1 else prompt.truncate_to
+        return Encoded(text, ids[-kept:] if prompt.truncation_side == "left" else ids[:kept])
 
     def prepare(
         self, query: Query, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]
@@ -172,12 +184,20 @@ class Model:
             try:
                 # Check the length first, so that millions of ids are not validated one by one.
                 self.engine.inputs.check_length(len(ids))
-                request = self.engine.prepare(ids, params, listener(index), tools, query.may_think)
+                request = self.engine.prepare(
+                    ids,
+                    params,
+                    listener(index),
+                    tools,
+                    query.may_think,
+                    cache_salt=query.cache_salt,
+                    priority=query.priority,
+                )
             except InputError as error:
-                where = f"{prompt.field}[{index}]: " if len(query.prompts) > 1 else ""
                 names = {"prompt": prompt.field, "structured_outputs": query.constraint_field}
-                message = str(error).replace("structured_outputs", query.constraint_field, 1)
-                raise Invalid(where + message, names.get(error.field or "", error.field)) from None
+                message = locate(error, f"{prompt.field}[{index}]") if len(query.prompts) > 1 else str(error)
+                message = message.replace("structured_outputs", query.constraint_field, 1)
+                raise invalid(error, message, names.get(error.field or "")) from None
             request.prompt_text = text
             requests.append(request)
             if params.logprobs is not None:
@@ -207,26 +227,9 @@ class Model:
         if not text:
             return Encoded(text, [])
         if self.loaded.tokenizer and len(text) > self._max_characters:
-            raise InputError(
-                f"The prompt has {len(text)} characters, far more than a context of {self.max_len} tokens "
-                "holds. Shorten it."
-            )
+            raise PromptTooLong.of(f"{len(text)} characters", self.max_len)
         special = prompt.messages is None if prompt.add_special_tokens is None else prompt.add_special_tokens
         return Encoded(text, self.tokenizer.encode(text, special))
-
-
-def _read_template(given: str) -> str:
-    """Return the Jinja source for `--chat-template`, which is a file's path or the template itself."""
-    if "{" not in given or os.path.isfile(given):  # noqa: PTH113  Path raises if the name is too long.
-        try:
-            given = Path(given).expanduser().read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read --chat-template: {error}. Give a Jinja file in UTF-8.") from None
-    try:
-        list(jinja2.Environment().lex(given))
-    except jinja2.TemplateSyntaxError as error:
-        raise InputError(f"--chat-template is not valid Jinja at line {error.lineno}: {error}.") from None
-    return given
 
 
 def _chosen_defaults(config: ServerConfig) -> dict[str, Any] | None:

@@ -63,6 +63,8 @@ class ServerConfig(Settings):
     """Sampling defaults that override --generation-config, as JSON, such as {"temperature": 0.6}."""
     enable_force_include_usage: bool = False
     """Put the token counts into every streamed chunk."""
+    return_tokens_as_token_ids: bool = False
+    """Name the tokens in logprobs as token_id:ID, unless a request says otherwise."""
 
     max_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = MAX_LOGPROBS
     """The most logprobs that a request may ask for at each token, up to 20."""

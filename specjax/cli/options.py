@@ -85,12 +85,21 @@ def _flag_type(schema: dict[str, Any]) -> Any:
 
 
 # The engine's settings that only `serve` has flags for. Elsewhere, --seed is the sampling seed.
-_SERVE_ONLY = "seed", "data_parallel_size", "num_gpu_blocks_override", "reasoning_parser", "tool_call_parser"
+_SERVE_ONLY = (
+    "seed",
+    "data_parallel_size",
+    "num_gpu_blocks_override",
+    "reasoning_parser",
+    "tool_call_parser",
+    "scheduling_policy",
+)
 ENGINE_FLAGS = flags_of(EngineConfig, without=["model", "enable_prefix_caching", *_SERVE_ONLY]) | {
     name: Flag(str, f'Short for "{key}" in --speculative-config.') for name, key in _SHORTHAND.items()
 }
 # The help omits these defaults, because the model's generation_config.json or the command replaces them.
-_SAMPLING_FLAGS = flags_of(SamplingParams, ["include_stop_str_in_output", "skip_special_tokens"], False)
+_SAMPLING_FLAGS = flags_of(
+    SamplingParams, ["include_stop_str_in_output", "skip_special_tokens", "detokenize"], False
+)
 
 
 def with_settings(without: Container[str] = ()) -> Callable[[Command], Command]:

@@ -60,7 +60,7 @@ _IGNORED_OPTIONS = _any_of("""
     max-parallel-loading-workers max-seq-len-to-capture media-io-kwargs mm-* model-impl
     model-loader-extra-config optimization-level otlp-traces-endpoint per-request-spec-decode-metrics
     performance-mode prefix-caching-hash-algo profiler-config reasoning-config
-    safetensors-* scheduling-policy stream-interval structured-outputs-config swap-space tokenizer-mode
+    safetensors-* stream-interval structured-outputs-config swap-space tokenizer-mode
     uvicorn-log-level
 """)
 # These flags would change what is served, or to whom. Each is refused, unless its value is a harmless one
@@ -69,7 +69,7 @@ _UNSUPPORTED = _any_of("""
     convert cpu-offload-gb data-parallel-address data-parallel-rank data-parallel-size-local
     decode-context-parallel-size enable-lora enable-prompt-embeds headless hf-overrides hf-token
     kv-events-config kv-transfer-config logits-processors logprobs-mode lora-* max-lora*
-    max-num-queued-tokens middleware nnodes pipeline-parallel-size response-role return-tokens-as-token-ids
+    max-num-queued-tokens middleware nnodes pipeline-parallel-size response-role
     rope-scaling runner skip-tokenizer-init ssl-ciphers tokenizer tokenizer-revision
     trust-request-chat-template uds
 """)

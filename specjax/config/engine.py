@@ -45,6 +45,8 @@ class EngineConfig(Settings):
     """The most requests that run at once."""
     max_num_batched_tokens: Positive | None = None
     """The most tokens in one forward pass. Longer prompts are split."""
+    scheduling_policy: Literal["fcfs", "priority"] = "fcfs"
+    """The order of requests: by arrival (fcfs), or by their priority, the lowest number first."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of earlier requests that began with the same tokens."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.92

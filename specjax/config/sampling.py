@@ -12,6 +12,8 @@ from specjax.config.structured import StructuredOutputsParams
 from specjax.errors import InputError
 
 MAX_LOGPROBS = 20
+MAX_STOPS = 64
+MAX_BAD_WORDS = 1024
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -20,7 +22,7 @@ _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 class SamplingParams(Settings):
     """vLLM's sampling parameters, with vLLM's defaults. `docs/usage.md` gives their ranges."""
 
-    unsupported = frozenset({"allowed_token_ids", "bad_words", "truncate_prompt_tokens"})
+    unsupported = frozenset({"truncate_prompt_tokens"})
 
     n: Annotated[int, Field(ge=1, le=16384)] = 1
     """The number of outputs to sample."""
@@ -42,12 +44,18 @@ class SamplingParams(Settings):
     """A value above 1 discourages the tokens that the prompt or the output already has."""
     logit_bias: dict[int, float] = Field(default_factory=dict)
     """Numbers to add to the logits of given token ids, such as {"42": -100}."""
+    allowed_token_ids: Annotated[Sequence[int], Field(min_length=1)] | None = None
+    """A token id that may be generated. If any are given, no other token is."""
+    bad_words: Annotated[Sequence[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_BAD_WORDS)] = ()
+    """A word or phrase that is not to be generated. Several may be given."""
+    thinking_token_budget: Annotated[int, Field(ge=-1)] | None = None
+    """The most tokens of thinking, after which the model has to answer. -1 sets no limit."""
     min_tokens: Annotated[int, Field(ge=0)] = 0
     """The fewest tokens to generate before the output may stop."""
     max_tokens: Positive | None = 16
     """The most tokens to generate."""
-    stop: Annotated[Sequence[Annotated[str, Field(min_length=1)]], Field(max_length=4)] = ()
-    """A string that ends the output. Up to four may be given."""
+    stop: Annotated[Sequence[Annotated[str, Field(min_length=1)]], Field(max_length=MAX_STOPS)] = ()
+    """A string that ends the output. Up to 64 may be given."""
     stop_token_ids: Annotated[Sequence[int], Field(max_length=128)] = ()
     """A token id that ends the output. Several may be given."""
     ignore_eos: bool = False
@@ -56,6 +64,8 @@ class SamplingParams(Settings):
     """Keep the stop string or stop token at the end of the text."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
+    detokenize: bool = True
+    """Turn the output into text. Without this, a completion has only its token ids."""
     logprobs: _LogprobCount | None = None
     """Report the log probability of each output token, and of this many of the likeliest tokens."""
     prompt_logprobs: _LogprobCount | None = None
@@ -70,7 +80,7 @@ class SamplingParams(Settings):
     def _as_constraint(cls, value: Any) -> Any:
         return StructuredOutputsParams.parse(value)
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
     def _as_tuple(cls, value: Any) -> Any:
         if value is None:
@@ -92,9 +102,9 @@ class SamplingParams(Settings):
     def _floor_temperature(cls, value: float) -> float:
         return max(value, 0.01) if value else 0.0
 
-    @field_validator("seed")
+    @field_validator("seed", "thinking_token_budget")
     @classmethod
-    def _no_seed(cls, value: int | None) -> int | None:
+    def _unset(cls, value: int | None) -> int | None:
         return None if value == -1 else value
 
     @model_validator(mode="after")
@@ -103,6 +113,8 @@ class SamplingParams(Settings):
             raise InputError(
                 f"n={self.n} would repeat one text at temperature 0. Set n=1 or a temperature.", "n"
             )
+        if self.stop and not self.detokenize:
+            raise InputError("Stop strings need detokenize=True. Use stop_token_ids.", "stop")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(
                 f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}. Lower it.", "min_tokens"

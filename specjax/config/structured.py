@@ -23,6 +23,17 @@ _TYPES: dict[str, tuple[Any, str]] = {
     ),
 }
 
+# The fields by which older releases of vLLM took a constraint, and the field that has replaced each.
+GUIDED_FIELDS = {f"guided_{name}": name for name in (*KINDS, "whitespace_pattern")}
+
+
+def guided_field_error(name: str) -> InputError:
+    """Return the error for one of `GUIDED_FIELDS`, which says what to write instead."""
+    return InputError(
+        f'{name} has been replaced by {FIELD}, as in vLLM. Give "{FIELD}": {{"{GUIDED_FIELDS[name]}": ...}}.',
+        name,
+    )
+
 
 @dataclasses.dataclass(frozen=True)
 class StructuredOutputsParams:

@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from specjax.outputs import ToolCall
+from specjax.outputs import ToolCall, ToolCallDelta
 from specjax.replies.formats.base import CallFormat, Unfinished
 from specjax.replies.grammar import Json
 from specjax.replies.thinking import Start, Thinking
@@ -39,6 +39,7 @@ class ParsedReply:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_deltas: list[ToolCallDelta] = field(default_factory=list)
 
 
 class ReplyParser:
@@ -210,6 +211,7 @@ class ReplyParser:
         call = ToolCall(len(self.whole.tool_calls), given, name, text)
         self.whole.tool_calls.append(call)
         self._new.tool_calls.append(call)
+        self._new.tool_call_deltas.append(ToolCallDelta(call.index, call.id, name, text))
 
     def _go(self, state: Callable[[], bool], text: str) -> bool:
         """Change to `state`, with `text` left to parse."""

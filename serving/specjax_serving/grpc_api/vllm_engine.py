@@ -200,11 +200,11 @@ def _query(request: Any) -> Query:
         if value is not False:
             given["structured_outputs"] = {name: value.choices if name == "choice" else value}
     at_once = given.pop("grammar_from_first_token", False)
-    keep_last = given.pop("truncate_prompt_tokens", None)
+    truncate_to = given.pop("truncate_prompt_tokens", None)
     if request.HasField("tokenized"):
-        prompt = Prompt("tokenized", ids=request.tokenized.input_ids, keep_last=keep_last)
+        prompt = Prompt("tokenized", ids=request.tokenized.input_ids, truncate_to=truncate_to)
     else:
-        prompt = Prompt("text", text=request.text, keep_last=keep_last)
+        prompt = Prompt("text", text=request.text, truncate_to=truncate_to)
     return Query(
         [prompt],
         {"skip_special_tokens": False, **given},

@@ -6,15 +6,15 @@ Unknown fields are ignored. A field that vLLM knows and specjax cannot honour is
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from specjax.config import MAX_LOGPROBS, SamplingParams
 from specjax.config.base import as_input_error
-from specjax.config.structured import KINDS
+from specjax.config.structured import GUIDED_FIELDS, KINDS, guided_field_error
 from specjax.replies.tools import Tools
-from specjax_serving.errors import Invalid, unsupported
+from specjax_serving.errors import Invalid, invalid, unsupported
 from specjax_serving.model import Model, Prompt, Query
 from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
 
@@ -23,22 +23,19 @@ from specjax_serving.settings import MAX_MESSAGES, MAX_SAMPLES
 # return_mm_kwargs, which tune features that are refused; and spaces_between_special_tokens, which removes
 # spaces that the tokenizers of the supported families do not add.
 _UNSUPPORTED = """
-    allowed_token_ids audio bad_words cache_salt chat_template documents ec_transfer_params functions
-    guided_choice guided_grammar guided_json guided_regex kv_transfer_params logits_processors
-    logprob_token_ids lora_request priority prompt_embeds repetition_detection return_token_offsets
-    return_tokens_as_token_ids return_weight_versions routed_experts_prompt_start structural_tag suffix
-    use_beam_search vllm_xargs watermarking web_search_options
+    audio chat_template documents ec_transfer_params functions kv_transfer_params logits_processors
+    logprob_token_ids lora_request prompt_embeds repetition_detection return_token_offsets
+    return_weight_versions routed_experts_prompt_start structural_tag suffix use_beam_search vllm_xargs
+    watermarking web_search_options
 """
 # The fields that are refused, each with the values that are allowed because they ask for nothing.
 _REFUSED: dict[str, list[Any]] = {
-    **{name: [False, "", [], {}] for name in _UNSUPPORTED.split()},
+    **{name: [False, "", [], {}] for name in [*_UNSUPPORTED.split(), *GUIDED_FIELDS]},
     "best_of": [1],
     "function_call": ["none", "auto"],
     "guided_json": [],
     "mm_payload": ["tensors", False, "", [], {}],
     "modalities": [["text"]],
-    "thinking_token_budget": [-1],
-    "truncation_side": ["left"],
 }
 _Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 _Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
@@ -59,7 +56,7 @@ class Body(BaseModel):
         given = {name: fields[name] for name in sorted(known) if fields[name] is not None}
         for name, harmless in cls.refused.items():
             if name in given and given[name] not in harmless:
-                raise unsupported(name)
+                raise invalid(guided_field_error(name)) if name in GUIDED_FIELDS else unsupported(name)
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -75,6 +72,7 @@ class ChatFields(Body):
     reasoning_effort: str | None = None
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
     tools: Any = None
     tool_choice: Any = None
     parallel_tool_calls: bool = True
@@ -96,7 +94,8 @@ class ChatFields(Body):
             template_options=self.model_dump(include=named, exclude_none=True) | self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             add_special_tokens=self.add_special_tokens,
-            keep_last=self.truncate_prompt_tokens,
+            truncate_to=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
         )
 
 
@@ -112,18 +111,30 @@ class GenerationFields(Body):
     stream_options: StreamOptions = StreamOptions()
     stream_interval: Annotated[int, Field(ge=1)] = 1
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool | None = None
     request_id: str | None = None
+    cache_salt: str | None = None
+    priority: int = 0
     response_format: dict[str, Any] = Field(default_factory=lambda: {"type": "text"})
 
     def _query(self, model: Model, prompts: list[Prompt], **own: Any) -> Query:
         """Build the query. `own` has the sampling fields that the route spells in its own way."""
         sampling = {k: v for k, v in (self.model_extra or {}).items() if k in SamplingParams.model_fields}
+        sampling.pop("detokenize", None)  # As in vLLM, only the library has this field.
         sampling |= {name: value for name, value in own.items() if value is not None}
         if (limit := sampling.get("max_tokens", 0)) > model.max_len:
             raise Invalid(
                 f"max_tokens={limit} exceeds the model's context of {model.max_len}. Lower it.", "max_tokens"
             )
-        query = Query(prompts, sampling, self.model, self.stream, stream_interval=self.stream_interval)
+        query = Query(
+            prompts,
+            sampling,
+            self.model,
+            self.stream,
+            stream_interval=self.stream_interval,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+        )
         if (constraint := self._format_constraint()) is None:
             return query
         # Beside response_format, structured_outputs may still hold options, such as those for whitespace.
@@ -189,6 +200,7 @@ class Text(GenerationFields):
     prompt_logprobs: _Count | None = None
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
 
     @property
     def only_echoes(self) -> bool:
@@ -215,7 +227,8 @@ class Text(GenerationFields):
                 text=prompt if isinstance(prompt, str) else None,
                 ids=prompt if isinstance(prompt, list) else None,
                 add_special_tokens=self.add_special_tokens,
-                keep_last=self.truncate_prompt_tokens,
+                truncate_to=self.truncate_prompt_tokens,
+                truncation_side=self.truncation_side,
             )
             for prompt in self.prompts
         ]

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats
+from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats, ToolCallDelta
 from specjax_serving.generation import Generation, likeliest
 from specjax_serving.http_api import bodies
 from specjax_serving.service import Service
@@ -138,11 +138,10 @@ class ChatReply(Reply):
         # Many clients still read reasoning_content, which is vLLM's older name for the field.
         if delta.reasoning:
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
-        if delta.tool_calls:
-            message["tool_calls"] = [
-                call.to_dict() | ({"index": call.index} if self._body.stream else {})
-                for call in delta.tool_calls
-            ]
+        if self._body.stream and delta.tool_call_deltas:
+            message["tool_calls"] = _call_chunks(delta.tool_call_deltas)
+        elif not self._body.stream and delta.tool_calls:
+            message["tool_calls"] = [call.to_dict() for call in delta.tool_calls]
         if len(message) > 1:
             message["content"] = delta.content or None
         choice |= {"delta": message} if self._body.stream else {"message": {"role": "assistant", **message}}
@@ -206,6 +205,25 @@ class TextReply(Reply):
                 for _, scores in scored
             ],
         }
+
+
+def _call_chunks(pieces: Sequence[ToolCallDelta]) -> list[Json]:
+    """Return a chunk's `tool_calls`, with one entry for each call. Only a call's first entry names it."""
+    entries = []
+    for index, group in itertools.groupby(pieces, lambda piece: piece.index):
+        first, *rest = group
+        entry: Json = {
+            "index": index,
+            "function": {"arguments": "".join(p.arguments for p in (first, *rest))},
+        }
+        if first.name is not None:
+            entry |= {
+                "id": first.id,
+                "type": "function",
+                "function": {"name": first.name, **entry["function"]},
+            }
+        entries.append(entry)
+    return entries
 
 
 def _name(token: int, score: Logprob) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from specjax.config import SamplingParams
 from specjax.engine.requests.request import Request, Sample
 from specjax.engine.startup.loading import LoadedModel
-from specjax.errors import InputError
+from specjax.errors import InputError, PromptTooLong
 from specjax.outputs import Delta
 from specjax.replies.reply_formats import ReplyFormats
 from specjax.replies.tools import Tools
@@ -34,6 +34,9 @@ class InputProcessor:
         on_delta: Callable[[Delta], None] | None = None,
         tools: Tools | None = None,
         may_think: bool = True,
+        *,
+        cache_salt: str | None = None,
+        priority: int = 0,
     ) -> Request:
         """Check and build a request, without starting it.
 
@@ -74,11 +77,7 @@ class InputProcessor:
         if not length:
             raise InputError("The prompt is empty. Give at least one token.", "prompt")
         if length >= (max_len := self.layout.max_len):
-            raise InputError(
-                f"The prompt has {length} tokens, which leaves no room for output in a context of "
-                f"{max_len}. Shorten it, or raise max_model_len if the model allows.",
-                "prompt",
-            )
+            raise PromptTooLong.of(f"{length} tokens", max_len)
 
     def token_ids(self, field: str, values: Iterable[int]) -> list[int]:
         """Return `values` as a list of ids in the vocabulary, or raise an error that names `field`."""

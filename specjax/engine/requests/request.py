@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher
@@ -42,9 +41,9 @@ class Request:
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
     num_cached_tokens: int = 0
     matcher: LLMatcher | None = None  # The grammar in its start state. Each sample works on a copy.
-    parser_config: ParserConfig | None = (
-        None  # How to find thinking and tool calls in a reply. None if it has neither.
-    )
+    parser_config: ParserConfig | None = None  # How to find thinking and tool calls, if a reply can have any.
+    salt: bytes = b""  # The digest of `cache_salt`. Only requests with the same one share pages or lookups.
+    priority: int = 0  # A request with a lower number is served first.
     prompt_text: str | None = None
     grammar_overrun: float = 0.0  # The seconds that the grammar has taken beyond its allowance.
 
@@ -152,9 +151,18 @@ class Sample:
     def _complete(self, output: list[int], reason: FinishReason, cause: str | int | None) -> None:
         whole = self._parser.whole if self._parser else ParsedReply(content=self._text.text)
         stats = SpeculationStats(self._drafts, self._draft_tokens, tuple(self._accepted))
-        fields: dict[str, Any] = {**vars(whole), "error": self.error and str(self.error)}
         self.completion = Completion(
-            self.index, self._text.text, output, reason, cause, self._logprobs, stats, **fields
+            self.index,
+            self._text.text,
+            output,
+            reason,
+            cause,
+            self._logprobs,
+            stats,
+            reasoning=whole.reasoning,
+            content=whole.content,
+            tool_calls=whole.tool_calls,
+            error=str(self.error) if self.error else None,
         )
 
     def _read(self, token: int) -> bool:
