@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, get_args
 
 import jax.monitoring
 import prometheus_client as prom
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from specjax.engine.stats import CONTEXT_RANGES
 from specjax.engine.threads.worker import Worker
 from specjax.outputs import Delta, FinishReason, SpeculationStats
 from specjax_serving.generation import Generation
@@ -43,6 +44,13 @@ class Snapshot(NamedTuple):
     output_tokens: int
     preemptions: int
     speculation: SpeculationStats
+
+
+class _Vector(NamedTuple):
+    """A metric that has a number for each value of one more label."""
+
+    label: str
+    numbers: Mapping[Any, int]
 
 
 class Metrics:
@@ -144,12 +152,12 @@ class Metrics:
         for rank in range(len(self._workers)):
             for name, text, value in self._read(rank):
                 kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-                by_position = isinstance(value, Sequence)
+                label, numbers = value if isinstance(value, _Vector) else (None, {"": value})
                 family = families.setdefault(
-                    name, kind(name, text, labels=_LABELS + ["position"] * by_position)
+                    name, kind(name, text, labels=[*_LABELS, *filter(None, [label])])
                 )
-                for position, number in enumerate(value if by_position else [value]):
-                    family.add_metric([self._model, str(rank)] + [str(position)] * by_position, number)
+                for key, number in numbers.items():
+                    family.add_metric([self._model, str(rank), str(key)], number)
         yield from families.values()
         yield CounterMetricFamily(
             "specjax:executables", "Programs compiled, or read from the cache.", self.executables
@@ -175,9 +183,18 @@ class Metrics:
             yield name("drafts"), "Rounds in which a request had drafts.", stats.num_drafts
             yield name("draft_tokens"), "Draft tokens that were verified.", stats.num_draft_tokens
             yield name("verified_tokens"), "Proposals that the target scored.", stats.num_draft_tokens
-            yield name("verified_tokens_per_pos"), "The same by position.", engine.totals.verified_per_pos
             yield name("accepted_tokens"), "Proposals that stood.", stats.num_accepted_tokens
-            yield name("accepted_tokens_per_pos"), "The same by position.", stats.num_accepted_tokens_per_pos
+            totals = engine.totals
+            for kind, counts in ("verified", totals.verified_per_pos), ("accepted", totals.accepted_per_pos):
+                vector = _Vector("position", dict(enumerate(counts)))
+                yield name(f"{kind}_tokens_per_pos"), f"The {kind} tokens, by their position.", vector
+            # `vllm bench serve` would add these to its own figures if they had vLLM's prefix.
+            for kind, counts in (
+                ("drafts", totals.drafts_by_context),
+                ("accepted_tokens", totals.accepted_by_context),
+            ):
+                vector = _Vector("context_from", dict(zip(CONTEXT_RANGES, counts, strict=True)))
+                yield f"specjax:spec_decode_{kind}_by_context_total", "By the length of the context.", vector
 
     def _count_cache_hit(self, event: str, **_: Any) -> None:
         self.executables_from_cache += event.endswith("compilation_cache/cache_hits")

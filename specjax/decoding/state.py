@@ -172,7 +172,7 @@ class Requests(NamedTuple):
     marks: Int[Array, "S V"]
     bias: Float[Array, "S V"]
     adjusts: Bool[Array, " S"]  # Whether the request has a logit bias or a penalty.
-    guided: Bool[Array, " S"]  # Whether the request has a grammar.
+    guided: Bool[Array, " S"]  # Whether the host sends the request a mask for each row.
     scores_output: Bool[Array, " S"]
     scores_prompt: Bool[Array, " S"]
 
@@ -271,26 +271,26 @@ def admit(state: State, slot: Array, request: Requests, tables: list[Array], cac
 
 
 class Guidance(NamedTuple):
-    """A slot's next block as its grammar has edited it, with a mask for each row."""
+    """A slot's next block as its grammar or other rules have edited it, with a mask for each row."""
 
     tokens: Int[Array, " N"]
     grades: Int[Array, " N"]
     size: Int[Array, ""]
     intact: Int[Array, ""]  # The leading drafts that are still the drafter's.
     allowed: UInt32[Array, "N+1 V/32"]
+    active: Bool[Array, ""]  # Whether the masks apply. If not, the host sends none for later blocks.
 
     @classmethod
     def blank(cls, layout: Layout) -> Guidance:
         """Return an empty block of NumPy arrays, for the host to fill in."""
         columns, words = max(layout.max_drafts, 1), -(-layout.vocab_size // 32)
         tokens, grades = np.zeros(columns, np.int32), np.full(columns, UNGRADED, np.int32)
-        return cast(Any, cls)(
-            tokens, grades, np.int32(0), np.int32(0), np.zeros((layout.max_drafts + 1, words), np.uint32)
-        )
+        allowed = np.zeros((layout.max_drafts + 1, words), np.uint32)
+        return cast(Any, cls)(tokens, grades, np.int32(0), np.int32(0), allowed, np.False_)
 
 
 def guide(state: State, slot: Array, block: Guidance) -> State:
-    """Replace a slot's drafts by a block that its grammar has edited."""
+    """Replace a slot's drafts by a block that the host has edited."""
     draft, memory = state.draft, state.memory
     if (cache := memory.cache) is not None:  # The drafter has to forget the drafts that were replaced.
         length = cache.length.at[slot].min(state.requests.length[slot] + block.intact)
@@ -300,7 +300,9 @@ def guide(state: State, slot: Array, block: Guidance) -> State:
         counts=draft.counts.at[slot].set(block.size),
         grades=draft.grades.at[slot].set(block.grades),
     )
-    return state._replace(memory=memory, draft=draft, allowed=state.allowed.at[slot].set(block.allowed))
+    requests = state.requests._replace(guided=state.requests.guided.at[slot].set(block.active))
+    allowed = state.allowed.at[slot].set(block.allowed)
+    return state._replace(requests=requests, memory=memory, draft=draft, allowed=allowed)
 
 
 def copy_recurrent(state: State, source: Array, destination: Array) -> State:

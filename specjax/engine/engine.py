@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
@@ -19,10 +19,11 @@ from specjax.decoding.state import Guidance
 from specjax.engine.draft_length import AutomaticDraftLength, DraftLength, NoDrafts, Outcome
 from specjax.engine.draft_length.corpus import Corpus
 from specjax.engine.planning import write_plan
+from specjax.engine.requests.guide import Guide
 from specjax.engine.requests.inputs import InputProcessor
 from specjax.engine.requests.request import Request, Sample
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import BatchEntry, Schedule, Scheduler
+from specjax.engine.scheduler import BatchEntry, Schedule, Scheduler, Slot
 from specjax.engine.startup.devices import explain_out_of_memory
 from specjax.engine.startup.loading import LoadedModel
 from specjax.engine.stats import AcceptanceWatch, Totals
@@ -48,7 +49,7 @@ class _LaunchedRound(NamedTuple):
     timing: Timing | None
 
     @property
-    def has_grammar(self) -> bool:
+    def is_guided(self) -> bool:
         return any(slot.guide and max_gain for slot, _, max_gain in self.entries)
 
 
@@ -82,7 +83,8 @@ class Engine:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def submit(self, request: Request) -> None:
-        self.scheduler.waiting.extend(request.samples)
+        for sample in request.samples:
+            self.scheduler.add(sample)
 
     def abort(self, request: Request) -> None:
         """End a submitted request at the start of the next step.
@@ -100,8 +102,9 @@ class Engine:
         try:
             began = time.perf_counter()
             self._drop_aborted()
-            if self._in_flight and self._in_flight.has_grammar:
-                self._read(self._in_flight)  # The grammar's next masks depend on this round's tokens.
+            self._start_guides(self.scheduler.running.values())
+            if self._in_flight and self._in_flight.is_guided:
+                self._read(self._in_flight)  # The next masks depend on this round's tokens.
                 self._in_flight = None
             earlier, self._in_flight = self._in_flight, self._launch()
             if earlier:
@@ -205,6 +208,7 @@ class Engine:
         if schedule is None:
             return None
         self._admit(schedule)
+        self._start_guides(schedule.admitted)
         self._guide(schedule)
         if not (entries := schedule.entries):
             return None
@@ -235,8 +239,18 @@ class Engine:
                 slot.sample.first_scheduled = time.monotonic()
                 self.totals.count_prompt(len(slot.sample.tokens), slot.num_cached[0])
 
+    def _start_guides(self, slots: Iterable[Slot]) -> None:
+        """Give a guide to each slot whose next round may need masks.
+
+        No round runs ahead of a guided one. So a thinking budget gets its guide only when it is nearly spent,
+        and gives it up when the thinking has ended.
+        """
+        for slot in slots:
+            if not slot.guide and slot.sample.needs_masks(slot.in_flight + slot.max_drafts):
+                slot.guide = Guide(self.layout, slot.sample)
+
     def _guide(self, schedule: Schedule) -> None:
-        """Check the waiting drafts against their grammars, and send the device a mask for each row."""
+        """Have the guides check the waiting drafts, and send the device a mask for each row."""
         if not (entries := [entry for entry in schedule.entries if entry.slot.guide and entry.max_gain]):
             return
         draft = self.runner.state.draft
@@ -250,6 +264,7 @@ class Engine:
                 self.scheduler.withdraw(slot, schedule)
             else:
                 self.runner.guide(slot.index, block)
+                slot.guide = slot.guide if block.active else None
 
     def _read(self, launched: _LaunchedRound) -> list[Outcome]:
         """Wait for a round, give each sample its tokens, and free the slots of those that ended."""
@@ -280,7 +295,7 @@ class Engine:
             if slot.sample.completion:
                 self.scheduler.remove(slot.sample)
                 if self._corpus:
-                    self._corpus.add(slot.sample.tokens[len(slot.sample.request.prompt) :])
+                    self._corpus.add(slot.sample.completion.token_ids, slot.sample.request.salt)
         self._ask(lambda length: length.learn(outcomes))
         return outcomes
 
@@ -303,7 +318,8 @@ class Engine:
             self._end(sample, GenerationError(_NOT_FINITE))
 
     def _count(self, outcome: Outcome) -> None:
-        self.totals.count_draft(outcome.verified, outcome.accepted)
+        context = len(outcome.slot.sample.tokens) - len(outcome.tokens)
+        self.totals.count_draft(outcome.verified, outcome.accepted, context)
         if self._watch and outcome.verified and outcome.grades[0] < MATCHED:
             self._watch.count(outcome.accepted > 0)
 

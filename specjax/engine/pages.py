@@ -11,15 +11,15 @@ from specjax.layers.cache_spec import pages_for
 from specjax_kernels import PAGE_SIZE
 
 
-def extend_digests(digests: list[bytes], tokens: list[int], lookahead: int = 0) -> None:
+def extend_digests(digests: list[bytes], tokens: list[int], lookahead: int = 0, salt: bytes = b"") -> None:
     """Append a digest for each full page that lacks one. It is the page's key in the prefix cache.
 
-    A digest covers all the tokens up to the page's end, and `lookahead` more.
+    A digest covers the request's salt, all the tokens up to the page's end, and `lookahead` more.
     """
     span = PAGE_SIZE + lookahead
     for start in range(len(digests) * PAGE_SIZE, len(tokens) - span + 1, PAGE_SIZE):
         content = array("i", tokens[start : start + span]).tobytes()
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + content).digest())
+        digests.append(hashlib.sha256((digests[-1] if digests else salt) + content).digest())
 
 
 @dataclass

@@ -24,7 +24,7 @@ def write_plan(layout: Layout, schedule: Schedule, decision: Decision, corpus: C
         if plan.max_lookup is not None and decision.looks_up:
             plan.max_lookup[index] = slot.drafts
             if corpus and entry.max_gain and slot.drafts:
-                corpus.excerpt(slot.sample.tokens, np.asarray(plan.excerpts)[index])
+                corpus.excerpt(slot.sample.tokens, np.asarray(plan.excerpts)[index], slot.sample.request.salt)
         if plan.backlog is not None and (plan.max_drafts[index] > 0 or not layout.policy.lags):
             plan.backlog[index] = _claim_backlog(layout, entry)
     return plan if decision.budget is None else plan._replace(budget=decision.budget)

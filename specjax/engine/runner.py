@@ -17,6 +17,10 @@ from specjax.engine.startup.devices import explain_out_of_memory
 from specjax.layers.cache_spec import pages_for
 from specjax_kernels import Filters
 
+# The bias of a banned token. It is finite, so that a mask can still force the token, and so that a drafter
+# whose small vocabulary has only banned tokens still has a distribution.
+_BANNED = -1e30
+
 
 class Runner:
     """Launches work on the device, and returns without waiting.
@@ -92,6 +96,8 @@ def _describe(slot: Slot, layout: Layout, like: Requests) -> Requests:
     marks[list(request.stop_ids)] |= STOPS
     bias = np.zeros(layout.vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
+    if request.banned:
+        bias[request.banned.always] = _BANNED
     # In float32, neither may become 0, and penalised logits must keep their order.
     top_p, repetition = max(params.top_p, 1e-20), min(max(params.repetition_penalty, 1e-20), 1e20)
     penalties = repetition, params.frequency_penalty, params.presence_penalty
@@ -107,8 +113,8 @@ def _describe(slot: Slot, layout: Layout, like: Requests) -> Requests:
         penalties=Penalties._make(penalties),
         marks=marks,
         bias=bias,
-        adjusts=bool(params.logit_bias) or penalties != (1, 0, 0),
-        guided=slot.guide is not None,
+        adjusts=bool(params.logit_bias or request.banned) or penalties != (1, 0, 0),
+        guided=False,  # The first mask sets this.
         scores_output=params.logprobs is not None,
         scores_prompt=slot.scores_prompt,
     )

@@ -6,6 +6,7 @@ accepts, so it works with upper bounds.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import deque
 from contextlib import suppress
@@ -38,7 +39,7 @@ class Slot:
     in_flight: int = 0  # The most tokens that the rounds in flight can add.
     drafts: int = 0  # The most drafts that can be waiting for its next round.
     caught_up: int = 0  # The positions up to which a draft model has been told to catch up.
-    guide: Guide | None = None  # It applies the request's grammar.
+    guide: Guide | None = None  # It is set while the slot's rows need masks from the host.
 
     @property
     def drafter_lag(self) -> int:
@@ -75,6 +76,11 @@ class Schedule:
     prompt_rows: int
 
 
+def _priority(sample: Sample) -> int:
+    """A lower number is more urgent. Under the fcfs policy, every request has 0."""
+    return sample.request.priority
+
+
 class Scheduler:
     """Keeps the waiting and the running samples, and the pages that they hold."""
 
@@ -89,10 +95,14 @@ class Scheduler:
         ]
         self._snapshots = Snapshots(range(layout.num_slots, layout.num_slots + layout.num_snapshots))
         self._has_windows = any(pool.window for pool in self.pools)
+        # Both are in order of priority, and then oldest first.
         self.waiting: deque[Sample] = deque()
-        self.running: dict[Sample, Slot] = {}  # Oldest first.
+        self.running: dict[Sample, Slot] = {}
         self._free_slots = list(range(layout.num_slots))[::-1]
         self.num_preemptions = 0
+
+    def add(self, sample: Sample) -> None:
+        bisect.insort_right(self.waiting, sample, key=_priority)
 
     def schedule(self, may_preempt: bool, draft_rows: int) -> Schedule | None:
         """Schedule the next round: first the slots that decode, then up to `draft_rows` drafts, then prompts.
@@ -157,8 +167,7 @@ class Scheduler:
         slot.num_cached, policy = committed, self._layout.policy
         # After a gap, the rows of the drafter's cache are not at their tokens' positions.
         has_gap = policy.lags and not policy.catches_up and committed[1] < committed[0]
-        if self._prefix_caching:
-            extend_digests(slot.sample.digests, slot.sample.tokens, self._layout.lookahead)
+        self._extend_digests(slot.sample)
         for spec, pool, table in zip(self._layout.pools, self.pools, slot.tables, strict=True):
             if table and not (spec.cache and has_gap):
                 pool.publish(table, slot.sample.digests, min(committed[spec.cache], len(slot.sample.tokens)))
@@ -203,10 +212,10 @@ class Scheduler:
         return all(pool.grow(table, tokens) for pool, table, tokens in needs if table)
 
     def _preempt(self) -> None:
-        """Send the youngest running sample back to the queue. It will be computed again."""
-        youngest = next(reversed(self.running))
-        self.remove(youngest)
-        self.waiting.appendleft(youngest)
+        """Send the youngest of the least urgent running samples back to the queue, to be computed again."""
+        last = next(reversed(self.running))
+        self.remove(last)
+        bisect.insort_left(self.waiting, last, key=_priority)
         self.num_preemptions += 1
 
     def _reserve_for_decoding(self, may_preempt: bool) -> list[Slot] | None:
@@ -230,29 +239,35 @@ class Scheduler:
         """Find a prompt that may overtake the oldest, because it has far fewer tokens left.
 
         Nothing overtakes a prompt that ends in this round. A prompt that shares the oldest one's prefix has
-        about as much left, so it waits and then gets a prefix hit.
+        about as much left, so it waits and then gets a prefix hit. No prompt overtakes a more urgent one.
         """
         if not prefilling or prefilling[0].num_unscheduled <= budget:
             return None
-        limit = prefilling[0].num_unscheduled // _SHORT
-        if slot := next((slot for slot in prefilling if slot.num_unscheduled <= limit), None):
+        limit, priority = prefilling[0].num_unscheduled // _SHORT, _priority(prefilling[0].sample)
+        peers = (slot for slot in prefilling if _priority(slot.sample) == priority)
+        if slot := next((slot for slot in peers if slot.num_unscheduled <= limit), None):
             prefilling.remove(slot)
             return slot
         searched = _LOOK_AHEAD if may_admit and self._free_slots else 0
         for sample in list(itertools.islice(self.waiting, searched)):
+            if _priority(sample) > min(priority, _priority(self.waiting[0])):
+                break
             left = len(sample.tokens) - PAGE_SIZE * self.count_hits(self._reusable(sample))
             if left <= limit and (slot := self._admit(sample, most)):
                 admitted.append(slot)
                 return slot
         return None
 
+    def _extend_digests(self, sample: Sample) -> None:
+        if self._prefix_caching:
+            extend_digests(sample.digests, sample.tokens, self._layout.lookahead, sample.request.salt)
+
     def _reusable(self, sample: Sample) -> list[bytes]:
         """Return the digests of the pages that the prefix cache may supply.
 
         The last token is always computed, because its logits give the first output.
         """
-        if self._prefix_caching:
-            extend_digests(sample.digests, sample.tokens, self._layout.lookahead)
+        self._extend_digests(sample)
         return [] if sample.owes_prompt_logprobs else sample.digests[: (len(sample.tokens) - 1) // PAGE_SIZE]
 
     def _admit(self, sample: Sample, budget: int) -> Slot | None:
@@ -293,7 +308,6 @@ class Scheduler:
             [cached, len(drafters) * PAGE_SIZE][: len(layout.caches)],
             length - cached,
             sample.owes_prompt_logprobs,
-            guide=None if request.matcher is None else Guide(layout, sample),
         )
         if layout.num_snapshots:
             slot.snapshot = self._snapshots.find(hits[-1]) if hits else None
@@ -308,7 +322,9 @@ class Scheduler:
         if slot.scores_prompt:
             del request.prompt_logprobs[1:]  # After a preemption it scores from the start again.
         self.waiting.remove(sample)
-        self.running[sample] = slot
+        self.running = dict(
+            sorted([*self.running.items(), (sample, slot)], key=lambda item: _priority(item[0]))
+        )
         return slot
 
     def _take_snapshots(self, entries: list[BatchEntry]) -> list[tuple[int, int]]:

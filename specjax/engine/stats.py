@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specjax.outputs import SpeculationStats
 
 log = logging.getLogger("specjax")
+
+# Acceptance is also counted by the length of the context, as drafters lose it beyond the lengths that they
+# were trained on. These are the shortest lengths of each range.
+CONTEXT_RANGES = (0, *(2**power for power in range(9, 19)))
 
 
 @dataclass
@@ -18,6 +23,8 @@ class Totals:
     accepted_per_pos: list[int]
     prompt_tokens: int = 0
     cached_tokens: int = 0  # The prompt tokens that the prefix cache supplied.
+    drafts_by_context: list[int] = field(default_factory=lambda: [0] * len(CONTEXT_RANGES))
+    accepted_by_context: list[int] = field(default_factory=lambda: [0] * len(CONTEXT_RANGES))
 
     @classmethod
     def zero(cls, max_drafts: int) -> Totals:
@@ -32,7 +39,10 @@ class Totals:
         self.prompt_tokens += tokens
         self.cached_tokens += cached
 
-    def count_draft(self, verified: int, accepted: int) -> None:
+    def count_draft(self, verified: int, accepted: int, context: int) -> None:
+        index = bisect.bisect(CONTEXT_RANGES, context) - 1
+        self.drafts_by_context[index] += verified > 0
+        self.accepted_by_context[index] += accepted
         for position in range(verified):
             self.verified_per_pos[position] += 1
             self.accepted_per_pos[position] += position < accepted

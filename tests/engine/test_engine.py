@@ -8,6 +8,7 @@ import tiny
 
 from specjax import SamplingParams
 from specjax.engine.pages import PagePool, extend_digests
+from specjax.engine.stats import CONTEXT_RANGES, Totals
 
 LONG = SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
 
@@ -139,3 +140,11 @@ def test_a_page_is_named_after_its_whole_prefix():
     extend_digests(first, [1] * 16 + [3] * 16)
     extend_digests(second, [2] * 16 + [3] * 16)
     assert len({*first, *second}) == 4
+
+
+def test_acceptance_is_counted_by_the_length_of_the_context():
+    totals = Totals.zero(3)
+    for verified, accepted, context in (3, 2, 511), (3, 1, 512), (2, 2, 1023), (0, 0, 600), (1, 0, 10**6):
+        totals.count_draft(verified, accepted, context)
+    counts = zip(CONTEXT_RANGES, totals.drafts_by_context, totals.accepted_by_context, strict=True)
+    assert [row for row in counts if row[1]] == [(0, 1, 2), (512, 2, 3), (262144, 1, 0)]

@@ -28,9 +28,11 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
 ENDS = {"logit_bias": {tiny.EOS: 100}}
 FEW = {"logit_bias": dict.fromkeys(range(68, 72), 50)}  # The letters a to d.
 
-# The fields of vLLM 0.32. Each that works has a value that changes the reply, and what else that takes. Those
+# The fields of vLLM 0.35. Each that works has a value that changes the reply, and what else that takes. Those
 # that have a test of their own below are not listed.
 WORKING = {
+    "allowed_token_ids": ([68, 69], {}),
+    "bad_words": (["a", "bb"], FEW),
     "frequency_penalty": (2, FEW),
     "ignore_eos": (True, ENDS),
     "include_stop_str_in_output": (True, FEW | {"stop": list("abcd")}),
@@ -55,6 +57,7 @@ WORKING = {
     "top_k": (1, {}),
     "top_p": (0.01, {}),
     "truncate_prompt_tokens": (9, {}),
+    "truncation_side": ("right", {"truncate_prompt_tokens": 9}),
 }
 OWN = {
     CHAT: {
@@ -76,20 +79,13 @@ OWN = {
 }
 # The refused fields, each with a value that asks for something and with vLLM's default.
 REFUSED = {
-    "allowed_token_ids": ([5], None),
-    "bad_words": (["a"], []),
-    "cache_salt": ("a", None),
     "ec_transfer_params": ({"a": 1}, None),
     "kv_transfer_params": ({"a": 1}, None),
     "logprob_token_ids": ([5], None),
     "mm_payload": ("none", "tensors"),
-    "priority": (1, 0),
     "repetition_detection": ({"min_count": 2}, None),
     "return_token_offsets": (True, False),
-    "return_tokens_as_token_ids": (True, None),
     "routed_experts_prompt_start": (1, 0),
-    "thinking_token_budget": (0, None),
-    "truncation_side": ("right", None),
     "use_beam_search": (True, False),
     "vllm_xargs": ({"a": 1}, None),
     "watermarking": (True, None),
@@ -118,7 +114,9 @@ def post(flags, model, tmp_path_factory):
     folder = tiny.edited(
         model, tmp_path_factory.mktemp("fields"), "tokenizer.json", **json.loads(inner.to_str())
     )
-    with Server(folder, *flags[1:], *parsers, "--chat-template", TEMPLATE) as server:
+    with Server(
+        folder, *flags[1:], *parsers, "--chat-template", TEMPLATE, "--scheduling-policy", "priority"
+    ) as server:
         address = server.until().http
 
         def send(route=CHAT, **fields):
@@ -167,6 +165,74 @@ def test_each_lacking_field_is_refused_unless_it_asks_for_nothing(post, route):
 def test_the_other_fields_change_nothing(post, route):
     marks = {"skip_special_tokens": False, "logit_bias": {3: 5}}
     assert lasting(post(route, **marks, **IDLE)) == lasting(post(route, **marks))
+
+
+@pytest.mark.parametrize("route", BASE)
+def test_empty_values_and_a_priority_leave_the_text_alone(post, route):
+    for fields in (
+        {"allowed_token_ids": [], "bad_words": "", "cache_salt": "", "priority": []},
+        {"priority": -3},
+    ):
+        assert lasting(post(route, thinking_token_budget=-1, **fields)) == lasting(post(route))
+    for name, value in (
+        ("priority", 2**63),
+        ("priority", "high"),
+        ("cache_salt", 7),
+        ("truncation_side", "up"),
+    ):
+        assert (reply := post(route, **{name: value}))["status"] == 400 and reply["param"] == name
+
+
+def test_a_salt_has_a_prefix_cache_of_its_own(post):
+    replies = [post(TEXT, prompt="salted " * 9, cache_salt=salt) for salt in ("a", "b", None, "a", "b", None)]
+    assert [reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies] == [0] * 3 + [
+        48
+    ] * 3
+
+
+def test_truncation_keeps_either_end(post):
+    for side, kept in ("left", [7, 8]), ("right", [5, 6]), (None, [7, 8]):
+        reply = post(TEXT, prompt=[5, 6, 7, 8], truncate_prompt_tokens=2, truncation_side=side)
+        assert reply["choices"][0]["prompt_token_ids"] == kept
+
+
+def test_the_last_of_many_stop_strings_stops_the_reply(post):
+    stops = [f"never {number}" for number in range(63)] + ["a"]
+    assert post(**FEW, stop=stops)["choices"][0]["stop_reason"] == "a"
+    assert post(stop=[*stops, "b"])["param"] == "stop"
+
+
+def test_a_budget_ends_the_thinking(post):
+    thinks = FEW | {"chat_template_kwargs": {"enable_thinking": True}}
+    thought = post(**thinks)["choices"][0]["message"]["reasoning"]
+    message = post(**thinks, thinking_token_budget=5)["choices"][0]["message"]
+    assert len(thought) == 24 and message["reasoning"] == thought[:5]
+    assert len(message["content"]) == 24 - 5 - len("</think>")
+
+
+def test_tokens_can_be_named_by_their_ids(post):
+    [chat] = post(logprobs=True, top_logprobs=1, return_tokens_as_token_ids=True)["choices"]
+    [text] = post(TEXT, logprobs=1, return_tokens_as_token_ids=True)["choices"]
+    entries = chat["logprobs"]["content"]
+    assert [entry["token"] for entry in entries] == [f"token_id:{token}" for token in chat["token_ids"]]
+    assert text["logprobs"]["tokens"] == [f"token_id:{token}" for token in text["token_ids"]]
+    others = [entries[0]["top_logprobs"][0]["token"], *text["logprobs"]["top_logprobs"][0]]
+    assert all(name.startswith("token_id:") for name in others)
+
+
+def test_errors_have_the_words_that_clients_match_on(post):
+    for route, field, value in [
+        (TEXT, "prompt", [5] * 50_000),
+        (TEXT, "prompt", ["a", "a" * 50_000]),
+        (CHAT, "messages", [{"role": "user", "content": "a" * 50_000}]),
+        (CHAT, "messages", [{"role": "user", "content": "a" * 500_000}]),
+    ]:
+        reply = post(route, **{field: value})
+        assert (reply["status"], reply["param"]) == (400, field)
+        assert reply["message"].startswith("This model's maximum context length is 50000 tokens.")
+    for name, value in ("json", {}), ("regex", "a"), ("choice", ["a"]), ("grammar", 'start: "a"'):
+        reply = post(**{f"guided_{name}": value})
+        assert reply["param"] == f"guided_{name}" and f'"structured_outputs": {{"{name}"' in reply["message"]
 
 
 def prompt_of(reply, model):

@@ -37,6 +37,8 @@ _REFUSED: dict[str, list[Any]] = {
     "mm_payload": ["tensors", False, "", [], {}],
     "modalities": [["text"]],
 }
+# For these fields, an empty value of any type means the same as null.
+_UNSET_IF_EMPTY = "allowed_token_ids", "bad_words", "cache_salt", "priority"
 _Messages = Annotated[list[dict[str, Any]], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 _Count = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
@@ -54,6 +56,8 @@ class Body(BaseModel):
         """Validate a parsed JSON object. A field that is null gets its default."""
         known = fields.keys() & {*cls.model_fields, *cls.refused, *SamplingParams.model_fields}
         given = {name: fields[name] for name in sorted(known) if fields[name] is not None}
+        for name in [name for name in _UNSET_IF_EMPTY if not given.get(name, True)]:
+            del given[name]
         for name, harmless in cls.refused.items():
             if name in given and given[name] not in harmless:
                 raise invalid(guided_field_error(name)) if name in GUIDED_FIELDS else unsupported(name)

@@ -41,6 +41,8 @@ class Reply:
         self._final_usage = forced or asked.include_usage
         self._running_usage = forced or (asked.include_usage and asked.continuous_usage_stats)
         self._begun: set[int] = set()
+        as_ids = body.return_tokens_as_token_ids
+        self._names_ids = service.config.return_tokens_as_token_ids if as_ids is None else as_ids
 
     def whole(self, generation: Generation, deltas: Sequence[Delta]) -> Json:
         """Return the reply to a request that is not streamed, from one delta for each sample."""
@@ -81,6 +83,10 @@ class Reply:
                 for scores in request.prompt_logprobs
             ]
         return choice
+
+    def _name(self, token: int, text: str | None) -> str:
+        """Return what a token is called in logprobs."""
+        return f"token_id:{token}" if self._names_ids or text is None else text
 
     def _usage(self, generation: Generation) -> Json:
         prompt, output = generation.prompt_tokens, self._output_tokens(generation)
@@ -152,7 +158,7 @@ class ChatReply(Reply):
 
         def entry(token: int, score: Logprob) -> Json:
             own = list(reply_formats.token_bytes(token))
-            return {"token": _name(token, score), "logprob": _finite(score), "bytes": own}
+            return {"token": self._name(token, score.decoded_token), "logprob": _finite(score), "bytes": own}
 
         content = [
             {**entry(token, scores[token]), "top_logprobs": [entry(*pair) for pair in likeliest(scores, top)]}
@@ -193,7 +199,7 @@ class TextReply(Reply):
 
     def _logprobs(self, index: int, scored: list[tuple[int, Logprobs | None]]) -> Json:
         tokenizer = self._model.loaded.tokenizer
-        names = [tokenizer.decode([token]) if tokenizer else f"token_id:{token}" for token, _ in scored]
+        names = [self._name(token, tokenizer.decode([token]) if tokenizer else None) for token, _ in scored]
         *offsets, self._offsets[index] = itertools.accumulate(map(len, names), initial=self._offsets[index])
         return {
             "tokens": names,
@@ -201,7 +207,11 @@ class TextReply(Reply):
             "token_logprobs": [scores and _finite(scores[token]) for token, scores in scored],
             # If tokens share a name, `reversed` keeps the actual token, or else the likeliest.
             "top_logprobs": [
-                scores and {_name(token, score): _finite(score) for token, score in reversed(scores.items())}
+                scores
+                and {
+                    self._name(token, score.decoded_token): _finite(score)
+                    for token, score in reversed(scores.items())
+                }
                 for _, scores in scored
             ],
         }
@@ -224,10 +234,6 @@ def _call_chunks(pieces: Sequence[ToolCallDelta]) -> list[Json]:
             }
         entries.append(entry)
     return entries
-
-
-def _name(token: int, score: Logprob) -> str:
-    return f"token_id:{token}" if score.decoded_token is None else score.decoded_token
 
 
 def _finite(score: Logprob) -> float:

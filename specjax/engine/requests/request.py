@@ -11,7 +11,9 @@ from llguidance import LLMatcher
 
 from specjax.checkpoint import Tokenizer
 from specjax.config import SamplingParams
+from specjax.engine.requests.banned import BannedTokens
 from specjax.engine.requests.detokenizer import Detokenizer
+from specjax.engine.requests.thinking_budget import ThinkingBudget
 from specjax.errors import GrammarError
 from specjax.outputs import (
     Completion,
@@ -42,6 +44,8 @@ class Request:
     num_cached_tokens: int = 0
     matcher: LLMatcher | None = None  # The grammar in its start state. Each sample works on a copy.
     parser_config: ParserConfig | None = None  # How to find thinking and tool calls, if a reply can have any.
+    banned: BannedTokens | None = None
+    thinking_budget: ThinkingBudget | None = None  # As it is before the first token.
     salt: bytes = b""  # The digest of `cache_salt`. Only requests with the same one share pages or lookups.
     priority: int = 0  # A request with a lower number is served first.
     prompt_text: str | None = None
@@ -89,6 +93,7 @@ class Sample:
         self.error: Exception | None = None
         self.digests: list[bytes] = []  # The hash of each full page of `tokens`, for the prefix cache.
         self.first_scheduled: float | None = None  # When it first ran, on the clock of `time.monotonic`.
+        self.thinking_budget = request.thinking_budget  # It becomes None when the thinking is over.
         self._text = Detokenizer(request.tokenizer, request.params, request.prompt)
         self._parser = request.parser_config and ReplyParser(request.parser_config)
         self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
@@ -100,6 +105,12 @@ class Sample:
         request = self.request
         asked = self.index == 0 and request.params.prompt_logprobs is not None
         return asked and len(request.prompt_logprobs) < len(request.prompt)
+
+    def needs_masks(self, ahead: int) -> bool:
+        """Whether the host has to mask one of the rows from the next token to `ahead` tokens beyond it."""
+        request, budget = self.request, self.thinking_budget
+        always = request.matcher or (request.banned and request.banned.context)
+        return bool(always or (budget and budget.left <= ahead))
 
     def extend(
         self, tokens: list[int], verified: int, accepted: int, logprobs: list[Logprobs] | None
@@ -118,6 +129,7 @@ class Sample:
         cause: str | int | None = None
         for position, token in enumerate(tokens):
             self.tokens.append(token)
+            self.thinking_budget = self.thinking_budget and self.thinking_budget.after(token)
             drafted = position < accepted
             may_stop = len(self.tokens) - len(request.prompt) > params.min_tokens
             if token in request.stop_ids:

@@ -63,7 +63,7 @@ class Replicas:
             (n for n, worker in zip(busy, self.workers, strict=True) if not worker.broken), default=0
         )
         digests: list[bytes] = []
-        extend_digests(digests, request.prompt, layout.lookahead)
+        extend_digests(digests, request.prompt, layout.lookahead, request.salt)
 
         def preference(rank: int) -> tuple[bool, bool, int, int]:
             hits = self.workers[rank].engine.scheduler.count_hits(digests)

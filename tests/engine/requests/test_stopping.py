@@ -144,3 +144,12 @@ def test_a_drafter_with_a_shorter_context_drafts_until_it_ends(llms):
         )
     assert llm.generate(tiny.ids(prompt), params)[0].num_cached_tokens == 48
     tiny.assert_all_returned(llm)
+
+
+def test_without_detokenizing_there_are_only_ids(llms):
+    settings = {"seed": 0, "max_tokens": 12, "ignore_eos": True, "logprobs": 1}
+    plain, bare = (
+        tiny.complete(llms(), [5], SamplingParams(detokenize=on, **settings)) for on in (True, False)
+    )
+    assert plain.text and (bare.text, bare.content, bare.token_ids) == ("", "", plain.token_ids)
+    assert {entry.decoded_token for position in bare.logprobs for entry in position.values()} == {None}
