@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from specjax.config.base import Positive, Settings
-from specjax.config.structured import StructuredOutputsParams
-from specjax.errors import InputError
+from specjax.config.editable import EditableField
+from specjax.config.structured import GUIDED_FIELDS, StructuredOutputsParams, guided_field_error
+from specjax.errors import InputError, suggest
 
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -17,12 +19,65 @@ MAX_BAD_WORDS = 1024
 
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+_TUPLES = "stop", "stop_token_ids", "bad_words"
+
+# vLLM's fields that are accepted with any value, since they change no token and no text. The first four tune
+# how vLLM stores and hands over its results. The last removes spaces that no supported tokenizer adds.
+_WITHOUT_EFFECT = (
+    "flat_logprobs",
+    "output_kind",
+    "skip_clone",
+    "stream_interval",
+    "spaces_between_special_tokens",
+)
+# The fields of this and earlier releases of vLLM that specjax lacks, each with the values that ask for
+# nothing, besides None and False.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    "best_of": [1],
+    "extra_args": [{}],
+    "logits_processors": [[]],
+    "logprob_token_ids": [[]],
+    "output_text_buffer_length": [0],
+    "prompt_logprob_start": [0],
+    "prompt_logprob_token_ids": [],
+    "repetition_detection": [],
+    "routed_experts_prompt_start": [0],
+    "skip_reading_prefix_cache": [],
+    "trace_decode_token_ids": [],
+    "truncate_prompt_tokens": [],
+    "use_beam_search": [],
+    "watermarking": [],
+    **{name: [] for name in ("guided_decoding", *GUIDED_FIELDS)},
+}
+_ADVICE = {
+    "guided_decoding": "As in vLLM, give structured_outputs=StructuredOutputsParams(...) instead.",
+    "skip_reading_prefix_cache": "Give the prompt a cache_salt of its own instead.",
+    "truncate_prompt_tokens": "As in vLLM, give it to generate or chat in tokenization_kwargs.",
+}
+
+
+def _check_vllm_field(name: str, value: Any) -> None:
+    """Refuse a field of vLLM's that `SamplingParams` lacks, unless its value makes no difference."""
+    if name in _WITHOUT_EFFECT or value is None or value is False:
+        return
+    if any(type(value) is type(harmless) and value == harmless for harmless in _UNSUPPORTED[name]):
+        return
+    if name in GUIDED_FIELDS:
+        raise guided_field_error(name)
+    raise InputError(f"specjax does not support {name}. {_ADVICE.get(name, 'Remove that setting.')}", name)
 
 
 class SamplingParams(Settings):
-    """vLLM's sampling parameters, with vLLM's defaults. `docs/usage.md` gives their ranges."""
+    """vLLM's sampling parameters, with vLLM's defaults. `docs/usage.md` gives their ranges.
 
-    unsupported = frozenset({"truncate_prompt_tokens"})
+    The constructor checks its values at once. The fields may be edited afterwards, in any order, and are
+    checked again by each call that uses them. That call works on a copy, which later edits do not reach.
+    """
+
+    model_config = ConfigDict(frozen=False)
+
+    ignored = frozenset(_WITHOUT_EFFECT)
+    unsupported = frozenset(_UNSUPPORTED)
 
     n: Annotated[int, Field(ge=1, le=16384)] = 1
     """The number of outputs to sample."""
@@ -75,17 +130,44 @@ class SamplingParams(Settings):
     structured_outputs: StructuredOutputsParams | None = None
     """A constraint that the reply must match, such as {"regex": "[0-9]+"}."""
 
+    def __init__(self, /, **values: Any) -> None:
+        for name in [name for name in values if name in self.unsupported or name in self.ignored]:
+            _check_vllm_field(name, values.pop(name))
+        super().__init__(**values)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in (fields := type(self).model_fields) or name.startswith("_"):
+            super().__setattr__(name, value)
+        elif name in self.unsupported or name in self.ignored:
+            _check_vllm_field(name, value)
+        else:
+            raise InputError(f"SamplingParams has no field {name!r}. {suggest(name, fields)}")
+
+    @classmethod
+    def from_optional(cls, **values: Any) -> Self:
+        """Call the constructor, taking None for a field's default. For `max_tokens` it means no limit."""
+        return cls(**{name: x for name, x in values.items() if x is not None or name == "max_tokens"})
+
+    def clone(self) -> Self:
+        """Return a copy that shares nothing with this object."""
+        return copy.deepcopy(self)
+
     @field_validator("structured_outputs", mode="before")
     @classmethod
     def _as_constraint(cls, value: Any) -> Any:
         return StructuredOutputsParams.parse(value)
 
-    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
+    @field_validator(*_TUPLES, mode="before")
     @classmethod
     def _as_tuple(cls, value: Any) -> Any:
         if value is None:
             return ()
         return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+    @field_validator("allowed_token_ids", mode="before")
+    @classmethod
+    def _as_list(cls, value: Any) -> Any:
+        return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
 
     @field_validator("logit_bias", mode="before")
     @classmethod
@@ -120,3 +202,13 @@ class SamplingParams(Settings):
                 f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}. Lower it.", "min_tokens"
             )
         return self
+
+
+for _name in _TUPLES:
+    setattr(SamplingParams, _name, EditableField(_name))
+
+
+def checked_copy(params: SamplingParams) -> SamplingParams:
+    """Check parameters that may have been edited, and return a copy for the engine to keep."""
+    values = vars(params)
+    return SamplingParams(**{name: values[name] for name in SamplingParams.model_fields})

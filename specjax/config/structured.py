@@ -51,8 +51,13 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
     disable_additional_properties: bool = False
     whitespace_pattern: str | None = None
+    structural_tag: dataclasses.InitVar[Any] = None  # vLLM has this field. Only None is accepted.
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, structural_tag: Any) -> None:
+        if structural_tag is not None:
+            raise InputError(
+                f"specjax does not support {FIELD}.structural_tag. Use a grammar, or tools.", FIELD
+            )
         if isinstance(self.json, type) and issubclass(self.json, BaseModel):
             object.__setattr__(self, "json", self.json.model_json_schema())
         for name, (kind, description) in _TYPES.items():
@@ -78,8 +83,6 @@ class StructuredOutputsParams:
         if not isinstance(value, Mapping):
             raise InputError(f'{FIELD} looks like {{"regex": "[0-9]+"}}, not {value!r:.60}.', FIELD)
         given = {name: item for name, item in value.items() if item is not None}
-        for name in given.keys() - _TYPES.keys():
-            if name == "structural_tag":
-                raise InputError(f"specjax does not support {FIELD}.{name}. Use a grammar, or tools.", FIELD)
+        for name in given.keys() - _TYPES.keys() - {"structural_tag"}:
             raise InputError(f"{FIELD} has no field {name!r:.60}. {suggest(str(name)[:60], _TYPES)}", FIELD)
         return cls(**given) if given else None
