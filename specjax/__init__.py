@@ -8,8 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from specjax.config import SamplingParams, StructuredOutputsParams
 from specjax.errors import CheckpointError, DeviceError, GenerationError, InputError, SpecjaxError
+from specjax.inputs import TextPrompt, TokensPrompt
+from specjax.metrics import Counter, Gauge, Histogram, Metric, Vector
 from specjax.outputs import (
     Completion,
+    CompletionOutput,
     Delta,
     Logprob,
     RequestOutput,
@@ -25,18 +28,26 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "Completion",
+    "CompletionOutput",
+    "Counter",
     "Delta",
     "DeviceError",
+    "Gauge",
     "GenerationError",
+    "Histogram",
     "InputError",
     "Logprob",
+    "Metric",
     "RequestOutput",
     "SamplingParams",
     "SpecjaxError",
     "SpeculationStats",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "ToolCallDelta",
+    "Vector",
     "generate",
 ]
 

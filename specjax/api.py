@@ -2,30 +2,39 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import gc
+import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from typing import Any, Literal
 
+from specjax.checkpoint.chat_template import read_template
 from specjax.checkpoint.messages import Message
 from specjax.config import EngineConfig, SamplingParams
 from specjax.engine import Engine, Request, model_spec
-from specjax.engine.requests.prompts import Encoded, encode_prompt, is_batch, is_conversation
+from specjax.engine.metrics import Metrics
+from specjax.engine.requests.call_options import CallOptions
+from specjax.engine.requests.prompts import is_batch, is_conversation
 from specjax.engine.startup.devices import refuse_forked_process
 from specjax.engine.threads.drivers import Inline, Threaded
-from specjax.errors import GenerationError, InputError, locate, suggest
+from specjax.errors import GenerationError, InputError, suggest
+from specjax.inputs import Tokenization, checked_params, for_each_prompt, locating, plain, refuse_unsupported
+from specjax.metrics import Metric
 from specjax.outputs import Delta, RequestOutput
 from specjax.progress import progress_bar
 from specjax.replies.tools import Tools
 
-Prompt = str | Mapping[str, Any]  # Text, {"prompt": text} or {"prompt_token_ids": [...]}.
+Prompt = str | Sequence[int] | Mapping[str, Any]  # Text, token ids, a `TextPrompt` or a `TokensPrompt`.
 Conversation = Sequence[Message]
 Tool = Mapping[str, Any]  # A tool in OpenAI's form: {"type": "function", "function": {...}}.
 Params = SamplingParams | Sequence[SamplingParams] | None
+Progress = bool | Callable[..., Any]
 
 
 class LLM:
@@ -60,6 +69,10 @@ class LLM:
         # The first replica's engine checks and prepares the requests of every replica.
         self._engine, self._loaded = engines[0], engines[0].loaded
         self._own_driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
+        self._metrics, self._request_numbers = Metrics(engines), itertools.count()
+        if self._loaded.tokenizer:
+            # The first call may change the tokenizer's settings, so it is made before threads share it.
+            self._loaded.tokenizer.encode("a")
 
     @property
     def _driver(self) -> Inline | Threaded:
@@ -72,23 +85,32 @@ class LLM:
         prompts: Prompt | Sequence[Prompt],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
+        priority: int | Sequence[int] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Tool | None = None,
         parallel_tool_calls: bool = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Continue raw text or token ids, without applying the chat template.
 
         Args:
-            prompts: A prompt or a list of prompts. Each is text, `{"prompt": text}` or `{"prompt_token_ids":
-                [...]}`.
+            prompts: A prompt or a list of prompts. Each is text, a list of token ids, a `TextPrompt` or a
+                `TokensPrompt`.
             sampling_params: One `SamplingParams` for all the prompts, or a list with one for each. The
                 default is `get_default_sampling_params()`.
-            use_tqdm: Whether to show a progress bar. It appears only for several prompts, on a terminal.
+            use_tqdm: Whether to show a progress bar. It appears only for several prompts, on a terminal. A
+                function such as `tqdm` is called to make the bar.
+            priority: One number, or a list with one for each prompt. With `scheduling_policy="priority"`, a
+                lower number is served first.
             tools: The functions that the model may call, in OpenAI's form. A raw prompt must describe them
                 itself; here they decide how the reply is constrained and parsed.
             tool_choice: "auto", "none", "required", or an object that names one tool, as in OpenAI's API.
             parallel_tool_calls: Whether a reply may have more than one call.
+            tokenization_kwargs: Any of `add_special_tokens`, `truncate_prompt_tokens` and `truncation_side`.
+            lora_request: vLLM's argument, which has to be None. So has `mm_processor_kwargs`.
 
         Returns:
             A `RequestOutput` for each prompt, in the order of the prompts.
@@ -98,20 +120,32 @@ class LLM:
             GenerationError: A request failed after it had started. The error's `outputs` has the results of
                 all the prompts.
         """
-        offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
-        batch: Any = prompts if is_batch(prompts) else [prompts]
-        return self._run(self._encode(batch, offered), sampling_params, use_tqdm, offered)
+        refuse_unsupported(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        call = CallOptions(
+            Tools.parse(tools, tool_choice, parallel_tool_calls),
+            tokenization=Tokenization.parse(tokenization_kwargs),
+        )
+        given = plain(prompts)
+        return self._run(given if is_batch(given) else [given], sampling_params, call, use_tqdm, priority)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
-        use_tqdm: bool = True,
+        use_tqdm: Progress = True,
+        priority: int | Sequence[int] | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: Literal["auto", "string"] = "auto",
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Tool | None = None,
         parallel_tool_calls: bool = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        mm_processor_kwargs: None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or each of a list of conversations, through the chat template.
 
@@ -120,21 +154,41 @@ class LLM:
         Args:
             messages: A list of messages such as `{"role": "user", "content": "Hello"}`, or a list of such
                 lists.
+            chat_template: A Jinja template, or the path of one, to use for this call only.
+            chat_template_content_format: vLLM's argument. A template always gets a message as a string.
+            add_generation_prompt: Whether the prompt ends by opening the assistant's turn. By default it
+                does, unless the final message is continued.
+            continue_final_message: Whether the reply goes on from the end of the last message.
             chat_template_kwargs: Variables for the chat template, such as `enable_thinking`.
             tools: The functions that the model may call. The chat template describes them to the model.
         """
+        refuse_unsupported(lora_request=lora_request, mm_processor_kwargs=mm_processor_kwargs)
+        if chat_template_content_format not in ("auto", "string"):
+            raise InputError(
+                'specjax gives a template each message as a string. Set chat_template_content_format="auto".',
+                "chat_template_content_format",
+            )
         batch: Any = messages if is_batch(messages) else [messages]
         if not batch or not all(map(is_conversation, batch)):
             raise InputError('chat takes a list of messages, such as [{"role": "user", "content": "Hello"}].')
-        offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
-        encoded = self._encode(batch, offered, chat_template_kwargs)
-        return self._run(encoded, sampling_params, use_tqdm, offered)
+        ending = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+        }
+        call = CallOptions(
+            Tools.parse(tools, tool_choice, parallel_tool_calls),
+            {**(chat_template_kwargs or {}), **{name: x for name, x in ending.items() if x is not None}},
+            chat_template and read_template(os.fspath(chat_template), "chat_template"),
+            Tokenization.parse(tokenization_kwargs),
+        )
+        return self._run(batch, sampling_params, call, use_tqdm, priority)
 
     def stream(
         self,
         prompt: Prompt | Conversation,
         sampling_params: SamplingParams | None = None,
         *,
+        priority: int = 0,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: str | Tool | None = None,
@@ -150,64 +204,93 @@ class LLM:
         delta of each sample carries its whole `Completion`.
         """
         deltas: deque[Delta] = deque()
-        offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
-        tokens = encode_prompt(self._loaded.tokenizer, prompt, chat_template_kwargs, tools=offered).token_ids
         [params] = self._params_for(1, sampling_params)
-        return self._stream(self._engine.prepare(tokens, params, deltas.append, offered), deltas)
+        call = CallOptions(Tools.parse(tools, tool_choice, parallel_tool_calls), chat_template_kwargs)
+        return self._stream(call.prepare(self._engine, prompt, params, priority, deltas.append), deltas)
+
+    def astream(
+        self,
+        prompt: Prompt | Conversation,
+        sampling_params: SamplingParams | None = None,
+        *,
+        priority: int = 0,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: str | Tool | None = None,
+        parallel_tool_calls: bool = True,
+    ) -> AsyncGenerator[Delta, None]:
+        """Do what `stream` does, for `async for`, without blocking the event loop.
+
+        Any number of these may run at once. They are batched with each other and with the calls of other
+        threads. Closing the generator, or cancelling a task that waits for it, aborts the request.
+
+        `sampling_params` is checked and copied at once. The other arguments can take long to check, so they
+        are read, off the loop, when the first delta is asked for.
+        """
+        [params] = self._params_for(1, sampling_params)
+
+        def prepare(on_delta: Callable[[Delta], None]) -> Request:
+            call = CallOptions(Tools.parse(tools, tool_choice, parallel_tool_calls), chat_template_kwargs)
+            return call.prepare(self._engine, prompt, params, priority, on_delta)
+
+        return self._astream(prepare)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """Return the model's own sampling defaults, which apply when a call gives no parameters."""
         return SamplingParams(**self._loaded.sampling_defaults)
 
+    def get_tokenizer(self) -> Any:
+        """Return the model's transformers tokenizer. It is a copy, so no use of it affects the engine."""
+        return self._tokenizer_copy
+
+    def get_metrics(self) -> list[Metric]:
+        """Return the load and the counts so far, under vLLM's names, as totals over all replicas."""
+        return self._metrics.read()
+
     def warm_up(self) -> None:
         """Compile the programs for every batch size. Without this, each is compiled at its first use."""
         self._driver.on_each(Engine.warm_up)
+        self._metrics.clear()  # Warming up has set the engines' own counts to zero.
 
-    def reset_prefix_cache(self) -> None:
-        """Empty the prefix cache, so that later requests reuse nothing from earlier ones."""
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Empty the prefix cache, so that later requests reuse nothing from earlier ones.
+
+        As in vLLM, the result says whether that worked. Here it always does, even while requests run, so
+        vLLM's two arguments make no difference.
+        """
         self._driver.on_each(Engine.reset_prefix_cache)
+        return True
 
-    def _encode(
-        self, prompts: Any, tools: Tools | None, options: Mapping[str, Any] | None = None, chat: bool = False
-    ) -> list[Encoded]:
-        """Tokenize each prompt. `options` go to the chat template, and `chat` applies it to text too."""
-        tokenizer = self._loaded.tokenizer
-        return [encode_prompt(tokenizer, prompt, options, as_chat=chat, tools=tools) for prompt in prompts]
+    @functools.cached_property
+    def _tokenizer_copy(self) -> Any:
+        if self._loaded.tokenizer is None:
+            raise InputError("This model has no tokenizer, so it takes and gives only token ids.")
+        return self._loaded.tokenizer.copy_inner()
 
     def _params_for(self, count: int, given: Params) -> Sequence[SamplingParams]:
-        """Return the sampling parameters of each of `count` prompts."""
-        if given is None or isinstance(given, SamplingParams):
-            return [given or self.get_default_sampling_params()] * count
-        if not isinstance(given, Sequence) or not all(isinstance(item, SamplingParams) for item in given):
-            raise InputError(
-                f"sampling_params must be a SamplingParams or a list of them, not {given!r:.80}."
-            )
-        if len(given) != count:
-            raise InputError(
-                f"There are {count} prompts but {len(given)} SamplingParams. Give one, or one for each."
-            )
-        return given
+        """Return a checked copy of the sampling parameters of each of `count` prompts."""
+        return checked_params(self.get_default_sampling_params() if given is None else given, count)
 
     def _run(
-        self, prompts: list[Encoded], given: Params, show_progress: bool, tools: Tools | None
+        self,
+        prompts: Sequence[Any],
+        given: Params,
+        call: CallOptions,
+        progress: Progress,
+        priority: Any = None,
     ) -> list[RequestOutput]:
         """Check every prompt, then run them all and wait for their results."""
-        requests, all_params = [], self._params_for(len(prompts), given)
-        for index, (prompt, params) in enumerate(zip(prompts, all_params, strict=True)):
-            try:
-                requests.append(self._engine.prepare(prompt.token_ids, params, tools=tools))
-                requests[-1].prompt_text = prompt.text
-            except InputError as error:
-                message = locate(error, f"prompts[{index}]") if len(prompts) > 1 else str(error)
-                raise InputError(message, error.field) from None
-        with (
-            self._submitted(requests),
-            progress_bar("Generating", len(requests), show_progress and len(requests) > 1) as advance,
-        ):
+        requests, count = [], len(prompts)
+        all_params, priorities = self._params_for(count, given), for_each_prompt("priority", priority, count)
+        for index, prompt in enumerate(prompts):
+            with locating("prompts", index, count):
+                requests.append(call.prepare(self._engine, prompt, all_params[index], priorities[index]))
+        ids = [str(next(self._request_numbers)) for _ in requests]
+        with self._submitted(requests), _progress_bar(progress, count) as advance:
             for request in requests:
                 self._driver.wait(functools.partial(getattr, request, "finished"))
                 advance(1)
-        results = [request.result() for request in requests]
+        results = [replace(each.result(), request_id=id) for each, id in zip(requests, ids, strict=True)]
         try:
             for request in requests:
                 request.check()
@@ -227,6 +310,25 @@ class LLM:
                 unfinished -= delta.completion is not None
                 yield delta
 
+    async def _astream(
+        self, prepare: Callable[[Callable[[Delta], None]], Request]
+    ) -> AsyncGenerator[Delta, None]:
+        loop, deltas, driver = asyncio.get_running_loop(), asyncio.Queue[Delta](), self._driver
+
+        def start() -> Request:
+            outbox = driver.threaded().outbox  # The first call may wait for another thread's step.
+            return prepare(functools.partial(outbox.post, loop, deltas))
+
+        request = await asyncio.to_thread(start)
+        with self._submitted([request]):
+            unfinished = len(request.samples)
+            while unfinished:
+                delta = await deltas.get()
+                if delta.finish_reason == "abort":
+                    request.check()
+                unfinished -= delta.completion is not None
+                yield delta
+
     @contextmanager
     def _submitted(self, requests: list[Request]) -> Iterator[None]:
         """Submit the requests, and abort any that are unfinished when the block is left."""
@@ -237,6 +339,18 @@ class LLM:
             for request in requests:
                 if not request.finished:
                     self._driver.abort(request)
+                self._metrics.record(request)
+
+
+@contextmanager
+def _progress_bar(use_tqdm: Progress, total: int) -> Iterator[Callable[[float], None]]:
+    """Show specjax's bar or the caller's own, and yield the function that advances it."""
+    if callable(use_tqdm):
+        with closing(use_tqdm(total=total, desc="Generating", dynamic_ncols=True)) as bar:
+            yield bar.update
+    else:
+        with progress_bar("Generating", total, use_tqdm and total > 1) as advance:
+            yield advance
 
 
 # The settings and the model of the latest call of `generate`.
@@ -295,7 +409,7 @@ def generate(
         DeviceError: The device is absent, or has too little memory.
         GenerationError: A request failed after it had started.
     """
-    sampling_names = {*SamplingParams.model_fields, *SamplingParams.unsupported}
+    sampling_names = {*SamplingParams.model_fields, *SamplingParams.ignored, *SamplingParams.unsupported}
     known = sampling_names | {*EngineConfig.model_fields, *EngineConfig.ignored, *EngineConfig.unsupported}
     own = {"raw", "chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls"}
     for name in options.keys() - known:
@@ -306,7 +420,7 @@ def generate(
     offered = Tools.parse(tools, tool_choice, parallel_tool_calls)
     llm = _keep_loaded(model, options)
     params = llm._loaded.sampling_params(sampling)
-    batch = prompt if is_batch(prompt) else [prompt]
-    outputs = llm._run(llm._encode(batch, offered, chat_template_kwargs, chat=not raw), params, True, offered)
+    prompt, call = plain(prompt), CallOptions(offered, chat_template_kwargs, as_chat=not raw)
+    outputs = llm._run(prompt if is_batch(prompt) else [prompt], params, call, True)
     results = [done.outputs if params.n > 1 else done.outputs[0] for done in outputs]
     return results if is_batch(prompt) else results[0]

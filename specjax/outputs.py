@@ -148,6 +148,10 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     error: str | None = None
 
+    def finished(self) -> bool:
+        """Whether the reply has ended, which is true of every `Completion`. vLLM's class has this method."""
+        return self.finish_reason is not None
+
     @property
     def message(self) -> dict[str, Any]:
         """The reply as an assistant's message, ready to be appended to the conversation."""
@@ -164,6 +168,9 @@ class Completion:
         )
 
 
+CompletionOutput = Completion  # vLLM's name for the class.
+
+
 @dataclass(frozen=True)
 class RequestOutput:
     """The result for one prompt.
@@ -175,6 +182,9 @@ class RequestOutput:
             token's entry is None, since nothing predicts it.
         outputs: A `Completion` for each of the `n` samples.
         num_cached_tokens: How many of the prompt's tokens were found in the prefix cache.
+        request_id: "0" for the first prompt of an `LLM`'s calls of `generate` and `chat`, "1" for the next,
+            and so on. Comparisons of results leave it out.
+        finished: Whether every sample has ended. This is true of all that `generate` and `chat` return.
     """
 
     prompt: str | None
@@ -182,6 +192,8 @@ class RequestOutput:
     prompt_logprobs: list[Logprobs | None] | None
     outputs: list[Completion]
     num_cached_tokens: int
+    request_id: str = field(default="", compare=False)
+    finished: bool = True
 
 
 @dataclass(frozen=True)

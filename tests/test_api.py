@@ -45,6 +45,8 @@ def test_a_folder_without_a_tokenizer_works_on_ids(near):
     assert (len(done.token_ids), done.text) == (6, "")
     with pytest.raises(InputError, match="no tokenizer"):
         llm.generate("Hi")
+    with pytest.raises(InputError, match="no tokenizer"):
+        llm.get_tokenizer()
     with pytest.raises(InputError, match="Stop strings need a tokenizer"):
         llm.generate(tiny.ids([5]), SamplingParams(stop="x"))
 
@@ -93,7 +95,7 @@ def test_speculative_config_as_people_write_it(text):
         ({"min_tokens": 20}, "min_tokens=20 exceeds max_tokens=16"),
         ({"stop": [""]}, "stop='' is not valid"),
         ({"logprobs": 21}, "logprobs=21 is not valid"),
-        ({"bad_words": ["x"]}, "does not support bad_words"),
+        ({"bad_words": [""]}, "bad_words='' is not valid"),
     ],
 )
 def test_bad_sampling_params(settings, message):
@@ -141,10 +143,12 @@ def test_generate_checks_its_settings_before_it_looks_for_the_model():
     [
         ("", {}, "empty"),
         (tiny.ids([]), {}, "empty"),
-        ("x" * 128, {}, "has 128 tokens, which leaves no room for output in a context of 128"),
+        ("x" * 128, {}, "maximum context length is 128 tokens. The prompt is too long: it has 128 tokens"),
         (tiny.ids([1, 260]), {}, "token id 260, but this model's ids run from 0 to 259"),
         (tiny.ids([-1]), {}, "token id -1"),
         (tiny.ids([1.5]), {}, "whole numbers"),
+        ([1, 2.5], {}, "whole numbers"),
+        ({"prompt_embeds": np.ones((2, 64))}, {}, "does not support prompt_embeds"),
         ({"prompt_token_ids": 5}, {}, "whole numbers"),
         ("x", {"logit_bias": {260: 1}}, "logit_bias has the token id 260"),
         ("x", {"stop_token_ids": [999]}, "stop_token_ids has the token id 999"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import os
@@ -34,6 +35,10 @@ class Tokenizer:
 
     def use_chat_template(self, source: str) -> None:
         self._inner.chat_template = source
+
+    def copy_inner(self) -> Any:
+        """Return a copy of the transformers tokenizer. Even a call with padding changes such a tokenizer."""
+        return copy.deepcopy(self._inner)
 
     @functools.cached_property
     def longest_token(self) -> int:
@@ -91,9 +96,11 @@ class Tokenizer:
         self.encode("a")  # transformers fitted them off in its first call.
         return self._inner.backend_tokenizer.to_str()
 
-    def render_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        """Apply the chat template to the messages. `options` are the template's variables."""
-        if not self.has_chat_template:
+    def render_chat(
+        self, messages: Sequence[Message], options: Mapping[str, Any], template: str | None = None
+    ) -> str:
+        """Apply the model's chat template, or the Jinja source `template`. `options` are its variables."""
+        if not template and not self.has_chat_template:
             raise InputError("This model has no chat template. Give it plain text instead of messages.")
         conversation = [as_text(message) for message in messages]
         if not any(message["content"] or message.get("tool_calls") for message in conversation):
@@ -105,14 +112,15 @@ class Tokenizer:
             )
         starts_reply = not options.get("continue_final_message")
         options = {"add_generation_prompt": starts_reply, **options, "tokenize": False}
+        whose = "The given" if template else "The model's"
 
         def render(fitted: list[TextMessage]) -> str:
             try:  # The template runs in Jinja's sandbox.
-                return self._inner.apply_chat_template(fitted, **options)
+                return self._inner.apply_chat_template(fitted, chat_template=template, **options)
             except (jinja2.TemplateError, TypeError, ValueError) as error:
-                raise InputError(f"The model's chat template refused these messages: {error}") from error
+                raise InputError(f"{whose} chat template refused these messages: {error}") from error
 
-        return render_all(conversation, self.chat_template, render)
+        return render_all(conversation, template or self.chat_template, render)
 
     @functools.cached_property
     def _reserved_options(self) -> set[str]:

@@ -21,6 +21,13 @@ class Load(NamedTuple):
     used_pages: int
     pages: int
 
+    @classmethod
+    def of(cls, engine: Engine) -> Load:
+        scheduler, pages = engine.scheduler, engine.layout.num_pages
+        # The use of the fullest pool, scaled to `pages`.
+        used = max(pages - pages * pool.free // pool.size for pool in scheduler.pools)
+        return cls(len(scheduler.running), len(scheduler.waiting), used, pages)
+
 
 class Worker:
     """A thread that steps one engine for as long as the engine has work.
@@ -45,11 +52,8 @@ class Worker:
 
     @property
     def load(self) -> Load:
-        scheduler, pages = self.engine.scheduler, self.engine.layout.num_pages
-        waiting = len(scheduler.waiting) + self._submitted - self._received
-        # The use of the fullest pool, scaled to `pages`.
-        used = max(pages - pages * pool.free // pool.size for pool in scheduler.pools)
-        return Load(len(scheduler.running), waiting, used, pages)
+        load = Load.of(self.engine)
+        return load._replace(waiting=load.waiting + self._submitted - self._received)
 
     @property
     def seconds_in_step(self) -> float:
