@@ -45,6 +45,8 @@ class TrainingConfig(Settings):
     temperature: Annotated[float, Field(ge=0, le=2)] = 0.7
     """The temperature of the answers."""
     raw: bool = False
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    """A Jinja file, or the template itself, to use in place of the target's chat template."""
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     # The drafter.

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import json
 import random
 import shutil
 import time
@@ -20,7 +18,7 @@ from specjax.checkpoint import writing
 from specjax.checkpoint.tensors import list_tensors
 from specjax.config import EngineConfig, SamplingParams, TrainingConfig
 from specjax.errors import InputError
-from specjax.training.folders import claim
+from specjax.training.folders import claim, digest
 from specjax.training.recorder import Answer, Job, record
 
 Ids = tuple[int, ...]
@@ -112,6 +110,7 @@ def make_answers(
     sources: Sequence[Sequence[Ids]],
     taps: list[int],
     max_len: int,
+    template_digest: str | None,
     say: Callable[[str], None],
 ) -> tuple[Corpus, Corpus]:
     """Generate the missing shards, and return the training answers and the greedy, held-out answers.
@@ -120,9 +119,9 @@ def make_answers(
     """
     folder = settings.work_folder / "answers"
     prompts, held = split_prompts(sources, settings.answers, settings.seed)
-    shared = settings.model_dump(include=_DECIDE_ANSWERS)
-    digest = hashlib.sha256(json.dumps([sources, settings.answers is None]).encode()).hexdigest()[:16]
-    claim(folder, {**shared, "max_model_len": max_len, "taps": taps, "prompts": digest})
+    shared = settings.model_dump(include=_DECIDE_ANSWERS) | {"chat_template": template_digest}
+    prompts_digest = digest([sources, settings.answers is None])
+    claim(folder, {**shared, "max_model_len": max_len, "taps": taps, "prompts": prompts_digest})
 
     def job(index: int) -> Job:
         filters = {"temperature": settings.temperature, "top_p": 0.8, "top_k": 20}  # These follow DeepSpec.

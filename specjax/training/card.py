@@ -11,6 +11,9 @@ from specjax.config import TrainingConfig
 from specjax.outputs import SpeculationStats
 from specjax.training.answers import Corpus
 
+# Control characters stand for the white space within a word of a command, so that wrapping leaves it alone.
+_HIDE_SPACES, _SHOW_SPACES = str.maketrans(" \n\t", "\0\1\2"), str.maketrans("\0\1\2", " \n\t")
+
 
 def describe(stats: SpeculationStats) -> str:
     rates = " ".join(f"{rate:.2f}" for rate in stats.per_position_acceptance_rate)
@@ -30,10 +33,9 @@ def model_card(
 
     def code(words: list[str]) -> str:
         """A command as a Markdown code block. The block is indented, not fenced, so no word can end it."""
-        # NUL stands for a space within a word, so that no line breaks there.
-        line = " ".join(shlex.quote(word).replace(" ", "\0") for word in words)
+        line = " ".join(shlex.quote(word).translate(_HIDE_SPACES) for word in words)
         lines = textwrap.wrap(line, 100, break_long_words=False, break_on_hyphens=False)
-        return textwrap.indent(" \\\n  ".join(lines).replace("\0", " "), "    ")
+        return textwrap.indent(" \\\n  ".join(lines).translate(_SHOW_SPACES), "    ")
 
     tags = ["speculative-decoding", settings.method]
     header = {"base_model": settings.model, "library_name": "specjax", "tags": tags}

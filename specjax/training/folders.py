@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,16 @@ def noted(folder: Path) -> dict[str, Any]:
     return read_json(folder / _RECORD) if is_claimed(folder) else {}
 
 
+def digest(value: Any) -> str:
+    """A short stand-in for a setting that is too long to record."""
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]
+
+
 def claim(folder: Path, settings: dict[str, Any]) -> None:
-    """Record the settings in `folder`, or check them against the settings that are recorded there."""
+    """Record the settings in `folder`, or check them against the settings that are recorded there.
+
+    A setting that the record lacks counts as None.
+    """
     ours = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
     if not is_claimed(folder):
         with writing(folder / _RECORD) as path:

@@ -16,6 +16,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from specjax.checkpoint import Checkpoint, Tokenizer
+from specjax.checkpoint.chat_template import read_template
 from specjax.config import TrainingConfig
 from specjax.drafters import METHODS, detect_method
 from specjax.drafters.formats import writing
@@ -51,6 +52,8 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
     `command` is the command line, for the model card, and `say` receives each line of progress.
     """
     recipe, out = _find_recipe(settings), settings.out.expanduser()
+    template = settings.chat_template and read_template(settings.chat_template)
+    template_digest = template and folders.digest(template)  # A run resumes by the text, not by its path.
     place = os.path.relpath(out.resolve(), settings.work_folder)  # The two folders may move together.
     run_folder = settings.work_folder / "runs" / f"{out.resolve().name}-{zlib.crc32(os.fsencode(place)):08x}"
     if not folders.is_claimed(run_folder):
@@ -70,7 +73,7 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
     max_len = settings.max_model_len or min(context_length, 2048)
     if max_len > context_length:
         raise InputError(f"max_model_len={max_len} exceeds the model's {context_length}. Lower it.")
-    sources = _encode(settings, files, prompts, max_len)
+    sources = _encode(settings, files, prompts, template, max_len)
     used = {token for source in sources for ids in source for token in ids}
     unused = next((token for token in reversed(range(vocab)) if token not in used), vocab - 1)
     extras = Extras(max_len, target.config.num_hidden_layers, own_embedding=True, own_head=True)
@@ -81,7 +84,7 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
     drafter, config, inherited = initial.drafter, initial.drafter.config, initial.inherited
     config.warn_if_vllm_cannot_run(str(out))
 
-    corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, say)
+    corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, template_digest, say)
     ids, head_row = None, np.arange(vocab, dtype=np.int32)
     if config.head_rows < vocab:
         ids = np.sort(np.argsort(-corpus.token_counts(vocab), kind="stable")[: config.head_rows])
@@ -99,7 +102,8 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
         say(f"{len(inherited)} of {len(first.params)} tensors start from {initial.source}.")
     rate_factor = 0.05 if initial.fine_tunes else 1
     trainer = Trainer(settings, recipe, drafter, target.tables, first, frozen, rate_factor)
-    folders.claim(run_folder, settings.model_dump(mode="json", exclude=_FREE) | {"batch_size": batch_size})
+    resolved = {"batch_size": batch_size, "chat_template": template_digest}
+    folders.claim(run_folder, settings.model_dump(mode="json", exclude=_FREE) | resolved)
     rows, tests = (Rows(answers, head_row, settings.seed) for answers in (corpus, held_out))
     loss, stats = _optimise(settings, trainer, rows, tests, batch_size, run_folder, say)
 
@@ -143,14 +147,18 @@ def _with_recorded_defaults(settings: TrainingConfig, recipe: Recipe, run_folder
     return settings.model_copy(update={"drafter_config": defaults | settings.drafter_config})
 
 
-def _encode(settings: TrainingConfig, files: Checkpoint, prompts: Sources, max_len: int) -> list[list[Ids]]:
+def _encode(
+    settings: TrainingConfig, files: Checkpoint, prompts: Sources, template: str | None, max_len: int
+) -> list[list[Ids]]:
     """Tokenise the prompts of each source, and skip those that leave no room for an answer."""
     tokenizer, options, sources = Tokenizer.load(files), settings.chat_template_kwargs, []
     for name, source in prompts:
         encoded = []
         for number, prompt in enumerate(source, 1):
             try:
-                token_ids = encode_prompt(tokenizer, prompt, options, as_chat=not settings.raw).token_ids
+                _, token_ids = encode_prompt(
+                    tokenizer, prompt, options, as_chat=not settings.raw, template=template
+                )
             except InputError as error:
                 raise InputError(f"Prompt {number} of {name}: {error}") from None
             encoded.append(tuple(token_ids))

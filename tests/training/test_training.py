@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import own_drafters
@@ -20,6 +22,7 @@ from scipy.special import expit, log_softmax, softmax
 import specjax
 from specjax import SamplingParams, SpeculationStats, cli
 from specjax.bench.drafts import with_default_drafts
+from specjax.checkpoint import Checkpoint, Tokenizer
 from specjax.drafters import dspark, losses
 from specjax.drafters.tapped import Guess
 from specjax.training.answers import Corpus, split_prompts
@@ -294,6 +297,7 @@ def test_two_processes_and_two_devices_match_one(home, arguments, capsys):
         ({"max_model_len": 10}, "at least two different prompts"),
         ({"max_model_len": 500}, "exceeds the model's 128"),
         ({"num_processes": 2}, "Give coordinator"),
+        ({"chat_template": "absent.jinja"}, "Cannot read --chat-template"),
         ({"steps": 0}, "steps=0 is not valid"),
     ],
 )
@@ -310,6 +314,34 @@ def test_other_settings_or_files_are_never_overwritten(target, arguments, capsys
     assert "would overwrite" in run(capsys, arguments("x", out=target))[2]
     namesake = shutil.copytree(target, target.parent / "elsewhere" / "eagle3")
     assert "would overwrite" in run(capsys, arguments("x", out=namesake, draft_vocab_size=200))[2]
+
+
+def test_a_chat_template_shapes_the_prompts_and_identifies_the_work(target, arguments, capsys, tmp_path):
+    template, file = "{# A comment. #}\n<{{ messages[0].content }}>", tmp_path / "template.jinja"
+    file.write_text(template)
+
+    def command(chat_template):
+        folders = {"out": tmp_path / "out", "work": tmp_path / "work"}
+        return arguments("", answers=8, steps=1, draft_vocab_size=200, chat_template=chat_template, **folders)
+
+    first = train(capsys, command(file))
+    answer = Corpus([tmp_path / "work/answers/held-out.safetensors"])[0]
+    prompt = answer.tokens[answer.top_probs[:, 0] == 0].tolist()
+    assert re.fullmatch(r"<[a-z ]+>", Tokenizer.load(Checkpoint.open(str(target))).decode(prompt))
+    assert train(capsys, command(template)) == first  # The same text resumes, wherever it comes from.
+    assert textwrap.indent(template, "    ").lstrip() in (tmp_path / "out/README.md").read_text()
+    file.write_text(template.replace("A comment", "Another comment"))
+    for other in (file, None):
+        assert "was made with chat_template=" in run(capsys, command(other))[2]
+
+
+def test_a_work_folder_of_the_first_release_resumes(home, arguments, capsys):
+    first = train(capsys, arguments("eagle3", draft_vocab_size=200))
+    for record in (home / "work/answers/settings.json", *(home / "work/runs").glob("eagle3-*/settings.json")):
+        settings = json.loads(record.read_text())
+        del settings["chat_template"]  # That release had no such setting.
+        record.write_text(json.dumps(settings))
+    assert train(capsys, arguments("eagle3", draft_vocab_size=200)) == first
 
 
 def test_sources_take_turns_and_held_out_prompts_never_train():
