@@ -178,7 +178,7 @@ class LLM:
         call = CallOptions(
             Tools.parse(tools, tool_choice, parallel_tool_calls),
             {**(chat_template_kwargs or {}), **{name: x for name, x in ending.items() if x is not None}},
-            chat_template and read_template(os.fspath(chat_template), "chat_template"),
+            read_template(os.fspath(chat_template), "chat_template") if chat_template else None,
             Tokenization.parse(tokenization_kwargs),
         )
         return self._run(batch, sampling_params, call, use_tqdm, priority)
@@ -332,13 +332,14 @@ class LLM:
     @contextmanager
     def _submitted(self, requests: list[Request]) -> Iterator[None]:
         """Submit the requests, and abort any that are unfinished when the block is left."""
-        self._driver.submit(requests)
+        driver = self._driver
+        driver.submit(requests)
         try:
             yield
         finally:
             for request in requests:
                 if not request.finished:
-                    self._driver.abort(request)
+                    driver.abort(request)
                 self._metrics.record(request)
 
 
