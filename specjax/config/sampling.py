@@ -210,5 +210,5 @@ for _name in _TUPLES:
 
 def checked_copy(params: SamplingParams) -> SamplingParams:
     """Check parameters that may have been edited, and return a copy for the engine to keep."""
-    values = vars(params)
-    return SamplingParams(**{name: values[name] for name in SamplingParams.model_fields})
+    fields = SamplingParams.model_fields
+    return SamplingParams(**{name: value for name, value in vars(params).items() if name in fields})

@@ -125,7 +125,10 @@ def test_a_mistake_is_one_message_and_status_2(run, args, message):
     assert out == "" and message in err and "Traceback" not in err
 
 
-@pytest.mark.parametrize(("name", "says"), [("generate", "Paris"), ("stream", "def "), ("batch", "Rome")])
+@pytest.mark.parametrize(
+    ("name", "says"),
+    [("generate", "Paris"), ("stream", "def "), ("batch", "Rome"), ("async_streams", "Rome")],
+)
 def test_an_example_runs_on_real_weights(name, says, tmp_path):
     script = Path(__file__).parents[2] / "examples" / f"{name}.py"
     result = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)

@@ -139,7 +139,11 @@ def describe():
     for route in build_app(service).routes:
         routes.setdefault(route.path, []).extend(sorted(route.methods))
     sections = {
-        "arguments": {name: arguments(value) for name, value in names.items() if callable(value)},
+        "arguments": {
+            name: arguments(value)
+            for name, value in names.items()
+            if callable(value) and not typing.is_typeddict(value)  # A TypedDict has no signature.
+        },
         "properties": {name: [] for name, value in names.items() if isinstance(value, property)},
         "error bases": {
             name: [base.__name__ for base in value.__mro__[1:-2]]

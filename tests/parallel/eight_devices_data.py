@@ -1,5 +1,6 @@
 """Replicas: who gets a request, and that none waits for another."""
 
+import asyncio
 import gc
 import itertools
 import threading
@@ -50,6 +51,25 @@ def test_a_request_follows_its_prefix_while_there_is_room(llm, engines, monkeypa
     assert ranks == [1, 1, 1, 1, 0, 1]
     llm._driver.wait(lambda: all(request.finished for request in requests))
     assert {tuple(request.samples[0].tokens) for request in requests} == {tuple(first.samples[0].tokens)}
+
+
+def test_async_streams_and_the_metrics_cover_every_replica(llm, engines):
+    prompts = [tiny.random_tokens(5, seed) for seed in range(16)]
+
+    def counts():
+        [total] = (metric.value for metric in llm.get_metrics() if metric.name == "vllm:prompt_tokens")
+        return total, *(engine.totals.prompt_tokens for engine in engines)
+
+    async def answer(prompt):
+        return [delta async for delta in llm.astream(prompt, SHORT)][-1].completion
+
+    async def main():
+        return await asyncio.gather(*map(answer, prompts))
+
+    before, replies, after = counts(), asyncio.run(main()), counts()
+    total, *shares = (new - old for old, new in zip(before, after, strict=True))
+    assert total == 80 and all(shares)
+    assert replies == [result.outputs[0] for result in llm.generate(prompts, SHORT)]
 
 
 def test_no_replica_waits_for_anothers_prefill(llm, engines, monkeypatch):
