@@ -49,6 +49,7 @@ class Flag(NamedTuple):
     help: str
     short: tuple[str, ...] = ()
     parser: Callable[[Any], Any] | None = None
+    default: Any = None
 
 
 def whole_size(text: Any) -> int:
@@ -115,11 +116,14 @@ def with_flags(flags: dict[str, Flag]) -> Callable[[Command], Command]:
         signature = inspect.signature(command, eval_str=True)
         parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         for name, flag in flags.items():
-            names, metavar = (f"--{name.replace('_', '-')}", *flag.short), "SIZE" if flag.parser else None
-            option = typer.Option(*names, help=flag.help, parser=flag.parser, metavar=metavar)
+            words, metavar = name.replace("_", "-"), "SIZE" if flag.parser else None
+            long = f"--{words}/--no-{words}" if flag.type is bool else f"--{words}"
+            option = typer.Option(long, *flag.short, help=flag.help, parser=flag.parser, metavar=metavar)
             annotation = Annotated[flag.type | None, option]  # type: ignore[name-defined]
             parameters.append(
-                inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+                inspect.Parameter(
+                    name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=annotation
+                )
             )
         command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
