@@ -6,18 +6,16 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import pydantic_core
 
-from specjax.checkpoint import Checkpoint, Tokenizer
-from specjax.checkpoint.chat_template import read_template
+from specjax.checkpoint import Tokenizer
 from specjax.config import EngineConfig, SamplingParams
+from specjax.config.defaults import RequestDefaults
 from specjax.config.sampling import MAX_BAD_WORDS, MAX_STOPS
 from specjax.engine import Engine, Request, model_spec
 from specjax.engine.requests.prompts import Encoded
-from specjax.engine.startup.loading import sampling_defaults
 from specjax.errors import InputError, PromptTooLong, locate
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
@@ -90,17 +88,15 @@ class Model:
 
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
         self._config, self.names = config, config.served_model_name or [engine_config.model]
-        template = config.chat_template and read_template(config.chat_template)
-        chosen, override = _chosen_defaults(config), _override(config.override_generation_config)
-        replicas = model_spec(engine_config).load()
+        given = config.model_dump(include=set(RequestDefaults.model_fields), exclude_unset=True)
+        replicas = model_spec(engine_config := engine_config.model_copy(update=given)).load()
         self.loaded = loaded = replicas[0]
-        self.max_len = loaded.layout.max_len
-        self.defaults = (loaded.sampling_defaults if chosen is None else chosen) | override
+        self.max_len, self.defaults = loaded.layout.max_len, loaded.sampling_defaults
         # As in vLLM, max_new_tokens is a cap if the operator set it. The model's own is only a default.
-        self._max_tokens: int | None = ((chosen or {}) | override).get("max_tokens")
+        is_own = engine_config.generation_config == "auto"
+        chosen = engine_config.sampling_overrides() if is_own else self.defaults
+        self._max_tokens: int | None = chosen.get("max_tokens")
         if loaded.tokenizer:
-            if template:
-                loaded.tokenizer.use_chat_template(template)
             self._max_characters = loaded.tokenizer.longest_token * self.max_len
             # The first call may change the tokenizer's settings, so it is made before threads share it.
             loaded.tokenizer.encode("a")
@@ -112,6 +108,11 @@ class Model:
         if reply_formats := self.engine.inputs.reply_formats:
             parsers = reply_formats.reasoning_parser, reply_formats.tool_call_parser
             log.info("Reasoning parser: %s. Tool call parser: %s.", *parsers)
+            if config.enable_auto_tool_choice and reply_formats.tool_call_parser == "none":
+                log.warning(
+                    "--enable-auto-tool-choice has no parser to work with, so requests that leave the choice "
+                    "of a tool to the model will be refused. Name the format with --tool-call-parser."
+                )
             # Build llguidance's vocabulary before any request comes, since that holds the GIL. If it cannot
             # be built, only the requests that have a grammar get the error.
             with suppress(InputError):
@@ -220,8 +221,11 @@ class Model:
             if len(prompt.messages) > settings.MAX_MESSAGES:
                 raise InputError(f"A chat may have at most {settings.MAX_MESSAGES} messages.")
             reply_formats, effort = self.engine.inputs.reply_formats, prompt.reasoning_effort
+            effort = effort and self._config.reasoning_effort_map.get(effort, effort)
             implied = reply_formats.options_for(effort) if reply_formats and effort else {}
             options = {**self._config.default_chat_template_kwargs, **implied, **prompt.template_options}
+            if tools and tools.choice == "none" and self._config.exclude_tools_when_tool_choice_none:
+                tools = None
             declared = {"tools": tools.declared} if tools else {}
             text = self.tokenizer.render_chat(prompt.messages, options | declared)
         if not text:
@@ -230,25 +234,3 @@ class Model:
             raise PromptTooLong.of(f"{len(text)} characters", self.max_len)
         special = prompt.messages is None if prompt.add_special_tokens is None else prompt.add_special_tokens
         return Encoded(text, self.tokenizer.encode(text, special))
-
-
-def _chosen_defaults(config: ServerConfig) -> dict[str, Any] | None:
-    """Return the sampling defaults that `--generation-config` selects, or None to use the model's own."""
-    if config.generation_config in ("auto", "vllm"):
-        return None if config.generation_config == "auto" else {}
-    folder = Path(config.generation_config).expanduser()
-    if not (folder / "generation_config.json").is_file():
-        raise InputError(
-            f"--generation-config takes auto, vllm or a folder with a generation_config.json, not {folder}."
-        )
-    return sampling_defaults(Checkpoint.open(str(folder)).generation_config, str(folder))
-
-
-def _override(given: dict[str, Any]) -> dict[str, Any]:
-    """Check `--override-generation-config`, and return it as fields of `SamplingParams`."""
-    values = {"max_tokens" if name == "max_new_tokens" else name: value for name, value in given.items()}
-    try:
-        checked = SamplingParams.of(**{"max_tokens": None, **values})
-    except InputError as error:
-        raise InputError(f"--override-generation-config: {error}") from None
-    return checked.model_dump(include=set(values))

@@ -5,12 +5,12 @@ from __future__ import annotations
 import hmac
 import ssl
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, field_validator, model_validator
 
-from specjax.config import MAX_LOGPROBS
-from specjax.config.base import Positive, Settings
+from specjax.config.base import Positive
+from specjax.config.defaults import RequestDefaults
 from specjax.errors import InputError
 
 MAX_SAMPLES = 128  # A request's prompts times its `n`.
@@ -25,7 +25,7 @@ _File = Annotated[Path, AfterValidator(Path.expanduser)]
 _PORT, _GRPC_PORT = 8000, 50051
 
 
-class ServerConfig(Settings):
+class ServerConfig(RequestDefaults):
     """The settings of `specjax serve`, apart from the engine's. Each field is also a flag."""
 
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
@@ -53,21 +53,17 @@ class ServerConfig(Settings):
 
     served_model_name: list[str] = Field(default_factory=list)
     """The model names that clients may use. Default: MODEL."""
-    chat_template: str | None = None
-    """A Jinja chat template, as a file or as text, to use in place of the model's."""
-    default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    """Default variables for the chat template, as JSON, such as {"enable_thinking": false}."""
-    generation_config: str = "auto"
-    """Where the sampling defaults come from: auto (the model), vllm (vLLM's own) or a folder."""
-    override_generation_config: dict[str, Any] = Field(default_factory=dict)
-    """Sampling defaults that override --generation-config, as JSON, such as {"temperature": 0.6}."""
+    enable_auto_tool_choice: bool = False
+    """Check at start-up that there is a tool call parser. If there is, the model may always call tools."""
+    exclude_tools_when_tool_choice_none: bool = False
+    """Leave the tools out of the prompt if a request's tool_choice is none."""
+    reasoning_effort_map: dict[str, str] = Field(default_factory=dict)
+    """Efforts to use in place of those that requests ask for, as JSON, such as {"medium": "low"}."""
     enable_force_include_usage: bool = False
     """Put the token counts into every streamed chunk."""
     return_tokens_as_token_ids: bool = False
     """Name the tokens in logprobs as token_id:ID, unless a request says otherwise."""
 
-    max_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = MAX_LOGPROBS
-    """The most logprobs that a request may ask for at each token, up to 20."""
     max_num_queued_reqs: Positive | None = None
     """The most requests to hold at once, running or waiting. Default: at least 1024."""
     max_request_bytes: Positive = 16 << 20

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import glob
 import json
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,15 +18,16 @@ from huggingface_hub.utils import disable_progress_bars
 from specjax.checkpoint.converted import MANIFEST, WEIGHTS, Manifest, list_converted
 from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.layouts import in_plain_layout, is_text, plain_name
+from specjax.checkpoint.overrides import apply_overrides, changes_made_by, warn_of_misplaced
 from specjax.checkpoint.pickled import list_pickled
 from specjax.checkpoint.placeholders import tensor_shapes
 from specjax.checkpoint.quantised import Packing, declared_packing, join_scales
 from specjax.checkpoint.tensors import Tensors, list_tensors
-from specjax.errors import CheckpointError
+from specjax.errors import CheckpointError, InputError
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt"]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_PICKLED = "pytorch_model.bin"
+_PICKLED, _ADAPTER = "pytorch_model.bin", "adapter_config.json"
 QUANT_CONFIG = "hf_quant_config.json"
 _NO_GGUF = "specjax does not read that format. Give the model's safetensors release."
 
@@ -83,6 +85,7 @@ class Checkpoint:
     remote: bool  # Whether `name` is a Hub id, so that `folder` may still lack some files.
     revision: str | None = None
     dummy: bool = False  # Whether random weights stand in for the checkpoint's own.
+    overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)  # Changes to its config.json.
 
     @classmethod
     def open(cls, name: str, revision: str | None = None, dummy: bool = False) -> Checkpoint:
@@ -102,13 +105,41 @@ class Checkpoint:
             folder = _download(name, revision, _SMALL_FILES, "*/*")
         return cls(name, folder, remote=True, revision=revision, dummy=dummy)
 
+    def with_overrides(self, overrides: Mapping[str, Any] | Callable[[Any], Any] | None) -> Checkpoint:
+        """The same files, with a config that the setting `hf_overrides` has changed."""
+        if not overrides:
+            return self
+        changes = changes_made_by(overrides, self.config) if callable(overrides) else overrides
+        if not isinstance(changes.get("text_config") or {}, Mapping):
+            raise InputError("text_config in hf_overrides must be an object.", "hf_overrides")
+        warn_of_misplaced(self.config, changes)
+        return replace(self, overrides=changes)
+
     @cached_property
     def config(self) -> dict[str, Any]:
+        self._refuse_adapter()
         if not (self.folder / "config.json").exists():
             if any(self.folder.glob("*.gguf")) or "gguf" in self.name.lower().rpartition("/")[2]:
                 raise CheckpointError(f"{self.name} has GGUF files and no config.json. {_NO_GGUF}")
             raise CheckpointError(f"{self.name} has no config.json. Give a model in Hugging Face's format.")
-        return read_json(self.folder / "config.json")
+        return apply_overrides(read_json(self.folder / "config.json"), self.overrides)
+
+    def _refuse_adapter(self) -> None:
+        """Refuse the folder of a PEFT adapter, unless it also holds a whole model."""
+        if not (self.folder / _ADAPTER).exists():
+            return
+        has_model = any((self.folder / name).exists() for name in (_INDEX, _SINGLE, MANIFEST))
+        # A Hub model's single file of weights has not been downloaded yet, so it may still turn up.
+        if (self.folder / "config.json").exists() and (has_model or self.remote):
+            return
+        raise self._adapter_error()
+
+    def _adapter_error(self) -> CheckpointError:
+        base = read_json(self.folder / _ADAPTER).get("base_model_name_or_path") or "its base model"
+        return CheckpointError(
+            f"{self.name} is a LoRA adapter, not a whole model, and specjax does not apply adapters. Merge "
+            f"it into {base} with PEFT's merge_and_unload(), save the result, and give that folder."
+        )
 
     @cached_property
     def text_config(self) -> dict[str, Any]:
@@ -230,6 +261,8 @@ class Checkpoint:
         if self.remote and not all((folder / name).exists() for name in names):
             folder = _download(self.name, self.revision, [glob.escape(name) for name in names])
         missing = [name for name in names if not (folder / name).is_file()]
+        if missing == [_SINGLE] and (self.folder / _ADAPTER).exists():
+            raise self._adapter_error()
         if missing == [_SINGLE]:
             raise CheckpointError(
                 f"{self.name} has neither {_SINGLE} nor {_INDEX}. specjax reads only safetensors: download "

@@ -11,15 +11,18 @@ import typer
 
 from specjax.cli.options import ENGINE_FLAGS, Json, Model, split_flags, whole_size, with_flags
 from specjax.config import EngineConfig
+from specjax.config.defaults import RequestDefaults
 from specjax.errors import InputError
 
 if TYPE_CHECKING:
     from specjax.engine.startup.forecast import Forecast
 
 FORMAT_VERSION = 1
+# The engine's settings that change no size.
+_UNUSED = {"kernels", "load_format", "tokenizer", "tokenizer_revision", *RequestDefaults.model_fields}
 
 
-@with_flags({name: flag for name, flag in ENGINE_FLAGS.items() if name not in ("kernels", "load_format")})
+@with_flags({name: flag for name, flag in ENGINE_FLAGS.items() if name not in _UNUSED})
 def inspect(
     model: Model,
     device: Annotated[
@@ -49,7 +52,7 @@ def inspect(
         longer = [name for name in CARDS if name.startswith(words)]
         hint = f"Did you mean {longer[0]!r}? " if len(longer) == 1 else ""
         raise InputError(f"Unknown --device {device!r}. {hint}Choose from: {', '.join(CARDS)}.")
-    found, drafter = [identify(model, config.revision)], config.speculative_config
+    found, drafter = [identify(model, config.revision, config.hf_overrides)], config.speculative_config
     if drafter and drafter.model and ((method := named_method(drafter)) is None or method.uses_model):
         found.append(identify(drafter.model, drafter.revision))
     report: dict[str, Any] = {"format_version": FORMAT_VERSION, "checkpoints": found}

@@ -15,8 +15,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
-from specjax.config import EngineConfig, SamplingParams, SpeculativeConfig
+from specjax.config import EngineConfig, SamplingParams
 from specjax.config.base import Settings
+from specjax.config.engine import without_shorthand
 from specjax.errors import InputError
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -37,9 +38,14 @@ _SHORT_FLAGS = {
     "n": ("-n",),
 }
 _SIZES = {"max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes", "max_request_bytes"}
-_OBJECTS = {"logit_bias", "structured_outputs", "default_chat_template_kwargs", "override_generation_config"}
-# The flags that each stand for one key of --speculative-config.
-_SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+_OBJECTS = {
+    "default_chat_template_kwargs",
+    "hf_overrides",
+    "logit_bias",
+    "override_generation_config",
+    "reasoning_effort_map",
+    "structured_outputs",
+}
 
 
 class Flag(NamedTuple):
@@ -93,10 +99,11 @@ _SERVE_ONLY = (
     "reasoning_parser",
     "tool_call_parser",
     "scheduling_policy",
+    "skip_tokenizer_init",
+    "default_chat_template_kwargs",
+    "max_logprobs",
 )
-ENGINE_FLAGS = flags_of(EngineConfig, without=["model", "enable_prefix_caching", *_SERVE_ONLY]) | {
-    name: Flag(str, f'Short for "{key}" in --speculative-config.') for name, key in _SHORTHAND.items()
-}
+ENGINE_FLAGS = flags_of(EngineConfig, without=["model", "enable_prefix_caching", *_SERVE_ONLY])
 # The help omits these defaults, because the model's generation_config.json or the command replaces them.
 _SAMPLING_FLAGS = flags_of(
     SamplingParams, ["include_stop_str_in_output", "skip_special_tokens", "detokenize"], False
@@ -153,14 +160,7 @@ def given_settings(model: type[Settings], flags: dict[str, Any]) -> dict[str, An
 
 def engine_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The engine's settings that were given, with the --spec flags merged into `speculative_config`."""
-    given = given_settings(EngineConfig, flags)
-    if short := {key: flags[name] for name, key in _SHORTHAND.items() if flags.get(name) is not None}:
-        config = SpeculativeConfig.parse(given.get("speculative_config"))
-        long = config.model_dump(exclude_unset=True) if config else {}
-        for key in short.keys() & long.keys():
-            raise InputError(f"{key} is given both in --speculative-config and by a --spec flag. Keep one.")
-        given["speculative_config"] = long | short
-    return given
+    return without_shorthand(given_settings(EngineConfig, flags))
 
 
 def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
 import os
 import reprlib
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from specjax.config.vllm_settings import NO_EFFECT, Rule
 from specjax.errors import InputError, suggest
 
 log = logging.getLogger("specjax")
@@ -17,8 +20,9 @@ log = logging.getLogger("specjax")
 def _quantization(value: Any) -> Any:
     """Translate vLLM's spellings of a quantisation into specjax's."""
     name = value.lower() if isinstance(value, str) else value
-    # "compressed-tensors" and "quark" only repeat what the checkpoint says, so they ask for nothing.
-    return None if name in ("none", "compressed-tensors", "quark") else "fp8" if name == "mxfp8" else name
+    # These names only repeat what the checkpoint says, so they ask for nothing.
+    is_stored = name in ("none", "compressed-tensors", "quark") or str(name).startswith("modelopt")
+    return None if is_stored else "fp8" if name == "mxfp8" else name
 
 
 def _dtype(value: Any) -> str:
@@ -36,6 +40,13 @@ CacheDtype = Annotated[
     Literal["auto", "bfloat16", "float16", "fp8"],
     BeforeValidator(lambda value: "auto" if value is None else str(value).lower().removesuffix("_e4m3")),
 ]
+
+
+def merged(base: Any, update: Any) -> Any:
+    """Merge two JSON objects at every depth. Any other `update` replaces `base`."""
+    if not (isinstance(base, Mapping) and isinstance(update, Mapping)):
+        return update
+    return {**base, **{key: merged(base.get(key), value) for key, value in update.items()}}
 
 
 def explain(error: ValidationError) -> str:
@@ -74,6 +85,8 @@ class Settings(BaseModel):
     ignored: ClassVar[frozenset[str]] = frozenset()
     # vLLM's settings that would change the result, and that specjax lacks. Giving one is an error.
     unsupported: ClassVar[frozenset[str]] = frozenset()
+    # The reasons and the harmless values of those settings, where there is more to say than their names.
+    rules: ClassVar[Mapping[str, Rule]] = {}
 
     @classmethod
     def of(cls, /, **values: Any) -> Self:
@@ -84,14 +97,22 @@ class Settings(BaseModel):
         cls = type(self)
         for name in [name for name in values if name not in cls.model_fields]:
             value = values.pop(name)
-            if name not in cls.ignored | cls.unsupported:
-                raise InputError(f"Unknown setting {name!r}. {suggest(name, cls.model_fields)}")
-            if value is None or value is False or value == "auto":
-                continue
-            if name in cls.unsupported:
-                raise InputError(f"specjax does not support {name}. Remove that setting.", name)
-            log.warning("%s has no effect in specjax.", name)
+            if not (rule := cls._rule_for(name)).passes(value, values):
+                rule.apply(name)
         try:
             super().__init__(**values)
         except ValidationError as error:
             raise as_input_error(error) from None
+
+    @classmethod
+    def _rule_for(cls, name: str) -> Rule:
+        """Return the rule for a setting that is no field, or raise the error for an unknown name."""
+        if name in cls.rules:
+            return cls.rules[name]
+        if name in cls.unsupported:
+            return Rule(True, "specjax does not support {}. Remove that setting.")
+        if name in cls.ignored:
+            return Rule(False, NO_EFFECT)
+        # vLLM's settings are too many to list, so one is offered only for a slip of the pen.
+        near = difflib.get_close_matches(name, [*cls.model_fields, *cls.rules], n=1, cutoff=0.85)
+        raise InputError(f"Unknown setting {name!r}. {suggest(name, near or cls.model_fields)}")

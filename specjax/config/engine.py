@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
+from pydantic.json_schema import SkipJsonSchema
 
-from specjax.config.base import CacheDtype, Dtype, ModelName, Positive, Quantization, Settings
+from specjax.config.base import CacheDtype, Dtype, ModelName, Positive, Quantization
+from specjax.config.defaults import RequestDefaults
 from specjax.config.speculative import SpeculativeConfig
+from specjax.config.vllm_settings import KEYWORD_RULES, names_of
+from specjax.errors import InputError
 
 # "auto" picks a format from the chat template, and "none" turns parsing off. Each other name is a format in
 # `specjax.replies`.
@@ -15,22 +20,54 @@ ReasoningParser = Literal[
     "auto", "none", "deepseek_r1", "deepseek_v3", "gemma4", "kimi_k2", "minimax_m2", "minimax_m3", "qwen3"
 ]
 ToolCallParser = Literal[
-    "auto", "none", "gemma4", "hermes", "kimi_k2", "minimax_m2", "minimax_m3", "qwen3_coder", "qwen3_xml"
-]
+    "auto", "none", "deepseek_v3", "deepseek_v31", "gemma4", "hermes", "kimi_k2", "llama3_json",
+    "llama4_json", "minimax_m2", "minimax_m3", "pythonic", "qwen3_coder", "qwen3_xml",
+]  # fmt: skip
+# vLLM's other names for those parsers.
+PARSER_ALIASES = {"reasoning_parser": {"step5": "deepseek_r1"}, "tool_call_parser": {"qwen3_json": "hermes"}}
+# The settings that each stand for one key of `speculative_config`.
+_SHORTHAND = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 
 
-class EngineConfig(Settings):
+def without_shorthand(settings: dict[str, Any]) -> dict[str, Any]:
+    """Move `spec_method`, `spec_model` and `spec_tokens` into `speculative_config`."""
+    rest = {name: value for name, value in settings.items() if name not in _SHORTHAND}
+    if short := {key: settings[name] for name, key in _SHORTHAND.items() if settings.get(name) is not None}:
+        config = SpeculativeConfig.parse(settings.get("speculative_config"))
+        long = config.model_dump(exclude_unset=True) if config else {}
+        for key in short.keys() & long.keys():
+            raise InputError(f"{key} is given both in --speculative-config and by a --spec flag. Keep one.")
+        rest["speculative_config"] = long | short
+    return rest
+
+
+class EngineConfig(RequestDefaults):
     """The arguments of `LLM`. A value of `None` leaves the choice to specjax."""
 
-    ignored = frozenset({"attention_backend", "disable_log_stats", "enforce_eager", "trust_remote_code"})
-    unsupported = frozenset({"enable_lora", "pipeline_parallel_size", "tokenizer"})
+    rules = KEYWORD_RULES
+    ignored, unsupported = names_of(rules, refused=False), names_of(rules, refused=True)
 
     model: ModelName
     """A Hugging Face id or folder."""
     revision: str | None = None
     """The branch, tag or commit of the model on the Hub."""
+    hf_overrides: dict[str, Any] | SkipJsonSchema[Callable[[Any], Any]] | None = None
+    """Changes to the model's config.json, as JSON, such as {"max_position_embeddings": 65536}."""
+    tokenizer: ModelName | None = None
+    """A Hugging Face id or folder whose tokenizer and chat template replace the model's."""
+    tokenizer_revision: str | None = None
+    """The branch, tag or commit of the tokenizer on the Hub."""
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer, so that prompts and replies are token ids."""
     speculative_config: SpeculativeConfig | None = None
     """How to draft, as vLLM's JSON object, such as {"model": "DRAFTER"} or {"method": "ngram"}."""
+    # These three are moved into `speculative_config`, so they always read as None.
+    spec_method: str | None = None
+    """Short for "method" in --speculative-config."""
+    spec_model: str | None = None
+    """Short for "model" in --speculative-config."""
+    spec_tokens: str | None = None
+    """Short for "num_speculative_tokens" in --speculative-config."""
     dtype: Dtype = "auto"
     """The type of the weights. auto is float16 for a float16 checkpoint, and bfloat16 otherwise."""
     quantization: Quantization = None
@@ -68,10 +105,28 @@ class EngineConfig(Settings):
     tool_call_parser: ToolCallParser = "auto"
     """How the model writes tool calls. auto tells that from the chat template."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _gather(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """As in vLLM, None asks for a setting's default."""
+        return without_shorthand({name: value for name, value in values.items() if value is not None})
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _longest_that_fits(cls, value: Any) -> Any:
+        return None if value in (-1, "auto") else value
+
+    @field_validator("load_format", mode="before")
+    @classmethod
+    def _same_files(cls, value: Any) -> Any:
+        """Some of vLLM's formats are only other ways to read the same safetensors files."""
+        is_reader = str(value).endswith(("safetensors", "streamer")) or value in ("hf", "instanttensor")
+        return "auto" if is_reader else value
+
     @field_validator("reasoning_parser", "tool_call_parser", mode="before")
     @classmethod
-    def _auto_if_blank(cls, value: Any) -> Any:
-        return value or "auto"
+    def _parser_name(cls, value: Any, info: Any) -> Any:
+        return PARSER_ALIASES[info.field_name].get(str(value), value or "auto")
 
     @field_validator("speculative_config", mode="before")
     @classmethod

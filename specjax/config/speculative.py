@@ -12,6 +12,7 @@ import yaml
 from pydantic import Field, TypeAdapter, ValidationError, field_validator, model_validator
 
 from specjax.config.base import CacheDtype, ModelName, Positive, Quantization, Settings, log
+from specjax.config.vllm_settings import SPECULATIVE_RULES, names_of
 from specjax.errors import InputError
 
 _SCHEDULE = TypeAdapter(list[tuple[int, int, int]])
@@ -20,11 +21,8 @@ _SCHEDULE = TypeAdapter(list[tuple[int, int, int]])
 class SpeculativeConfig(Settings):
     """Which drafter to use, how many tokens it drafts, and how drafts are sampled and accepted."""
 
-    ignored = frozenset(
-        {"attention_backend", "enforce_eager", "parallel_drafting"}
-        | {"suffix_decoding_max_spec_factor", "suffix_decoding_min_token_prob"}
-    )
-    unsupported = frozenset({"subfolder"})
+    rules = SPECULATIVE_RULES
+    ignored, unsupported = names_of(rules, refused=False), names_of(rules, refused=True)
 
     method: str | None = None
     model: ModelName | None = None
@@ -81,6 +79,17 @@ class SpeculativeConfig(Settings):
                 "num_speculative_tokens_per_batch_size",
             )
         return ranges
+
+    @field_validator("rejection_sample_method", mode="before")
+    @classmethod
+    def _exact_only(cls, value: Any) -> Any:
+        if value == "fly":
+            raise InputError(
+                'specjax does not support rejection_sample_method "fly", which accepts drafts that the '
+                "target would not write. Remove it.",
+                "rejection_sample_method",
+            )
+        return value
 
     @field_validator("num_speculative_tokens", mode="before")
     @classmethod

@@ -26,6 +26,7 @@ from specjax.drafters.base import (
 from specjax.drafters.formats.reading import architecture_of, declared_target, unsupported
 from specjax.drafters.method import Method
 from specjax.errors import InputError, suggest
+from specjax.models import family_of
 
 __all__ = [
     "CatchesUp",
@@ -54,7 +55,7 @@ METHODS = [
     lookup.NGRAM,
     lookup.SUFFIX,
 ]
-_ONLY_IN_VLLM = {"eagle", "medusa"}
+_ONLY_IN_VLLM = {"dfly", "eagle", "extract_hidden_states", "medusa"}
 # The checkpoints of these methods could pass for EAGLE-3's or DFlash's, but need other math.
 _LOOKALIKES = {"dflash2", "peagle", "dspine", "xpress", "domino"}
 
@@ -75,8 +76,10 @@ def named_method(config: SpeculativeConfig) -> Method | None:
     if config.method is None:  # As in vLLM, a method without a checkpoint may be given as the "model".
         name = str(config.model).strip("[]")
         return next((method for method in METHODS if method.name == name and not method.uses_model), None)
+    # vLLM also spells ngram as [ngram], and mtp with the name of a family before it.
+    wanted = "mtp" if config.method.endswith("_mtp") else config.method.strip("[]")
     for method in METHODS:
-        if config.method in (method.name, *method.aliases):
+        if wanted in (method.name, *method.aliases):
             return method
     name, names = config.method, dict.fromkeys(method.name for method in METHODS)
     if name in _ONLY_IN_VLLM:
@@ -90,7 +93,9 @@ def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Set
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "mtp" or "ngram".')
     named, found = named_method(config), None
     if config.model is not None and (named is None or named.uses_model):
-        found = detect_method(Checkpoint.open(config.model, config.revision, dummy))
+        found = detect_method(files := Checkpoint.open(config.model, config.revision, dummy))
+        if found is None and named in (None, draft_model.METHOD, mtp.METHOD):
+            family_of(files)  # These methods take a whole model, whose weights may be a long download.
     if named and found and named.name not in (found.name, *found.also_runs_as):
         raise InputError(
             f'{config.model} is a drafter for {found.name}, not {named.name}. Leave "method" out.'

@@ -13,7 +13,7 @@ from specjax.models.minimax import Minimax
 from specjax.models.qwen3 import Qwen3, Qwen3Moe
 from specjax.models.qwen3_5 import Qwen35
 
-__all__ = ["FAMILIES", "FINAL", "Hidden", "MtpNames", "Tables", "Target", "build_model"]
+__all__ = ["FAMILIES", "FINAL", "Hidden", "MtpNames", "Tables", "Target", "build_model", "family_of"]
 
 # The keys are values of model_type. A text model that is saved without its wrapper adds "_text" to its key.
 FAMILIES: dict[str, type[Target]] = {
@@ -30,13 +30,27 @@ FAMILIES: dict[str, type[Target]] = {
 }
 
 
+def family_of(checkpoint: Checkpoint) -> type[Target]:
+    """The class that runs a checkpoint, or an error that says what the checkpoint is instead."""
+    kind, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
+    family, known = FAMILIES.get(str(kind).removesuffix("_text")), ", ".join(FAMILIES)
+    if kind is None:
+        raise CheckpointError(
+            f"The config.json of {checkpoint.name} has no model_type. Add one of these: {known}."
+        )
+    if family is None:
+        raise CheckpointError(
+            f"{checkpoint.name} is a model of the family {kind!r}{f' ({named})' if named else ''}, which "
+            f"specjax does not support. The families that it runs are: {known}."
+        )
+    if named and not any(task in str(named) for task in ("ForCausalLM", "ForConditionalGeneration")):
+        raise CheckpointError(
+            f"{checkpoint.name} has the architecture {named}, which does not generate text, so specjax "
+            f"cannot run it. Use a {kind} model whose architecture ends in ForCausalLM."
+        )
+    return family
+
+
 def build_model(checkpoint: Checkpoint, scope: Scope) -> Target:
     """The model that the checkpoint's config describes, with placeholders for its weights."""
-    kind, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
-    generates = not named or any(task in str(named) for task in ("ForCausalLM", "ForConditionalGeneration"))
-    if generates and (family := FAMILIES.get(str(kind).removesuffix("_text"))):
-        return family(checkpoint, scope)
-    raise CheckpointError(
-        f"{checkpoint.name} has the architecture {named or 'None'} (model_type {kind!r}), which specjax "
-        f"cannot run. Use a model that generates text, with one of these types: {', '.join(FAMILIES)}."
-    )
+    return family_of(checkpoint)(checkpoint, scope)

@@ -14,13 +14,15 @@ from specjax.drafters import detect_method, mtp
 from specjax.drafters.formats.reading import SHAPES_ONLY, open_target
 from specjax.drafters.method import Contents
 from specjax.errors import InputError
-from specjax.models import build_model
+from specjax.models import build_model, family_of
 from specjax_kernels import stored_bytes
 
 
 def contents_of(checkpoint: Checkpoint, target_name: str | None = None) -> Contents:
     """What the checkpoint holds. A drafter is also checked against the target that is named, if any."""
     method, target = detect_method(checkpoint), open_target(target_name) if target_name else None
+    if method is None:
+        family_of(checkpoint)  # If the family is unknown, its quantisation is beside the point.
     checkpoint.packing("")  # This refuses a quantisation that specjax cannot read, before any download.
     if method and method.contents:
         return method.contents(checkpoint, target)
@@ -41,12 +43,15 @@ def sizes_by_format(contents: Contents, precision: Precision) -> dict[str, int]:
     return dict(sizes.most_common())
 
 
-def identify(name: str, revision: str | None = None) -> dict[str, Any]:
+def identify(name: str, revision: str | None = None, overrides: Any = None) -> dict[str, Any]:
     """Describe a checkpoint for `specjax inspect`, without downloading its weights.
 
     The sizes come from the files' headers if the weights are on this machine, and otherwise from the config.
+    `overrides` is the setting `hf_overrides`, which applies only to a target.
     """
     checkpoint = Checkpoint.open(name, revision)
+    if detect_method(checkpoint) is None:
+        checkpoint = checkpoint.with_overrides(overrides)
     checkpoint = replace(checkpoint, dummy=not checkpoint.has_weights)
     contents, method = contents_of(checkpoint), detect_method(checkpoint)
     sizes: Counter[str] = Counter()

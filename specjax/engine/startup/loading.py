@@ -18,20 +18,16 @@ from specjax.decoding.state import Layout
 from specjax.drafters import DrafterSpec, Setup, find_method, target_of
 from specjax.engine.programs import Programs
 from specjax.engine.startup import memory
+from specjax.engine.startup.defaults import load_tokenizer, open_tokenizer_files, sampling_defaults
 from specjax.engine.startup.devices import after_trial, explain_out_of_memory, place_replicas, start_backend
 from specjax.errors import InputError
 from specjax.layers.basic import Scope
 from specjax.layers.cache_spec import pages_for
-from specjax.models import Target, build_model
+from specjax.models import Target, family_of
 from specjax_kernels import Backend, Placement, Split, simulate_card
 
 log = logging.getLogger("specjax")
 
-_DEFAULTS = {  # generation_config.json's names, and ours.
-    **{name: name for name in ("temperature", "top_p", "top_k", "min_p", "skip_special_tokens")},
-    **{name: name for name in ("repetition_penalty", "presence_penalty", "frequency_penalty")},
-    "max_new_tokens": "max_tokens",
-}
 _SMALLER_WEIGHTS = 'Try quantization="int8" or "mxfp4", or a higher tensor_parallel_size'
 
 
@@ -46,6 +42,7 @@ class LoadedModel:
     tokenizer: Tokenizer | None
     eos_token_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    tokenizer_files: Checkpoint
 
     def sampling_params(self, given: Mapping[str, Any]) -> SamplingParams:
         """Fill in `given` from the model's defaults.
@@ -74,6 +71,8 @@ class ModelSpec:
     precision: Precision
     drafter_spec: DrafterSpec | None
     layout: Layout  # Its number of pages is not known yet.
+    tokenizer_files: Checkpoint
+    sampling_defaults: dict[str, Any]
 
     def budget(self, engines: int = 1) -> memory.MemoryBudget:
         """Estimate the memory before anything is loaded. `engines` share the weights, but not the cache."""
@@ -99,10 +98,9 @@ class ModelSpec:
         if target is not None:
             budget = budget._replace(usable=budget.usable + budget.weights["target weights"])
         layout = memory.fit(self.config, self.layout, budget)
-        tokenizer = Tokenizer.load(files)
+        tokenizer = load_tokenizer(self.config, self.tokenizer_files)
         eos = files.eos_token_ids | {tokenizer.eos_token_id if tokenizer else None}
         eos_ids = frozenset(token for token in eos if token is not None and 0 <= token < layout.vocab_size)
-        defaults = sampling_defaults(files.generation_config, f"the generation_config.json of {files.name}")
 
         with explain_out_of_memory("loading the weights", _SMALLER_WEIGHTS):
             drafter = self.drafter_spec.load() if self.drafter_spec else None
@@ -123,10 +121,9 @@ class ModelSpec:
                 layout.max_len,
                 self.layout.max_len,
             )
+        shared = tokenizer, eos_ids, self.sampling_defaults, self.tokenizer_files
         return [
-            LoadedModel(
-                self.config, files, replace(layout, placement=placement), copy, tokenizer, eos_ids, defaults
-            )
+            LoadedModel(self.config, files, replace(layout, placement=placement), copy, *shared)
             for placement, copy in zip(self.placements, copies, strict=True)
         ]
 
@@ -160,7 +157,9 @@ def model_spec(
     if target_of(files):
         config = resolve_target(config, files)
         files = Checkpoint.open(config.model, dummy=dummy)
-    speculative = config.speculative_config
+    files = files.with_overrides(config.hf_overrides)
+    family, speculative = family_of(files), config.speculative_config
+    tokenizer_files, defaults = open_tokenizer_files(config, files), sampling_defaults(config, files)
     if speculative is not None:
         prepare_drafter = prepare_drafter or find_method(speculative, dummy)
     ops, simulated = (
@@ -172,7 +171,7 @@ def model_spec(
     )
     split = Split(config.tensor_parallel_size)
     scope = Scope(ops, precision.dtype, config.kv_cache_dtype, split, split)
-    target = build_model(files, scope)
+    target = family(files, scope)
     placements = [simulated] if simulated else place_replicas(config, ops, target.config.parallel_sizes)
     drafter_spec = None
     if prepare_drafter is not None:
@@ -180,7 +179,9 @@ def model_spec(
             Setup(speculative or SpeculativeConfig(), config, target, files, scope, placements[0])
         )
     layout = memory.initial_layout(config, ops, placements[0], target, drafter_spec)
-    return ModelSpec(config, files, placements, target, precision, drafter_spec, layout)
+    return ModelSpec(
+        config, files, placements, target, precision, drafter_spec, layout, tokenizer_files, defaults
+    )
 
 
 def load_model(
@@ -216,17 +217,3 @@ def resolve_target(config: EngineConfig, files: Checkpoint | None = None) -> Eng
         )
     speculative = SpeculativeConfig.of(**given | {"model": config.model, "revision": config.revision})
     return config.model_copy(update={"model": target, "revision": None, "speculative_config": speculative})
-
-
-def sampling_defaults(generation_config: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """Return the sampling settings in a generation_config.json, leaving out those that are invalid."""
-    defaults = {}
-    for theirs, ours in _DEFAULTS.items():
-        if (value := generation_config.get(theirs)) is None:
-            continue
-        try:
-            SamplingParams(**{ours: value})
-            defaults[ours] = value
-        except InputError as error:
-            log.warning("Ignoring a default in %s: %s", source, error)
-    return defaults
