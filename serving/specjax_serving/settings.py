@@ -50,6 +50,8 @@ class ServerConfig(RequestDefaults):
     """A PEM file of the authorities that sign clients' certificates."""
     ssl_cert_reqs: Annotated[int, Field(ge=0, le=2)] = 0
     """Set this to 2 to require a certificate from every client."""
+    disable_fastapi_docs: bool = False
+    """Do not serve /openapi.json."""
 
     served_model_name: list[str] = Field(default_factory=list)
     """The model names that clients may use. Default: MODEL."""

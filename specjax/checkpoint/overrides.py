@@ -11,6 +11,7 @@ from specjax.config.base import log, merged
 Config = dict[str, Any]
 
 _TEXT, _ROPE = "text_config", "rope_parameters"
+_SPECULATORS_LAYERS = "transformer_layer_config"  # The speculators layout nests its layers' config here.
 # transformers has renamed these keys, and a config or an override may use either name.
 _RENAMED = {"rope_scaling": _ROPE, "torch_dtype": "dtype"}
 # A config may give these beside its RoPE settings or among them.
@@ -27,6 +28,21 @@ def apply_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
     if not isinstance(inner, dict):  # The config of a model that takes only text is its own text_config.
         return _update(_update(config, outer, merge=False), nested, merge=True)
     return _update(config, outer, merge=False) | {_TEXT: _update(inner, nested, merge=True)}
+
+
+def rope_overrides(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """Return those of a target's `overrides` that also apply to a drafter with this config.
+
+    As in vLLM, they are the RoPE settings, and those in `text_config` reach only a drafter that has one.
+    """
+
+    def rope_keys(keys: Mapping[str, Any]) -> Config:
+        return {key: value for key, value in keys.items() if _RENAMED.get(key, key) in (_ROPE, *_ROPE_BASICS)}
+
+    outer, nested = rope_keys(overrides), rope_keys(overrides.get(_TEXT) or {})
+    if outer and isinstance(layers := config.get(_SPECULATORS_LAYERS), dict):
+        return {_SPECULATORS_LAYERS: apply_overrides(layers, outer)}
+    return outer | ({_TEXT: nested} if nested and _TEXT in config else {})
 
 
 def warn_of_misplaced(config: Config, overrides: Mapping[str, Any]) -> None:

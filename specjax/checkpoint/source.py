@@ -18,7 +18,7 @@ from huggingface_hub.utils import disable_progress_bars
 from specjax.checkpoint.converted import MANIFEST, WEIGHTS, Manifest, list_converted
 from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.layouts import in_plain_layout, is_text, plain_name
-from specjax.checkpoint.overrides import apply_overrides, changes_made_by, warn_of_misplaced
+from specjax.checkpoint.overrides import apply_overrides, changes_made_by, rope_overrides, warn_of_misplaced
 from specjax.checkpoint.pickled import list_pickled
 from specjax.checkpoint.placeholders import tensor_shapes
 from specjax.checkpoint.quantised import Packing, declared_packing, join_scales
@@ -114,6 +114,14 @@ class Checkpoint:
             raise InputError("text_config in hf_overrides must be an object.", "hf_overrides")
         warn_of_misplaced(self.config, changes)
         return replace(self, overrides=changes)
+
+    def with_rope_of(self, target: Checkpoint) -> Checkpoint:
+        """The same files, as a drafter's that follows the overrides of its target's RoPE."""
+        return (
+            replace(self, overrides=rope_overrides(self.config, target.overrides))
+            if target.overrides
+            else self
+        )
 
     @cached_property
     def config(self) -> dict[str, Any]:

@@ -112,9 +112,9 @@ def _spellings(declared: Collection[Any]) -> dict[str, Option]:
         name = max(param.opts, key=len).lstrip("-").replace("-", "_")
         options[name] = Option(name, "nothing" if param.is_flag else "list" if param.multiple else "value")
         own |= dict.fromkeys(param.opts, options[name])
-    negations = {}
+    negations, own_negations = {}, {flag for param in declared for flag in param.secondary_opts}
     for name, option in options.items():
-        if option.takes == "nothing" and (option.rule or any(_turns_off(p, name) for p in declared)):
+        if option.takes == "nothing" and (option.rule or _long(f"no_{name}") in own_negations):
             negations[_long(f"no_{name}")] = option._replace(off=True)
             verb, _, rest = name.partition("_")
             if opposite := {"enable": "disable", "disable": "enable"}.get(verb):
@@ -123,17 +123,13 @@ def _spellings(declared: Collection[Any]) -> dict[str, Option]:
     return negations | aliases | {_long(name): option for name, option in options.items()} | own
 
 
-def _turns_off(param: Any, name: str) -> bool:
-    return _long(f"no_{name}") in param.secondary_opts
-
-
 def _look_up(flag: str, spellings: Mapping[str, Option]) -> tuple[str, Option]:
     """Return a flag's full spelling and its meaning. As in vLLM, a flag may be cut short if that is clear."""
     long = f"--{flag.lstrip('-')}"
     for known in (flag, long):
         if known in spellings:
             return known, spellings[known]
-    longer = [known for known in spellings if known.startswith(long)]
+    longer = [known for known in spellings if flag.startswith("--") and known.startswith(flag)]
     if len({spellings[known] for known in longer}) == 1:
         return longer[0], spellings[longer[0]]
     name = long.removeprefix("--no-").lstrip("-").replace("-", "_")

@@ -92,7 +92,7 @@ ENGINE_RULES = {
         """block_size= disable_hybrid_kv_cache_manager enable_cumem_allocator enable_extensible_kv_cache
         enable_mamba_cache_stochastic_rounding enable_mamba_shared_prefix_checkpoint kv_offloading_backend=
         kv_offloading_size= kv_sharing_fast_prefill mamba_block_size= mamba_cache_dtype=
-        mamba_cache_philox_rounds= mamba_ssm_cache_dtype= prefix_cache_retention_interval=
+        mamba_cache_philox_rounds= mamba_config= mamba_ssm_cache_dtype= prefix_cache_retention_interval=
         prefix_caching_hash_algo= prefix_match_unit= replayssm_buffer_len= swa_bounded_replay swap_space=
         use_replayssm""",
     ),
@@ -229,7 +229,6 @@ SERVER_RULES = {
     **_ignore("It reads its certificate once, so restart it to use a new one.", "enable_ssl_refresh"),
     **_ignore("Its replies have no system_fingerprint.", "fingerprint_mode= fingerprint_value="),
     **_ignore("It sends no comments to keep an idle stream open.", "sse_keep_alive_interval="),
-    **_ignore("It has no pages of API documentation.", "disable_fastapi_docs"),
     **_refuse(
         _ONE_MACHINE, "data_parallel_multi_port_external_lb headless headless_client_handshake_address="
     ),
@@ -251,14 +250,14 @@ SERVER_RULES = {
     **_refuse("It uses the default ciphers. Put a proxy in front of it to choose others.", "ssl_ciphers="),
 }
 
-# Other releases of vLLM have more flags in these families, and `serve` ignores those too.
+# Other releases of vLLM have more flags in these families, and `serve` ignores those too. A * is any text.
 FLAG_FAMILIES = _ignore("", "*_backend= enable_log_* h11_*= mamba_*= mm_*= safetensors_*=")
 
 # The settings that `specjax serve` has and `LLM` has no use for.
 _SERVER_SETTINGS = """
-    allowed_origins api_key disable_log_stats disable_uvicorn_access_log enable_auto_tool_choice
-    enable_force_include_usage engine_timeout exclude_tools_when_tool_choice_none grpc grpc_port host
-    log_stats_interval max_num_queued_reqs max_request_bytes port reasoning_effort_map
+    allowed_origins api_key disable_fastapi_docs disable_log_stats disable_uvicorn_access_log
+    enable_auto_tool_choice enable_force_include_usage engine_timeout exclude_tools_when_tool_choice_none grpc
+    grpc_port host log_stats_interval max_num_queued_reqs max_request_bytes port reasoning_effort_map
     return_tokens_as_token_ids root_path served_model_name shutdown_timeout ssl_ca_certs ssl_cert_reqs
     ssl_certfile ssl_keyfile stall_timeout
 """

@@ -33,20 +33,19 @@ FAMILIES: dict[str, type[Target]] = {
 def family_of(checkpoint: Checkpoint) -> type[Target]:
     """The class that runs a checkpoint, or an error that says what the checkpoint is instead."""
     kind, named = checkpoint.config.get("model_type"), checkpoint.config.get("architectures")
-    family, known = FAMILIES.get(str(kind).removesuffix("_text")), ", ".join(FAMILIES)
+    family, types = FAMILIES.get(str(kind).removesuffix("_text")), ", ".join(FAMILIES)
+    name, architecture = checkpoint.name, named[0] if isinstance(named, list) and named else named
     if kind is None:
-        raise CheckpointError(
-            f"The config.json of {checkpoint.name} has no model_type. Add one of these: {known}."
-        )
+        raise CheckpointError(f"The config.json of {name} has no model_type. specjax runs these: {types}.")
     if family is None:
         raise CheckpointError(
-            f"{checkpoint.name} is a model of the family {kind!r}{f' ({named})' if named else ''}, which "
-            f"specjax does not support. The families that it runs are: {known}."
+            f"{name} is a model of the family {kind!r}{f' ({architecture})' * bool(named)}, which specjax "
+            f"does not support. Use a model with one of these types: {types}."
         )
     if named and not any(task in str(named) for task in ("ForCausalLM", "ForConditionalGeneration")):
         raise CheckpointError(
-            f"{checkpoint.name} has the architecture {named}, which does not generate text, so specjax "
-            f"cannot run it. Use a {kind} model whose architecture ends in ForCausalLM."
+            f"{name} has the architecture {architecture}, which does not generate text. Use a model that "
+            f"does, with one of these types: {types}."
         )
     return family
 

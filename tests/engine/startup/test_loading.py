@@ -1,5 +1,6 @@
 """Checkpoints and devices that will not do: each is one clear error."""
 
+import json
 import os
 import re
 import shutil
@@ -160,3 +161,41 @@ def test_without_the_compiled_kernels_it_runs_and_says_what_that_costs(target, m
     if llm._loaded.layout.ops.on_host:
         assert "times slower" in caplog.text and "g++" in caplog.text
     assert len(tiny.complete(llm, [5], specjax.SamplingParams(ignore_eos=True)).token_ids) == 16
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """The folder of the Hub model a/b. Asking for any of its large files fails the test."""
+
+    def download(name, allow_patterns, **_):
+        assert "*.json" in allow_patterns, allow_patterns
+        return tmp_path
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return tmp_path
+
+
+def assert_refused_everywhere(run, target, message):
+    """Check the Hub model a/b as a target and as a drafter."""
+    refused("a/b", message)
+    for method in (None, "draft_model", "mtp"):
+        refused(target, message, speculative_config={"model": "a/b", "method": method})
+    for command in (["inspect", "a/b"], ["convert", "a/b", target.parent / "never-written"]):
+        assert message in run(*command, status=2).err
+
+
+def test_a_lora_adapter_is_called_that(run, target, hub, folder):
+    adapter = '{"peft_type": "LORA", "base_model_name_or_path": "org/base"}'
+    (hub / "adapter_config.json").write_text(adapter)
+    assert_refused_everywhere(run, target, "a/b is a LoRA adapter, not a whole model")
+    # Some trainers save the base model's config beside the adapter, or the adapter beside a merged model.
+    (folder / "adapter_config.json").write_text(adapter)
+    assert specjax.LLM(folder)._loaded.tokenizer
+    (folder / "model.safetensors").unlink()
+    refused(folder, "Merge it into org/base")
+
+
+def test_an_unknown_family_is_called_that_whatever_its_quantisation(run, target, hub):
+    config = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
+    (hub / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
+    assert_refused_everywhere(run, target, "a/b is a model of the family 'gpt_oss' (GptOssForCausalLM)")
