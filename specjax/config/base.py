@@ -20,6 +20,12 @@ log = logging.getLogger("specjax")
 def _quantization(value: Any) -> Any:
     """Translate vLLM's spellings of a quantisation into specjax's."""
     name = value.lower() if isinstance(value, str) else value
+    if "awq" in str(name) or "gptq" in str(name):
+        raise InputError(
+            f"specjax does not read {name} checkpoints. Give the unquantised or FP8 release, and if need be "
+            "set quantization to 'int8', 'fp8', 'int4' or 'mxfp4'.",
+            "quantization",
+        )
     # These names only repeat what the checkpoint says, so they ask for nothing.
     is_stored = name in ("none", "compressed-tensors", "quark") or str(name).startswith("modelopt")
     return None if is_stored else "fp8" if name == "mxfp8" else name

@@ -34,7 +34,7 @@ class Rule(NamedTuple):
         is_empty = isinstance(value, str | Mapping | list | tuple | set) and not value
         if value is None or value is False or is_empty or value == "auto":
             return True
-        text = str(value).removesuffix(".0")
+        text, others = str(value).removesuffix(".0"), {"data_parallel_size": 1, **others}
         return any(text == str(others.get(word, word)) for word in self.harmless)
 
     def apply(self, name: str) -> None:

@@ -93,7 +93,7 @@ def test_a_flag_that_changes_results_or_access_is_refused(line, caplog):
 
 def test_values_that_change_nothing_pass_without_a_word(caplog):
     line = "M -dp 4 -dpl 4 --cpu-offload-gb 0.0 --kv-transfer-config {} --uds None --hf-token -q None"
-    assert parse(line) == parse("M -dp 4") and not caplog.messages
+    assert parse(line) == parse("M -dp 4") and parse("M -dpl 1") == parse("M") and not caplog.messages
 
 
 def test_a_flag_for_what_specjax_always_does_is_not_called_idle(caplog):
