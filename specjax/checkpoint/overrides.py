@@ -56,21 +56,25 @@ def warn_of_misplaced(config: Config, overrides: Mapping[str, Any]) -> None:
 
 def changes_made_by(function: Callable[[Any], Any], config: Config) -> Config:
     """Call a function that edits a transformers config, and return its edits as overrides."""
-    import transformers
-
-    try:
-        kind = transformers.CONFIG_MAPPING[str(config.get("model_type"))]
-    except KeyError:  # This family's own class is in the checkpoint's code, which is never run.
-        kind = transformers.PreTrainedConfig
-    built = kind.from_dict(copy.deepcopy(config))
-    if isinstance(inner := getattr(built, _TEXT, None), dict):
-        setattr(built, _TEXT, transformers.PreTrainedConfig.from_dict(inner))
+    built = _as_transformers_config(copy.deepcopy(config))
     before = built.to_dict()
     after = (function(built) or built).to_dict()
     changes = {key: after.get(key) for key in before | after if after.get(key) != before.get(key)}
     if isinstance(changes.get(_TEXT), dict):
         changes[_TEXT] = _difference(before.get(_TEXT) or {}, after[_TEXT])
     return changes
+
+
+def _as_transformers_config(config: Config) -> Any:
+    import transformers
+
+    if (kind := str(config.get("model_type"))) in transformers.CONFIG_MAPPING:
+        return transformers.CONFIG_MAPPING[kind].from_dict(config)
+    built = transformers.PreTrainedConfig()  # The family's own class is checkpoint code, which is never run.
+    for key, value in _with_current_names(config).items():
+        is_nested = key == _TEXT and isinstance(value, dict)
+        setattr(built, key, _as_transformers_config(value) if is_nested else value)
+    return built
 
 
 def _difference(before: Config, after: Config) -> Config:

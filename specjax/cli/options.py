@@ -1,7 +1,7 @@
 """The flags that several commands share.
 
 Most flags are derived from the fields of a settings class, which gives each its type, help text and default,
-and checks its value. A flag that is left out reaches its command as None.
+and checks its value. A flag that is left out reaches its command as None, unless its `Flag` has a default.
 """
 
 from __future__ import annotations

@@ -87,6 +87,15 @@ def test_text_config_is_merged_at_every_depth(name, tmp_path, caplog):
     assert "max_position_embeddings in hf_overrides has no effect on this model" in caplog.text
 
 
+def test_a_function_edits_a_family_that_transformers_lacks(tmp_path):
+    text = json.loads(
+        (families.save_release("kimi", families.build("kimi"), tmp_path) / "config.json").read_text()
+    )
+    (tmp_path / "config.json").write_text(json.dumps(text["text_config"]))
+    rope = build_model(Checkpoint.open(str(tmp_path)).with_overrides(with_yarn), SHAPES_ONLY).config.rope
+    assert (rope.original_max_position_embeddings, rope.rope_theta, rope.mscale) == (64, 1e3, 1)
+
+
 def test_overrides_extend_a_converted_model_with_a_drafter(run, target, near, tmp_path):
     run("convert", target, tmp_path / "converted")
     settings = {"dtype": "float32", "max_model_len": 256, "hf_overrides": {"rope_parameters": YARN}}
