@@ -7,6 +7,7 @@ attends only to its best blocks. Here a block is `index_block_size` consecutive 
 from __future__ import annotations
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -86,6 +87,9 @@ class SparseAttention(Attention):
         # The op needs a value head too, so the key is repeated.
         fused = jnp.concatenate([index, index[:, -dim:]], axis=1)
         q, k, _ = self.ops.heads_of(fused, step.positions, heads, live=step.live)
+        if self.rope.score_factor != 1:  # YaRN scales only the rotated elements, so it changes the ranking.
+            rotates = np.arange(dim) < 2 * len(heads.frequencies)
+            q = (q * np.where(rotates, self.rope.score_factor, 1)).astype(q.dtype)
         step.store(self.index_place, *jnp.split(k, 2, axis=2))
         scores = self.ops.block_scores(q, *step.view(self.index_place), block=size)
         seen = step.positions[:, None, None] + 1

@@ -58,7 +58,7 @@ def test_rope_overrides_match_transformers(target, tmp_path, spelling, overrides
     assert not np.allclose(logits, tiny.logits_of(tiny.oracle(folder), TEXT), atol=0.01)
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "kimi", "gemma4-moe"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "kimi", "minimax", "gemma4-moe"])
 def test_text_config_is_merged_at_every_depth(name, tmp_path, caplog):
     """The configs are in the spelling of their releases, and the oracle's is transformers' own."""
     model = families.build(name)
