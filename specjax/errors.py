@@ -75,7 +75,9 @@ def log_failure(log: logging.Logger, error: BaseException) -> None:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the choice nearest to `word`, or lists them all if none is near."""
+    """Return a sentence that offers the choice nearest to `word`, or else lists them if they are few."""
     options = sorted(choices)
     nearest = difflib.get_close_matches(word.lower(), options, n=1)
-    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(options)}." if len(options) <= 60 else "Check its spelling."

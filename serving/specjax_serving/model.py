@@ -223,7 +223,7 @@ class Model:
             reply_formats, effort = self.engine.inputs.reply_formats, prompt.reasoning_effort
             effort = effort and self._config.reasoning_effort_map.get(effort, effort)
             implied = reply_formats.options_for(effort) if reply_formats and effort else {}
-            options = {**self._config.default_chat_template_kwargs, **implied, **prompt.template_options}
+            options = {**implied, **prompt.template_options}
             if tools and tools.choice == "none" and self._config.exclude_tools_when_tool_choice_none:
                 tools = None
             declared = {"tools": tools.declared} if tools else {}

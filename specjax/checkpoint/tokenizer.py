@@ -24,6 +24,7 @@ class Tokenizer:
     def __init__(self, inner: Any) -> None:
         self._inner = inner
         self.eos_token_id: int | None = inner.eos_token_id
+        self.default_options: Mapping[str, Any] = {}  # The chat template's variables, unless a call has them.
 
     @property
     def has_chat_template(self) -> bool:
@@ -105,6 +106,7 @@ class Tokenizer:
         conversation = [as_text(message) for message in messages]
         if not any(message["content"] or message.get("tool_calls") for message in conversation):
             raise InputError("The prompt is empty. Give at least one message with some text.")
+        options = {**self.default_options, **options}
         for name in options.keys() & self._reserved_options:
             raise InputError(
                 f"chat_template_kwargs cannot set {name}, which is no variable of the template. Remove it.",

@@ -156,7 +156,7 @@ class Setup(NamedTuple):
 
     def open(self, name: str) -> Checkpoint:
         """Open the drafter's checkpoint at the revision that the settings give."""
-        return Checkpoint.open(name, self.config.revision, self.files.dummy)
+        return Checkpoint.open(name, self.config.revision, self.files.dummy).with_rope_of(self.files)
 
     def precision(self, stored_dtype: str, checkpoint: Checkpoint) -> Precision:
         """The drafter's dtype and quantisation. `stored_dtype` applies if the engine's dtype is "auto"."""

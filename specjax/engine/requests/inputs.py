@@ -54,6 +54,9 @@ class InputProcessor:
             raise InputError(
                 "Stop strings need a tokenizer, and this model has none. Use stop_token_ids.", "stop"
             )
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > (most := self.loaded.config.max_logprobs):
+                raise InputError(f"{name} may be at most {most}. Lower it, or raise max_logprobs.", name)
         self.token_ids("logit_bias", params.logit_bias)
         stop_ids = frozenset(self.token_ids("stop_token_ids", params.stop_token_ids))
         if tools and not params.detokenize:

@@ -38,6 +38,8 @@ def load_tokenizer(config: EngineConfig, files: Checkpoint) -> Tokenizer | None:
         )
     if tokenizer and template:
         tokenizer.use_chat_template(template)
+    if tokenizer:
+        tokenizer.default_options = config.default_chat_template_kwargs
     return tokenizer
 
 

@@ -175,3 +175,19 @@ def test_the_defaults_for_requests_apply_offline(target, tmp_path):
     for settings in ({"generation_config": tmp_path}, {"override_generation_config": {"top_p": 3}}):
         with pytest.raises(InputError, match=next(iter(settings))):
             specjax.LLM(target, **settings)
+
+
+def test_default_template_variables_and_max_logprobs_apply_offline(target):
+    llm = specjax.LLM(target, default_chat_template_kwargs={"speaker": "bot"}, max_logprobs=2)
+    params = SamplingParams(max_tokens=1, logprobs=2)
+    assert llm.chat(HI, params)[0].prompt.endswith("<turn>bot:")
+    assert llm.chat(HI, params, chat_template_kwargs={"speaker": "me"})[0].prompt.endswith("<turn>me:")
+    with pytest.raises(InputError, match="logprobs may be at most 2"):
+        llm.chat(HI, SamplingParams(logprobs=3))
+
+
+def test_a_draft_model_follows_the_targets_rope(target):
+    settings = {"hf_overrides": {"rope_theta": 50.0}, "spec_model": target, "spec_tokens": 2}
+    params = SamplingParams(temperature=0, max_tokens=31, ignore_eos=True)
+    stats = tiny.complete(specjax.LLM(target, dtype="float32", **settings), TEXT, params).stats
+    assert stats.num_accepted_tokens == stats.num_draft_tokens > 0
