@@ -62,6 +62,11 @@ class Service:
     def idle(self) -> bool:
         return not self._open
 
+    @property
+    def num_open(self) -> int:
+        """The number of queries that are running or waiting."""
+        return len(self._open)
+
     def start(self, model: Model) -> None:
         """Start a thread for each of the model's engines, and begin to take requests."""
         self._model = model
@@ -102,6 +107,11 @@ class Service:
             generation.abort()
             self._open.remove(generation)
             self._num_samples -= generation.size
+
+    def reset_prefix_cache(self) -> None:
+        """Have every replica forget its earlier requests, before it takes any later one."""
+        for engine, worker in zip(self.model.engines, self.replicas.workers, strict=True):
+            worker.call(engine.reset_prefix_cache)
 
     def fail_all(self, failure: Failure) -> None:
         for generation in self._open:

@@ -1,5 +1,7 @@
 """A real server process on loopback, and its clients."""
 
+import http.client
+import json
 import re
 import socket
 import subprocess
@@ -7,8 +9,10 @@ import sys
 import tempfile
 import time
 import urllib.request
+from contextlib import closing
 from pathlib import Path
 
+import anthropic
 import grpc
 import no_clock
 import openai
@@ -31,6 +35,15 @@ def wait_for(condition, seconds=30):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def named_events(stream):
+    """The values of a stream in which each event is named after its value's type."""
+    *events, rest = stream.split("\n\n")
+    pairs = [re.fullmatch("event: (.*)\ndata: (.*)", event).groups() for event in events]
+    values = [json.loads(data) for _, data in pairs]
+    assert not rest and [name for name, _ in pairs] == [value["type"] for value in values]
+    return values
 
 
 class Server:
@@ -79,6 +92,19 @@ class Server:
 
     def openai(self, **options):
         return openai.OpenAI(base_url=f"{self.http}/v1", api_key=self.key or "none", max_retries=0, **options)
+
+    def anthropic(self):
+        return anthropic.Anthropic(base_url=self.http, api_key=self.key or "none", max_retries=0, timeout=60)
+
+    def request(self, path, body=None, headers=None, method=None):
+        """The status, headers and content of a plain HTTP request. By default it has the key."""
+        headers = {"Authorization": f"Bearer {self.key}"} if headers is None else headers
+        content = json.dumps(body) if isinstance(body, dict) else body
+        with closing(http.client.HTTPConnection(self.http.split("//")[1], timeout=30)) as connection:
+            connection.request(method or ("GET" if body is None else "POST"), path, content, headers)
+            response = connection.getresponse()
+            text = response.read().decode()
+        return response.status, response.headers, json.loads(text) if text.startswith("{") else text
 
     def metrics(self):
         """By name, followed by the value of any label besides the model and the engine."""

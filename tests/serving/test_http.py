@@ -1,6 +1,5 @@
 """The OpenAI API, through the openai SDK and plain HTTP."""
 
-import http.client
 import json
 import re
 import socket
@@ -24,14 +23,9 @@ def sdk(server):
 
 
 def call(server, path, body=None, key="secret", **headers):
-    connection = http.client.HTTPConnection(server.http.split("//")[1], timeout=30)
-    content = json.dumps(body) if isinstance(body, dict) else body
     headers |= {"Authorization": f"Bearer {key}"} if key else {}
-    connection.request("GET" if body is None else "POST", path, content, headers)
-    response = connection.getresponse()
-    text = response.read().decode()
-    connection.close()
-    return response.status, json.loads(text) if text.startswith("{") else text
+    status, _, content = server.request(path, body, headers)
+    return status, content
 
 
 def start_raw(server, body):
@@ -220,7 +214,7 @@ def test_only_probes_get_in_without_the_key(server):
                 {"n": 2, "temperature": 0},
                 {"logprobs": 21},
                 {"logprobs": 20, "n": 3, "max_tokens": 40_000},
-                {"stop": list("abcde")},
+                {"stop": list(map(str, range(65)))},
                 {"stop": "a" * 257},
                 {"stop": ""},
                 {"stop_token_ids": [260]},
@@ -343,7 +337,9 @@ def test_metrics_and_the_log_count_what_replies_say(sdk, server):
         )
         for _ in range(2)
     ]
-    gained = {name.removeprefix("vllm:"): value - before[name] for name, value in server.metrics().items()}
+    gained = {
+        name.removeprefix("vllm:"): value - before.get(name, 0) for name, value in server.metrics().items()
+    }
     figures = [reply.metrics["speculative_decoding"] for reply in replies]
     for counter, key in (
         ("drafts", "spec_steps"),

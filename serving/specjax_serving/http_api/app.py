@@ -1,4 +1,4 @@
-"""The HTTP routes, the API key check, and the reading of request bodies."""
+"""The HTTP routes, and the reading of request bodies."""
 
 from __future__ import annotations
 
@@ -7,87 +7,138 @@ import json
 from typing import Any, TypeVar
 
 import prometheus_client
+import pydantic_core
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 import specjax
+from specjax.checkpoint import Tokenizer
 from specjax.errors import InputError
 from specjax_serving.errors import Failure, Invalid, Stalled, TooLarge, Unavailable, as_failure
-from specjax_serving.http_api import bodies
+from specjax_serving.http_api import bodies, openapi, wire
+from specjax_serving.http_api.agents.messages_body import CountTokens, Messages
+from specjax_serving.http_api.agents.messages_reply import MessagesReply
+from specjax_serving.http_api.agents.responses_body import Responses
+from specjax_serving.http_api.agents.responses_reply import ResponsesReply
+from specjax_serving.http_api.middleware import KeyCheck, RequestCounts, RequestIds, find_route, request_id
 from specjax_serving.http_api.replies import ChatReply, TextReply
-from specjax_serving.http_api.response import GenerationResponse, error_response
+from specjax_serving.http_api.response import GenerationResponse
 from specjax_serving.model import parse_json
 from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
 
 Body = TypeVar("Body", bound=bodies.Body)
 
-_NO_KEY_NEEDED = {"/health", "/ping", "/metrics"}
 _MAX_INLINE_BYTES = 64 << 10  # A smaller body is parsed faster than it is handed to another thread.
 
 
-class _KeyCheck:
-    """ASGI middleware that refuses requests without a valid API key, except on the open routes."""
-
-    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
-        self._app, self._config = app, config
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_open = scope["path"].removeprefix(self._config.root_path) in _NO_KEY_NEEDED
-        if is_open or self._config.is_authorized(dict(scope["headers"]).get(b"authorization", b"")):
-            await self._app(scope, receive, send)
-        else:
-            refusal = JSONResponse({"error": "Unauthorized"}, 401, {"WWW-Authenticate": "Bearer"})
-            await refusal(scope, receive, send)
-
-
 def build_app(service: Service) -> FastAPI:
-    """Build the FastAPI application with all of its routes."""
+    """Build the FastAPI application. The docstring of each route is its summary in `/openapi.json`."""
     config, app = service.config, FastAPI(openapi_url=None)
-    app.add_middleware(_KeyCheck, config=config)
+    # A request passes through the middleware from the last to the first.
+    app.add_middleware(KeyCheck, config=config)
     if config.allowed_origins:
         app.add_middleware(
-            CORSMiddleware, allow_origins=config.allowed_origins, allow_methods=["*"], allow_headers=["*"]
+            CORSMiddleware,
+            allow_origins=config.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-Id"],
         )
+    app.add_middleware(RequestIds)
+    app.add_middleware(RequestCounts, routes=app.routes, registry=service.metrics.registry)
 
     @app.exception_handler(Failure)
     @app.exception_handler(InputError)
     async def refuse(request: Request, error: Exception) -> Response:
-        return error_response(as_failure(error))
+        return wire.format_of(request.scope).error_response(as_failure(error))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
-        failure = Invalid(
-            f"{error.detail}: {request.method} {request.url.path}. Clients' base URL ends in /v1."
-        )
+        path = wire.route_path(request.scope)
+        failure = Invalid(f"{error.detail}: {request.method} {path[:200]}. {_advice_on_path(app, path)}")
         failure.http_status, failure.http_type = error.status_code, f"{error.detail.replace(' ', '')}Error"
-        return error_response(failure)
+        response = await refuse(request, failure)
+        response.headers.update(error.headers or {})
+        return response
 
+    _add_client_routes(app, service)
+    _add_operator_routes(app, service)
+    return app
+
+
+def _advice_on_path(app: FastAPI, path: str) -> str:
+    """Say what to do about a request that no route took. The base URL is blamed only if it is at fault."""
+    if route := find_route(app.routes, path):
+        return f"Use {' or '.join(sorted(route.methods or ()))}."
+    if find_route(app.routes, f"/v1{path}"):
+        return f"The route is /v1{path}, so add /v1 to the client's base URL."
+    if path.startswith("/v1/") and find_route(app.routes, shorter := path.removeprefix("/v1")):
+        return f"The route is {shorter}, so take /v1 off the client's base URL."
+    return "specjax does not serve this route. /openapi.json lists those that it does."
+
+
+def _add_client_routes(app: FastAPI, service: Service) -> None:
     async def read(request: Request, kind: type[Body]) -> Body:
-        content = await _receive(request, config)
+        content = await _receive(request, service.config)
         small = len(content) < _MAX_INLINE_BYTES
         body = _parse(content, kind) if small else await service.in_thread(_parse, content, kind)
+        request_id(request, getattr(body, "request_id", None))
         service.model.check_name(body.model)
         return body
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
+        """Answer a conversation in the form of OpenAI's chat completions."""
         body = await read(request, bodies.Chat)
         query = body.to_query(service.model)
-        return GenerationResponse(service, query, ChatReply(service, body, request.headers))
+        return GenerationResponse(
+            service, query, ChatReply(service, body, {"x-request-id": request_id(request)})
+        )
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
+        """Continue prompts of text or token ids."""
         body = await read(request, bodies.Text)
         query = body.to_query(service.model)
-        return GenerationResponse(service, query, TextReply(service, body, request.headers))
+        return GenerationResponse(
+            service, query, TextReply(service, body, {"x-request-id": request_id(request)})
+        )
+
+    @app.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        """Answer a conversation in the form of OpenAI's Responses API. Nothing is stored."""
+        body = await read(request, Responses)
+        as_chat = await service.in_thread(body.to_chat, service.model)
+        reply = ResponsesReply(service, body, as_chat, request_id(request))
+        return GenerationResponse(service, as_chat.to_query(service.model), reply, wire.RESPONSES)
+
+    @app.post("/v1/messages")
+    async def messages(request: Request) -> Response:
+        """Answer a conversation in the form of Anthropic's Messages API."""
+        body = await read(request, Messages)
+        as_chat = await service.in_thread(body.to_chat, service.model)
+        reply = MessagesReply(service.model, as_chat, request_id(request))
+        return GenerationResponse(service, as_chat.to_query(service.model), reply, wire.MESSAGES)
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        """Count the tokens of the prompt that /v1/messages would make."""
+        body, model = await read(request, CountTokens), service.model
+
+        def count() -> int:
+            as_chat = body.to_chat(model)
+            return len(model.encode(as_chat.conversation(as_chat.messages), as_chat.parse_tools()).token_ids)
+
+        tokens = await service.in_thread(count)
+        return JSONResponse({"input_tokens": tokens, "context_management": {"original_input_tokens": tokens}})
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
+        """Turn text or messages into token ids."""
         body, model = await read(request, bodies.Tokenize), service.model
 
         def answer() -> Response:
@@ -101,6 +152,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
+        """Turn token ids into text."""
         body, model = await read(request, bodies.Detokenize), service.model
         if len(body.tokens) > model.max_len:
             raise Invalid(f"tokens may hold at most {model.max_len} ids, the model's context.", "tokens")
@@ -116,30 +168,66 @@ def build_app(service: Service) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Response:
+        """List the names of the model."""
         return JSONResponse({"object": "list", "data": [model_card(name) for name in service.model.names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
+        """Describe the model under one of its names."""
         service.model.check_name(name or "/")
         return JSONResponse(model_card(name))
 
+
+def _add_operator_routes(app: FastAPI, service: Service) -> None:
     @app.api_route("/health", methods=["GET", "HEAD"])
     @app.api_route("/ping", methods=["GET", "POST"])
     async def health() -> Response:
+        """Answer with 200 while the server takes requests, and else with 503."""
         if service.not_ready:
             raise Unavailable(service.not_ready)
         return Response()
 
     @app.get("/version")
     async def version() -> Response:
+        """Give specjax's version."""
         return JSONResponse({"version": specjax.__version__})
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        """Give the metrics in Prometheus's text format."""
         text = await service.in_thread(prometheus_client.generate_latest, service.metrics.registry)
         return Response(text, media_type="text/plain; version=0.0.4")
 
-    return app
+    @app.get("/load")
+    async def load() -> Response:
+        """Count the requests that are running or waiting."""
+        return JSONResponse({"server_load": service.num_open})
+
+    @app.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Response:
+        """Forget the cached prefixes, and the replies that the lookup drafts from."""
+        service.reset_prefix_cache()
+        return JSONResponse({"success": True})
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """Give the tokenizer's settings, and the chat template that is in use."""
+        return await service.in_thread(lambda: JSONResponse(_describe_tokenizer(service.model.tokenizer)))
+
+    @app.get("/openapi.json")
+    async def document() -> Response:
+        """Describe the routes."""
+        return await service.in_thread(lambda: JSONResponse(openapi.describe(app.routes, service.config)))
+
+
+def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
+    """Return a tokenizer's settings as in tokenizer_config.json, without the paths of the server's files."""
+    inner = tokenizer._inner
+    settings = {
+        name: value for name, value in inner.init_kwargs.items() if not name.endswith(("_file", "_path"))
+    }
+    settings |= {"tokenizer_class": type(inner).__name__, "chat_template": inner.chat_template}
+    return pydantic_core.to_jsonable_python(settings, fallback=str, inf_nan_mode="null")
 
 
 async def _receive(request: Request, config: ServerConfig) -> bytes:

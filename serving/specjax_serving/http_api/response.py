@@ -1,50 +1,26 @@
-"""Sending a generation over HTTP, as one JSON body or as server-sent events, and sending errors."""
+"""Sending a generation over HTTP, as one JSON body or as server-sent events."""
 
 from __future__ import annotations
 
 import asyncio
-from typing import Any
 
-import pydantic_core
 from fastapi import Response
-from fastapi.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from specjax_serving.errors import Failure, Unavailable, as_failure
+from specjax.outputs import Delta
+from specjax_serving.errors import Failure, TooLong, as_failure
 from specjax_serving.generation import Generation
+from specjax_serving.http_api import wire
+from specjax_serving.http_api.agents.blocks import BlockReply
 from specjax_serving.http_api.replies import Reply
 from specjax_serving.model import Query
 from specjax_serving.service import Service
 
-_DONE = b"data: [DONE]\n\n"
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the events back.
 ]
-
-
-def _error(failure: Failure) -> dict[str, Any]:
-    details = {"type": failure.http_type, "param": failure.field, "code": failure.http_status}
-    return {"error": {"message": str(failure), **details}}
-
-
-def error_response(failure: Failure) -> Response:
-    """Return the response for a failure, with a body in OpenAI's form."""
-    headers = {"Retry-After": "1"} if isinstance(failure, Unavailable) else None
-    return JSONResponse(_error(failure), failure.http_status, headers)
-
-
-def _json(value: Any) -> bytes:
-    return pydantic_core.to_json(value, inf_nan_mode="null")
-
-
-def _events(values: list[dict[str, Any]]) -> bytes:
-    """Encode each value as a server-sent event."""
-    text = b"".join(b"data: %b\n\n" % _json(value) for value in values)
-    for separator in "\x85\u2028\u2029":  # Some clients split lines at these too, so they are escaped.
-        text = text.replace(separator.encode(), b"\\u%04x" % ord(separator))
-    return text
 
 
 class GenerationResponse(Response):
@@ -54,9 +30,11 @@ class GenerationResponse(Response):
     error event if the stream has already begun.
     """
 
-    def __init__(self, service: Service, query: Query, reply: Reply) -> None:
+    def __init__(
+        self, service: Service, query: Query, reply: Reply | BlockReply, format: wire.WireFormat = wire.CHAT
+    ) -> None:
         super().__init__()
-        self._service, self._query, self._reply = service, query, reply
+        self._service, self._query, self._reply, self._format = service, query, reply, format
         self._streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,13 +53,7 @@ class GenerationResponse(Response):
             except TimeoutError:
                 raise
             except Exception as error:
-                failure = as_failure(error)
-                if self._streaming:
-                    await send_in_time(
-                        {"type": "http.response.body", "body": _events([_error(failure)]) + _DONE}
-                    )
-                else:
-                    await error_response(failure)(scope, receive, send_in_time)
+                await self._fail(as_failure(error), scope, receive, send_in_time)
         except TimeoutError:
             return  # The client has stopped reading. uvicorn closes a connection whose reply is unfinished.
 
@@ -89,17 +61,41 @@ class GenerationResponse(Response):
         reply = self._reply
         if not self._query.stream:
             deltas = await generation.whole()
-            content = await self._service.in_thread(lambda: _json(reply.whole(generation, deltas)))
+            content = await self._service.in_thread(lambda: wire.to_json(reply.whole(generation, deltas)))
             await Response(content, media_type="application/json")(scope, receive, send)
             return
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = True
+        await self._begin_stream(send)
         async for delta in generation:
-            events = _events(reply.chunks(generation, delta))
+            # The first and last events of these replies repeat the request's tools, or all of the output.
+            if isinstance(reply, BlockReply) and (generation.finished or not reply.begun):
+                events = await self._service.in_thread(self._events, generation, delta)
+            else:
+                events = self._events(generation, delta)
             if generation.finished:
-                await send({"type": "http.response.body", "body": events + _DONE})
+                await send({"type": "http.response.body", "body": events + self._format.end_of_stream})
             elif events:
                 await send({"type": "http.response.body", "body": events, "more_body": True})
+
+    def _events(self, generation: Generation, delta: Delta) -> bytes:
+        return self._format.events(self._reply.chunks(generation, delta))
+
+    async def _begin_stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._streaming = True
+
+    async def _fail(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
+        format, reply = self._format, self._reply
+        # Codex shortens its conversation only if it learns in the stream that the prompt is too long.
+        if format is wire.RESPONSES and self._query.stream and isinstance(failure, TooLong):
+            await self._begin_stream(send)
+        if not self._streaming:
+            await format.error_response(failure)(scope, receive, send)
+            return
+        if isinstance(reply, BlockReply):
+            events = await self._service.in_thread(lambda: format.events(reply.failed(failure)))
+        else:
+            events = format.events([format.error(failure)])
+        await send({"type": "http.response.body", "body": events + format.end_of_stream})
 
 
 async def _abort_on_disconnect(receive: Receive, generation: Generation) -> None:

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API and OpenAI's Responses API, each as a translation of chat completions."""
