@@ -1,5 +1,6 @@
 """The operators' routes, request ids, and the counts of requests."""
 
+import asyncio
 import json
 import re
 
@@ -8,6 +9,8 @@ import pytest
 import tiny
 from fastapi.openapi.models import OpenAPI
 from served import wait_for
+
+from specjax_serving.http_api.middleware import RequestIds
 
 KEY = {"Authorization": "Bearer secret"}
 HI = [{"role": "user", "content": "Hi"}]
@@ -78,6 +81,22 @@ def test_the_header_has_the_id_of_the_reply(server, path):
     _, headers, stream = server.request(path, BODIES[path] | {"stream": True})
     assert re.search(rf'"id":"[a-z]+[-_]{headers["x-request-id"]}"', stream)
     assert server.request(path, {}, {"X-Request-Id": "refused"})[1]["x-request-id"] == "refused"
+
+
+def test_a_fault_in_a_route_is_answered_in_the_form_of_its_api():
+    async def fail(scope, receive, send):
+        raise RuntimeError("a confidential prompt")
+
+    async def keep(message):
+        sent.append(message)
+
+    sent, scope = [], {"type": "http", "path": "/v1/messages", "headers": [(b"x-request-id", b"a")]}
+    asyncio.run(RequestIds(fail)(scope, None, keep))
+    start, content = sent
+    assert start["status"] == 500 and (b"request-id", b"a") in start["headers"]
+    assert (
+        json.loads(content["body"])["error"]["type"] == "api_error" and b"confidential" not in content["body"]
+    )
 
 
 def test_requests_are_counted_by_route_and_status(server):

@@ -25,7 +25,7 @@ from specjax_serving.http_api.agents.responses_body import Responses
 from specjax_serving.http_api.agents.responses_reply import ResponsesReply
 from specjax_serving.http_api.middleware import KeyCheck, RequestCounts, RequestIds, find_route, request_id
 from specjax_serving.http_api.replies import ChatReply, TextReply
-from specjax_serving.http_api.response import GenerationResponse
+from specjax_serving.http_api.response import GenerationResponse, error_response
 from specjax_serving.model import parse_json
 from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
@@ -54,7 +54,7 @@ def build_app(service: Service) -> FastAPI:
     @app.exception_handler(Failure)
     @app.exception_handler(InputError)
     async def refuse(request: Request, error: Exception) -> Response:
-        return wire.format_of(request.scope).error_response(as_failure(error))
+        return error_response(as_failure(error), wire.format_of(request.scope))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specjax_serving.errors import as_failure
 from specjax_serving.http_api import wire
+from specjax_serving.http_api.response import error_response
 from specjax_serving.settings import ServerConfig
 
 NO_KEY_NEEDED = {"/health", "/ping", "/metrics"}
@@ -43,7 +44,7 @@ class KeyCheck:
 
 
 class RequestIds:
-    """Puts the request's id in the X-Request-Id header of every reply, also of one to a fault in a route."""
+    """Puts the X-Request-Id header on every reply. It answers for a route that fails, so that has one too."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -66,7 +67,7 @@ class RequestIds:
         except Exception as error:
             if started:
                 raise
-            await format.error_response(as_failure(error))(scope, receive, send_with_id)
+            await error_response(as_failure(error), format)(scope, receive, send_with_id)
 
 
 def request_id(request: Request, from_body: str | None = None) -> str:

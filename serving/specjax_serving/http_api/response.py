@@ -1,14 +1,15 @@
-"""Sending a generation over HTTP, as one JSON body or as server-sent events."""
+"""Sending a generation over HTTP, as one JSON body or as server-sent events, and sending errors."""
 
 from __future__ import annotations
 
 import asyncio
 
 from fastapi import Response
+from fastapi.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from specjax.outputs import Delta
-from specjax_serving.errors import Failure, TooLong, as_failure
+from specjax_serving.errors import Failure, TooLong, Unavailable, as_failure
 from specjax_serving.generation import Generation
 from specjax_serving.http_api import wire
 from specjax_serving.http_api.agents.blocks import BlockReply
@@ -21,6 +22,12 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx would hold the events back.
 ]
+
+
+def error_response(failure: Failure, format: wire.WireFormat = wire.CHAT) -> Response:
+    """Return the response for a failure, with a body in the form of the client's API."""
+    headers = {"Retry-After": "1"} if isinstance(failure, Unavailable) else None
+    return JSONResponse(format.error(failure), failure.http_status, headers)
 
 
 class GenerationResponse(Response):
@@ -85,11 +92,11 @@ class GenerationResponse(Response):
 
     async def _fail(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
         format, reply = self._format, self._reply
-        # Codex shortens its conversation only if it learns in the stream that the prompt is too long.
+        # Codex recognises a prompt that is too long only by an event in the stream.
         if format is wire.RESPONSES and self._query.stream and isinstance(failure, TooLong):
             await self._begin_stream(send)
         if not self._streaming:
-            await format.error_response(failure)(scope, receive, send)
+            await error_response(failure, format)(scope, receive, send)
             return
         if isinstance(reply, BlockReply):
             events = await self._service.in_thread(lambda: format.events(reply.failed(failure)))

@@ -7,11 +7,9 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import pydantic_core
-from fastapi import Response
-from fastapi.responses import JSONResponse
 from starlette.types import Scope
 
-from specjax_serving.errors import Failure, TooLong, Unavailable
+from specjax_serving.errors import Failure, TooLong
 from specjax_serving.http_api.replies import Json
 
 
@@ -30,10 +28,6 @@ class WireFormat:
         message, field = self._renamed(failure)
         details = {"type": failure.http_type, "param": field, "code": failure.http_status}
         return {"error": {"message": message, **details}}
-
-    def error_response(self, failure: Failure) -> Response:
-        headers = {"Retry-After": "1"} if isinstance(failure, Unavailable) else None
-        return JSONResponse(self.error(failure), failure.http_status, headers)
 
     def unauthorized(self) -> Json:
         return {"error": "Unauthorized"}

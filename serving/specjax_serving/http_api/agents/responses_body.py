@@ -134,8 +134,8 @@ class ResponsesToolChoice(BaseModel):
     type: Literal["function", "custom", "allowed_tools"]
     name: str | None = None
     namespace: str | None = None
-    mode: Literal["auto", "required"] = "auto"
-    tools: _Tools = Field(default_factory=list)
+    mode: Literal["auto", "required"] | None = None
+    tools: _Tools | None = None
 
 
 class Reasoning(BaseModel):
@@ -229,8 +229,8 @@ class Responses(Translated):
         if isinstance(choice, str):
             chosen: Any = choice
         elif choice.type == "allowed_tools":
-            allowed = {tool.full_name for tool in functions_of(choice.tools, "tool_choice", ".tools")}
-            chosen = choice.mode
+            allowed = {tool.full_name for tool in functions_of(choice.tools or [], "tool_choice", ".tools")}
+            chosen = choice.mode or "auto"
             tools = {name: tool for name, tool in tools.items() if {name, tool.name} & allowed}
         else:
             name = full_name(choice.namespace, required(choice.name, "tool_choice", ".name"))

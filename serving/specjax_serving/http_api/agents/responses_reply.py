@@ -66,7 +66,7 @@ class ResponsesReply(BlockReply):
         return self._numbered(super().chunks(generation, delta))
 
     def failed(self, failure: Failure) -> list[Json]:
-        """The openai SDK raises for the event `error`, and Codex reads `response.failed`."""
+        """Return both `error`, for which the openai SDK raises, and `response.failed`, which Codex reads."""
         events = [] if self.begun else self._start(None)
         error = wire.RESPONSES.error(failure)["error"]
         if not isinstance(failure, TooLong):
@@ -77,10 +77,8 @@ class ResponsesReply(BlockReply):
         return self._numbered([*events, {"type": "response.failed", "response": self._snapshot()}])
 
     def _start(self, generation: Generation | None) -> list[Json]:
-        given = self._body.model_dump(include=_REPEATED, by_alias=True, exclude_unset=True)
-        self._response |= {name: given.get(name, getattr(self._body, name)) for name in sorted(_REPEATED)}
-        self._response["text"] = self._body.text.model_dump(by_alias=True, exclude_none=True)
-        self._response["reasoning"] = self._body.reasoning.model_dump()
+        given = self._body.model_dump(include=_REPEATED, by_alias=True, exclude_none=True)
+        self._response |= dict.fromkeys(sorted(_REPEATED)) | given
         if generation:
             self._response |= {"temperature": generation.params.temperature, "top_p": generation.params.top_p}
         return [

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from specjax_serving.http_api.agents.translation import BOUNDED, function_tool, required
 from specjax_serving.http_api.replies import Json
@@ -26,7 +26,7 @@ class ResponsesTool(BaseModel):
     model_config = ConfigDict(extra="allow")  # A reply repeats the tools as they were given.
 
     type: str
-    name: str | None = None
+    name: Annotated[str, Field(max_length=128)] | None = None
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None

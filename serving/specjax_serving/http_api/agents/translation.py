@@ -76,6 +76,11 @@ class Translated(bodies.Body):
         # An agent asks for as much output as its maker's models give, whatever the context is.
         if "max_tokens" in own:
             own["max_tokens"] = min(own["max_tokens"], model.max_len)
+        if not own["tools"] and own["tool_choice"] in ("auto", "none"):
+            del own["tool_choice"]  # With it, the request would wait in line with those that have grammars.
+        for message in own["messages"]:
+            if "reasoning" in message:
+                message["reasoning"] = "".join(message["reasoning"])
         return bodies.Chat.read(shared | own)
 
     def _chat_fields(self, model: Model) -> Json:
@@ -95,7 +100,7 @@ def add_to_assistant(
     if content:
         message["content"].append({"type": "text", "text": content})
     if reasoning:
-        message["reasoning"] = message.get("reasoning", "") + reasoning
+        message.setdefault("reasoning", []).append(reasoning)  # `Translated.to_chat` joins the parts.
     if call:
         message.setdefault("tool_calls", []).append(call)
 
