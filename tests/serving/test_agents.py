@@ -208,20 +208,18 @@ def test_a_call_that_is_cut_off_is_text_and_not_a_call_to_run(sdk, claude, strea
     assert respond(sdk, False, input=[*HI, *reply.output, *HI], max_output_tokens=1).usage.output_tokens == 1
 
 
-def test_a_prompt_that_is_too_long_has_the_words_and_the_code_that_clients_match(server, sdk, claude):
+def test_a_prompt_that_is_too_long_has_the_words_and_the_code_that_clients_match(sdk, claude):
     long, start = [{"role": "user", "content": "a" * 50_000}], "This model's maximum context length is 50000"
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
         message(claude, True, messages=long, max_tokens=1)
     assert caught.value.body["error"]["message"].startswith(start)
     assert claude.messages.count_tokens(model="tiny", messages=long).input_tokens == 50_017
 
-    with pytest.raises(openai.BadRequestError) as caught:
-        sdk.responses.create(model="tiny", input=long)
-    assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")
-    with pytest.raises(openai.APIError, match=f"^{start}"):
-        list(sdk.responses.create(model="tiny", input=long, stream=True))
-    last = named_events(server.request("/v1/responses", {"input": long, "stream": True})[2])[-1]
-    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+    for stream in (False, True):
+        with pytest.raises(openai.BadRequestError) as caught:
+            sdk.responses.create(model="tiny", input=long, stream=stream)
+        assert (caught.value.code, caught.value.param) == ("context_length_exceeded", "input")
+        assert caught.value.body["message"].startswith(start)
 
 
 def test_a_failure_in_a_stream_is_an_event_of_its_api(server, sdk, claude):

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fastapi.routing import APIRoute
+from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import BaseRoute
 
@@ -80,7 +81,7 @@ def _operation(route: APIRoute, method: str) -> Json:
 
 
 def _schemas() -> Json:
-    models = [*_BODIES.values(), SamplingParams]
+    models: list[type[BaseModel]] = [*_BODIES.values(), SamplingParams]
     _, whole = models_json_schema([(model, "validation") for model in models], ref_template=_REFERENCE)
     schemas = whole["$defs"]
     sampling = schemas.pop(SamplingParams.__name__)["properties"]

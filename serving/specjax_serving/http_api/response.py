@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from specjax.outputs import Delta
-from specjax_serving.errors import Failure, TooLong, Unavailable, as_failure
+from specjax_serving.errors import Failure, Unavailable, as_failure
 from specjax_serving.generation import Generation
 from specjax_serving.http_api import wire
 from specjax_serving.http_api.agents.blocks import BlockReply
@@ -71,7 +71,8 @@ class GenerationResponse(Response):
             content = await self._service.in_thread(lambda: wire.to_json(reply.whole(generation, deltas)))
             await Response(content, media_type="application/json")(scope, receive, send)
             return
-        await self._begin_stream(send)
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        self._streaming = True
         async for delta in generation:
             # The first and last events of these replies repeat the request's tools, or all of the output.
             if isinstance(reply, BlockReply) and (generation.finished or not reply.begun):
@@ -86,15 +87,8 @@ class GenerationResponse(Response):
     def _events(self, generation: Generation, delta: Delta) -> bytes:
         return self._format.events(self._reply.chunks(generation, delta))
 
-    async def _begin_stream(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        self._streaming = True
-
     async def _fail(self, failure: Failure, scope: Scope, receive: Receive, send: Send) -> None:
         format, reply = self._format, self._reply
-        # Codex recognises a prompt that is too long only by an event in the stream.
-        if format is wire.RESPONSES and self._query.stream and isinstance(failure, TooLong):
-            await self._begin_stream(send)
         if not self._streaming:
             await error_response(failure, format)(scope, receive, send)
             return

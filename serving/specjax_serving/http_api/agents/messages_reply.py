@@ -37,7 +37,7 @@ class MessagesReply(BlockReply):
         return [wire.MESSAGES.error(failure)]
 
     def _start(self, generation: Generation) -> list[Json]:
-        rest = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(generation)}
+        rest: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": _usage(generation)}
         return [{"type": "message_start", "message": self._head | rest}]
 
     def _open(self, block: Block) -> list[Json]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 import pydantic_core
 
 from specjax.outputs import Completion, Delta
-from specjax_serving.errors import Failure, TooLong
+from specjax_serving.errors import Failure
 from specjax_serving.generation import Generation
 from specjax_serving.http_api import bodies, wire
 from specjax_serving.http_api.agents.blocks import Block, BlockReply
@@ -68,10 +68,9 @@ class ResponsesReply(BlockReply):
     def failed(self, failure: Failure) -> list[Json]:
         """Return both `error`, for which the openai SDK raises, and `response.failed`, which Codex reads."""
         events = [] if self.begun else self._start(None)
-        error = wire.RESPONSES.error(failure)["error"]
-        if not isinstance(failure, TooLong):
-            error["code"] = "server_error" if failure.http_status >= 500 else "invalid_prompt"
-        brief = {"code": error["code"], "message": error["message"]}
+        code = "server_error" if failure.http_status >= 500 else "invalid_prompt"
+        error = wire.RESPONSES.error(failure)["error"] | {"code": code}
+        brief = {"code": code, "message": error["message"]}
         self._response |= {"status": "failed", "error": brief}
         events.append({"type": "error", **brief, "param": error["param"], "error": error})
         return self._numbered([*events, {"type": "response.failed", "response": self._snapshot()}])
@@ -173,7 +172,7 @@ class ResponsesReply(BlockReply):
 
     def _item(self, block: Block, status: str) -> Json:
         kind = self._kind(block)
-        item = {"type": _ITEMS[kind][0], "id": self._item_id(block), "status": status}
+        item: Json = {"type": _ITEMS[kind][0], "id": self._item_id(block), "status": status}
         if block.kind != "call":
             content = [] if status == "in_progress" else [self._part(block)]
             return (
