@@ -28,7 +28,7 @@ _GENERATING: dict[str, type[bodies.Body]] = {
     "/v1/messages": Messages,
     "/v1/responses": Responses,
 }
-_BODIES = _GENERATING | {
+_BODIES: dict[str, type[bodies.Body]] = _GENERATING | {
     "/v1/messages/count_tokens": CountTokens,
     "/tokenize": bodies.Tokenize,
     "/detokenize": bodies.Detokenize,

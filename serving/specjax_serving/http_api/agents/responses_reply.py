@@ -175,9 +175,8 @@ class ResponsesReply(BlockReply):
         item: Json = {"type": _ITEMS[kind][0], "id": self._item_id(block), "status": status}
         if block.kind != "call":
             content = [] if status == "in_progress" else [self._part(block)]
-            return (
-                item | {"content": content} | ({"role": "assistant"} if kind == "text" else {"summary": []})
-            )
+            own: Json = {"role": "assistant"} if kind == "text" else {"summary": []}
+            return item | own | {"content": content}
         if kind == TOOL_SEARCH:
             return item | {"call_id": block.id, "execution": "client", "arguments": as_arguments(block.text)}
         function = self._body.functions[block.name]
