@@ -6,9 +6,11 @@ import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+import specjax
 from specjax.cli import bench, convert, doctor, generate, inspect, serve, train, tune
 from specjax.errors import SpecjaxError
 
@@ -34,6 +36,22 @@ for command in (
 ):
     app.command()(command)
 app.command(cls=serve.ServeCommand)(serve.serve)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(specjax.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", "-v", callback=_print_version, is_eager=True, help="Print the version."),
+    ] = False,
+) -> None:
+    """Declare the options that come before a command's name."""
 
 
 def main(args: list[str] | None = None) -> None:
