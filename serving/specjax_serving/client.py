@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import grpc
 
@@ -17,7 +18,9 @@ from specjax_serving.v1 import inference_pb2 as pb
 from specjax_serving.v1.inference_pb2_grpc import InferenceStub
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+Request = TypeVar("Request", pb.GenerateRequest, pb.ScoreRequest, pb.TokenizeRequest, pb.DetokenizeRequest)
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_SIDES = {"left": pb.TRUNCATION_SIDE_LEFT, "right": pb.TRUNCATION_SIDE_RIGHT}
 
 
 class Client:
@@ -52,8 +55,10 @@ class Client:
             prompt: Text, a list of messages or a list of token ids. The server puts text through the chat
                 template, if the model has one, unless `raw` is set.
             timeout: The seconds after which the call fails and the server drops the request.
-            **options: `raw`, `chat_template_kwargs`, `model` and any field of the protocol's `Sampling`
-                message. Also `tools`, `tool_choice` and `parallel_tool_calls`, in OpenAI's form.
+            **options: Any field of the protocol's `Sampling` message. Also `raw`, `chat_template_kwargs`,
+                `model`, `request_id`, `cache_salt`, `priority`, `truncate_prompt_tokens` and
+                `truncation_side` ("left" or "right"). Also `tools`, `tool_choice` and `parallel_tool_calls`,
+                in OpenAI's form.
 
         Returns:
             The protocol's `GenerateResponse`, whose `outputs` has an entry for each sample.
@@ -75,6 +80,35 @@ class Client:
             yield from call
         finally:
             call.cancel()
+
+    def score(self, prompt: Prompt, *, timeout: float | None = None, **options: Any) -> pb.ScoreResponse:
+        """Return the log probability of each token of a prompt, from its second token on.
+
+        Args:
+            prompt: Text, which is taken as it is, a list of messages or a list of token ids.
+            timeout: The seconds after which the call fails.
+            **options: Any other field of the protocol's `ScoreRequest`, in the form that `generate` takes.
+                `prompt_logprobs` is the number of alternatives to give at each position.
+        """
+        request = _with_prompt(_build(pb.ScoreRequest, options), prompt)
+        return self._stub.Score(request, timeout=timeout, metadata=self._metadata)
+
+    def tokenize(
+        self, prompt: str | Sequence[Mapping[str, Any]], *, timeout: float | None = None, **options: Any
+    ) -> pb.TokenizeResponse:
+        """Return the `token_ids` of text, which is taken as it is, or of a list of messages.
+
+        `options` are the other fields of the protocol's `TokenizeRequest`, in the form that `generate` takes.
+        """
+        request = _with_prompt(_build(pb.TokenizeRequest, options), prompt)
+        return self._stub.Tokenize(request, timeout=timeout, metadata=self._metadata)
+
+    def detokenize(
+        self, token_ids: Sequence[int], *, timeout: float | None = None, **options: Any
+    ) -> pb.DetokenizeResponse:
+        """Return the `text` of token ids. `options` are the other fields of `DetokenizeRequest`."""
+        request = _build(pb.DetokenizeRequest, options | {"token_ids": token_ids})
+        return self._stub.Detokenize(request, timeout=timeout, metadata=self._metadata)
 
     def statistics(self, *, timeout: float | None = None) -> pb.Statistics:
         """Return the server's model, its present load, and its token and acceptance counts so far."""
@@ -107,41 +141,64 @@ def bearer(api_key: str | None) -> list[tuple[str, str]]:
     return [("authorization", f"Bearer {api_key}")] if api_key else []
 
 
-def build_request(
-    prompt: Any,
-    *,
-    raw: bool = False,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    model: str | None = None,
-    tools: Sequence[Mapping[str, Any]] | None = None,
-    tool_choice: str | Mapping[str, Any] | None = None,
-    parallel_tool_calls: bool | None = None,
-    **sampling: Any,
-) -> pb.GenerateRequest:
+def build_request(prompt: Any, **options: Any) -> pb.GenerateRequest:
     """Convert the arguments of `Client.generate` to the protocol's request."""
-    template = json.dumps(chat_template_kwargs) if chat_template_kwargs else None
-    request = pb.GenerateRequest(
-        raw=raw, chat_template_kwargs=template, model=model, parallel_tool_calls=parallel_tool_calls
-    )
+    if (choice := options.get("tool_choice")) is not None and not isinstance(choice, str):
+        del options["tool_choice"]
+        with _tool_errors():
+            options["tool_name"] = choice["function"]["name"] if choice else None
+    if constraint := StructuredOutputsParams.parse(options.pop("structured_outputs", None)):
+        options["structured_outputs"] = dataclasses.asdict(constraint) | {"json": _as_json(constraint.json)}
+    request = _with_prompt(_build(pb.GenerateRequest, options), prompt)
+    # The protocol cannot tell an empty list from none, which would allow every token.
+    if options.get("allowed_token_ids") is not None and not request.sampling.allowed_token_ids:
+        raise InputError("allowed_token_ids is empty. Give some ids, or leave it out.", "allowed_token_ids")
+    return request
+
+
+def _build(kind: type[Request], options: Mapping[str, Any]) -> Request:
+    """Make a request without its prompt. Each option is one of its fields, or a field of its `sampling`."""
+    request, fields = kind(), kind.DESCRIPTOR.fields_by_name.keys()
+    own = fields - {"text", "chat", "tokens", "sampling"}
+    sampling = pb.Sampling.DESCRIPTOR.fields_by_name.keys() if "sampling" in fields else set()
+    for name, value in options.items():
+        if name not in own and name not in sampling:
+            raise InputError(f"Unknown setting {name!r}. {suggest(name, [*own, *sampling])}", name)
+        try:
+            field: Any = {name: _convert(name, value)}
+            request.MergeFrom(kind(**(field if name in own else {"sampling": pb.Sampling(**field)})))
+        except InputError:
+            raise
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name}={value!r:.80} is not valid: {error}.", name) from None
+    return request
+
+
+def _convert(name: str, value: Any) -> Any:
+    """Convert an option from the form that the OpenAI API has to the protocol's."""
+    if name == "chat_template_kwargs":
+        return json.dumps(value) if value else None
+    if name == "tools":
+        with _tool_errors():
+            return [_tool(tool["function"]) for tool in value or ()]
+    if name == "truncation_side" and isinstance(value, str):
+        if value not in _SIDES:
+            raise ValueError('it should be "left" or "right"')
+        return _SIDES[value]
+    return [value] if name in ("stop", "bad_words") and isinstance(value, str) else value
+
+
+@contextmanager
+def _tool_errors() -> Iterator[None]:
     try:
-        request.tools.extend(_tool(tool["function"]) for tool in tools or ())
-        if isinstance(tool_choice, str):
-            request.tool_choice = tool_choice
-        elif tool_choice:
-            request.tool_name = tool_choice["function"]["name"]
+        yield
     except (AttributeError, KeyError, TypeError, ValueError):
         example = '{"type": "function", "function": {"name": "f"}}'
         raise InputError(f"Each of tools, and a tool_choice that names one, looks like {example}.") from None
-    if constraint := StructuredOutputsParams.parse(sampling.pop("structured_outputs", None)):
-        sampling["structured_outputs"] = dataclasses.asdict(constraint) | {"json": _as_json(constraint.json)}
-    for name, value in sampling.items():
-        if name not in (known := pb.Sampling.DESCRIPTOR.fields_by_name):
-            raise InputError(f"Unknown setting {name!r}. {suggest(name, known)}", name)
-        field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
-        try:
-            request.sampling.MergeFrom(pb.Sampling(**field))
-        except (TypeError, ValueError) as error:
-            raise InputError(f"{name}={value!r:.80} is not valid: {error}.", name) from None
+
+
+def _with_prompt(request: Any, prompt: Any) -> Any:
+    """Put a prompt into a request, and return the request."""
     try:
         if isinstance(prompt, str):
             request.text = prompt
@@ -150,8 +207,9 @@ def build_request(
         else:
             request.tokens.CopyFrom(pb.TokenIds(ids=prompt))
     except (AttributeError, KeyError, TypeError, ValueError):
+        ids = "of ids or " if hasattr(request, "tokens") else ""
         raise InputError(
-            f"A prompt is text, or a list of ids or of messages with a role and text, not {prompt!r:.80}."
+            f"A prompt is text, or a list {ids}of messages with a role and text, not {prompt!r:.80}."
         ) from None
     return request
 

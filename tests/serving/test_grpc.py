@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -18,15 +19,27 @@ from served import wait_for
 from smg_grpc_proto import vllm_engine_pb2 as vllm
 from smg_grpc_proto import vllm_engine_pb2_grpc
 from smg_grpc_proto.generated import common_pb2
+from transformers import AutoTokenizer
 
 import specjax
 from specjax_serving import Client
 from specjax_serving.client import build_request
+from specjax_serving.grpc_api.inference import Inference
 from specjax_serving.v1 import inference_pb2 as pb
 from specjax_serving.v1.inference_pb2_grpc import InferenceStub
 
 KEY = {"metadata": [("authorization", "Bearer secret")], "timeout": 60}
 ENDLESS = {"ignore_eos": True, "max_tokens": 40_000}
+CHAT = [{"role": "user", "content": "Hi é"}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "pick",
+            "parameters": {"properties": {"side": {"enum": ["left", "right"]}}, "required": ["side"]},
+        },
+    }
+]
 
 
 @pytest.fixture
@@ -61,7 +74,9 @@ def test_the_stubs_are_the_protos(tmp_path):
     ):
         field.ClearField("json_name")
     assert fresh == descriptor_pb2.FileDescriptorProto.FromString(pb.DESCRIPTOR.serialized_pb)
-    assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == set(specjax.SamplingParams.model_fields)
+    assert set(pb.Sampling.DESCRIPTOR.fields_by_name) == specjax.SamplingParams.model_fields.keys() - {
+        "detokenize"  # As in vLLM, only the library has this field.
+    }
 
 
 @pytest.mark.parametrize(
@@ -137,6 +152,125 @@ def test_prompt_logprobs_over_both_services(client, engine, oracle):
         )
 
 
+def test_score_gives_the_logprobs_of_transformers(client, oracle):
+    tokens = tiny.random_tokens(50)
+    right = oracle(tiny.torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
+    own = right[range(49), tokens[1:]]
+    for _ in range(2):  # The second call finds the prompt in the prefix cache.
+        scored = client.score(tokens)
+        assert scored.token_ids == tokens and scored.cumulative_logprob == pytest.approx(own.sum(), abs=1e-2)
+        assert [entry.token.logprob for entry in scored.prompt_logprobs] == pytest.approx(own, abs=1e-3)
+        assert not any(entry.top for entry in scored.prompt_logprobs)
+    positions = client.score(tokens, prompt_logprobs=2).prompt_logprobs
+    assert [entry.top[0].token_id for entry in positions] == list(right.argmax(-1))
+    assert [entry.token.rank for entry in positions] == list((right >= own[:, None]).sum(-1))
+    assert not client.score(tokens[:1]).prompt_logprobs
+
+
+def test_tokens_are_those_of_transformers(client, model):
+    tokenizer = AutoTokenizer.from_pretrained(model)
+
+    def chat_ids(**options):
+        text = tokenizer.apply_chat_template(CHAT, tokenize=False, **options)
+        return tokenizer.encode(text, add_special_tokens=False)
+
+    reply = client.tokenize("Hi é", return_token_strs=True)
+    assert reply.token_ids == client.score("Hi é").token_ids == tokenizer.encode("Hi é")
+    assert (reply.token_strs[:2], reply.max_model_len) == (["H", "i"], client.statistics().max_model_len)
+    assert client.tokenize(CHAT).token_ids == chat_ids(add_generation_prompt=True)
+    assert client.score(CHAT).token_ids == chat_ids(add_generation_prompt=False)
+    options = {"tools": TOOLS, "chat_template_kwargs": {"speaker": "é"}}
+    used = client.generate(CHAT, max_tokens=1, **options).usage.prompt_tokens
+    assert len(client.tokenize(CHAT, **options).token_ids) == used
+    ids = [*reply.token_ids, tiny.EOS]
+    assert client.detokenize(ids).text == "Hi é" + tokenizer.eos_token
+    assert client.detokenize(ids, skip_special_tokens=True).text == "Hi é"
+    assert not client.tokenize("").token_ids and client.detokenize([]).text == ""
+
+
+def test_every_response_has_the_requests_id(client):
+    def ids(**options):
+        replies = [
+            client.generate("Hi", max_tokens=1, **options),
+            client.score("Hi", **options),
+            client.tokenize("Hi", **options),
+            client.detokenize([1], **options),
+            *client.stream("Hi", max_tokens=40, ignore_eos=True, n=2, **options),
+        ]
+        return {reply.request_id for reply in replies}
+
+    assert ids(request_id="é 1") == {"é 1"}
+    assert len(ids() - {""}) == 5
+
+
+def test_a_prompt_is_truncated_on_either_side(client):
+    tokens, options = tiny.random_tokens(30), {"seed": 0, "max_tokens": 9}
+    for side, kept in ((None, tokens[-7:]), ("left", tokens[-7:]), ("right", tokens[:7])):
+        cut = {"truncate_prompt_tokens": 7, "truncation_side": side}
+        ours, right = (client.generate(tokens, **cut, **options), client.generate(kept, **options))
+        assert ours.outputs[0].token_ids == right.outputs[0].token_ids and ours.usage.prompt_tokens == 7
+        assert client.score(tokens, **cut).token_ids == kept
+
+
+def test_a_requests_options_reach_its_query():
+    service = SimpleNamespace(model=SimpleNamespace(loaded=SimpleNamespace(tokenizer=None)))
+    plain = Inference(service)._query(build_request("Hi"), stream=False)
+    assert (plain.cache_salt, plain.priority, plain.sampling) == (None, 0, {})
+    sampling = {"allowed_token_ids": [3, 4], "bad_words": "no", "thinking_token_budget": 0}
+    query = Inference(service)._query(build_request("Hi", cache_salt="a", priority=-2, **sampling), False)
+    params = specjax.SamplingParams(**query.sampling)
+    assert (query.cache_salt, query.priority, params.thinking_token_budget) == ("a", -2, 0)
+    assert (list(params.allowed_token_ids), list(params.bad_words)) == ([3, 4], ["no"])
+
+
+def test_the_pieces_of_a_streamed_call_join_to_the_whole_call(client):
+    options = {"seed": 2, "max_tokens": 400, "tools": TOOLS, "tool_choice": TOOLS[0]}
+    options["chat_template_kwargs"] = {"speaker": "</think>"}
+    outputs = [reply.outputs[0] for reply in client.stream(CHAT, **options)]
+    [call] = [call for output in outputs for call in output.tool_calls]
+    pieces = [piece for output in outputs for piece in output.tool_call_deltas]
+    assert "".join(piece.arguments for piece in pieces) == call.arguments
+    assert [piece.name for piece in pieces if piece.HasField("name")] == [pieces[0].name] == ["pick"]
+    assert {(piece.index, piece.id) for piece in pieces} == {(0, call.id)}
+    [whole] = client.generate(CHAT, **options).outputs
+    assert whole.tool_calls[0].arguments == call.arguments and not whole.tool_call_deltas
+
+
+@pytest.mark.parametrize(
+    ("method", "given", "options", "code", "says"),
+    [
+        ("score", "", {}, "INVALID_ARGUMENT", "text"),
+        ("score", [260], {}, "INVALID_ARGUMENT", "tokens"),
+        ("score", [1] * 50_000, {}, "INVALID_ARGUMENT", "maximum context length"),
+        ("score", "Hi", {"prompt_logprobs": 21}, "INVALID_ARGUMENT", "prompt_logprobs"),
+        ("score", "Hi", {"model": "other"}, "NOT_FOUND", "other"),
+        ("tokenize", [{"role": "", "content": "Hi"}], {}, "INVALID_ARGUMENT", "chat"),
+        ("tokenize", "Hi", {"model": "other"}, "NOT_FOUND", "other"),
+        ("detokenize", [260], {}, "INVALID_ARGUMENT", "token_ids"),
+        ("detokenize", [1] * 50_001, {}, "INVALID_ARGUMENT", "token_ids"),
+        ("detokenize", [1], {"model": "other"}, "NOT_FOUND", "other"),
+    ],
+    ids=range(10),
+)
+def test_scoring_and_tokenizing_refuse_a_mistake(client, method, given, options, code, says):
+    status, message = refusal(getattr(client, method), given, **options)
+    assert status == code and says in message
+
+
+def test_the_client_refuses_what_it_cannot_send(client):
+    for call, given, options, says in (
+        (client.generate, "Hi", {"allowed_token_ids": []}, "allowed_token_ids is empty"),
+        (client.generate, "Hi", {"truncation_side": "top"}, '"left" or "right"'),
+        (client.generate, "Hi", {"priority": "high"}, "priority"),
+        (client.generate, "Hi", {"tools": ["f"]}, "Each of tools"),
+        (client.score, "Hi", {"temperature": 0}, "Unknown setting 'temperature'"),
+        (client.tokenize, [1], {}, "a list of messages"),
+        (client.detokenize, [-1], {}, "token_ids"),
+    ):
+        with pytest.raises(specjax.InputError, match=says):
+            call(given, **options)
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "field"),
     [
@@ -150,8 +284,14 @@ def test_prompt_logprobs_over_both_services(client, engine, oracle):
         ("Hi", {"stop": ["a"] * 100_000}, "stop"),
         ("Hi", {"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias"),
         ("Hi", {"chat_template_kwargs": [1]}, "chat_template_kwargs"),
+        ("Hi", {"request_id": "a" * 129}, "request_id"),
+        ("Hi", {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ("Hi", {"truncation_side": 3}, "truncation_side"),
+        ("Hi", {"allowed_token_ids": range(1000)}, "allowed_token_ids"),
+        ("Hi", {"bad_words": [""]}, "bad_words"),
+        ("Hi", {"thinking_token_budget": -2}, "thinking_token_budget"),
     ],
-    ids=range(10),
+    ids=range(16),
 )
 def test_a_bad_field_is_named(client, prompt, options, field):
     for call in (client.generate, client.stream):
@@ -167,9 +307,8 @@ def test_other_refusals(client, server):
             client.generate("Hi", **options)
     for key in (None, "wrong"):
         with Client(server.address, api_key=key) as stranger:
-            assert {refusal(call, "Hi")[0] for call in (stranger.generate, stranger.stream)} == {
-                "UNAUTHENTICATED"
-            }
+            calls = stranger.generate, stranger.stream, stranger.score, stranger.tokenize
+            assert {refusal(call, "Hi")[0] for call in calls} == {"UNAUTHENTICATED"}
     with server.channel() as channel:
         assert refusal(InferenceStub(channel).Generate, pb.GenerateRequest(), **KEY)[0] == "INVALID_ARGUMENT"
         for name in ("", "specjax.v1.Inference", "vllm.grpc.engine.VllmEngine"):

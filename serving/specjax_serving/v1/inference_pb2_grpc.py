@@ -49,6 +49,21 @@ class InferenceStub:
                 request_serializer=specjax__serving_dot_v1_dot_inference__pb2.GetStatisticsRequest.SerializeToString,
                 response_deserializer=specjax__serving_dot_v1_dot_inference__pb2.Statistics.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/specjax.v1.Inference/Tokenize',
+                request_serializer=specjax__serving_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=specjax__serving_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/specjax.v1.Inference/Detokenize',
+                request_serializer=specjax__serving_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=specjax__serving_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/specjax.v1.Inference/Score',
+                request_serializer=specjax__serving_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=specjax__serving_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -74,6 +89,25 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """The log-probability of each token of a given prompt, as evaluation harnesses need.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -91,6 +125,21 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.GetStatistics,
                     request_deserializer=specjax__serving_dot_v1_dot_inference__pb2.GetStatisticsRequest.FromString,
                     response_serializer=specjax__serving_dot_v1_dot_inference__pb2.Statistics.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=specjax__serving_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=specjax__serving_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=specjax__serving_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=specjax__serving_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=specjax__serving_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=specjax__serving_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -174,6 +223,87 @@ class Inference:
             '/specjax.v1.Inference/GetStatistics',
             specjax__serving_dot_v1_dot_inference__pb2.GetStatisticsRequest.SerializeToString,
             specjax__serving_dot_v1_dot_inference__pb2.Statistics.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specjax.v1.Inference/Tokenize',
+            specjax__serving_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            specjax__serving_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specjax.v1.Inference/Detokenize',
+            specjax__serving_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            specjax__serving_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/specjax.v1.Inference/Score',
+            specjax__serving_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            specjax__serving_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,
