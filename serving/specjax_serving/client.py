@@ -158,12 +158,12 @@ def build_request(prompt: Any, **options: Any) -> pb.GenerateRequest:
 
 def _build(kind: type[Request], options: Mapping[str, Any]) -> Request:
     """Make a request without its prompt. Each option is one of its fields, or a field of its `sampling`."""
-    request, fields = kind(), kind.DESCRIPTOR.fields_by_name.keys()
+    request, fields = kind(), set(kind.DESCRIPTOR.fields_by_name)
     own = fields - {"text", "chat", "tokens", "sampling"}
-    sampling = pb.Sampling.DESCRIPTOR.fields_by_name.keys() if "sampling" in fields else set()
+    sampling = set(pb.Sampling.DESCRIPTOR.fields_by_name) if "sampling" in fields else set()
     for name, value in options.items():
         if name not in own and name not in sampling:
-            raise InputError(f"Unknown setting {name!r}. {suggest(name, [*own, *sampling])}", name)
+            raise InputError(f"Unknown setting {name!r}. {suggest(name, sorted(own | sampling))}", name)
         try:
             field: Any = {name: _convert(name, value)}
             request.MergeFrom(kind(**(field if name in own else {"sampling": pb.Sampling(**field)})))

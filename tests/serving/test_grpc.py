@@ -213,7 +213,8 @@ def test_a_prompt_is_truncated_on_either_side(client):
 
 
 def test_a_requests_options_reach_its_query():
-    service = SimpleNamespace(model=SimpleNamespace(loaded=SimpleNamespace(tokenizer=None)))
+    loaded = SimpleNamespace(tokenizer=None, layout=SimpleNamespace(vocab_size=9))
+    service = SimpleNamespace(model=SimpleNamespace(loaded=loaded))
     plain = Inference(service)._query(build_request("Hi"), stream=False)
     assert (plain.cache_salt, plain.priority, plain.sampling) == (None, 0, {})
     sampling = {"allowed_token_ids": [3, 4], "bad_words": "no", "thinking_token_budget": 0}

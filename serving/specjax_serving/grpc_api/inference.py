@@ -100,6 +100,7 @@ class Inference:
         now = self._service.metrics.snapshot()
         return pb.Statistics(
             model=model.names[0],
+            model_path=model.loaded.config.model,
             max_model_len=model.max_len,
             num_speculative_tokens=model.loaded.layout.max_drafts,
             backend=model.loaded.layout.ops.description,
@@ -115,10 +116,13 @@ class Inference:
         )
 
     def _query(self, request: pb.GenerateRequest, stream: bool) -> Query:
-        sampling, tokenizer = _given(request.sampling), self._service.model.loaded.tokenizer
+        loaded, sampling = self._service.model.loaded, _given(request.sampling)
+        if 0 < len(allowed := request.sampling.allowed_token_ids) <= loaded.layout.vocab_size:
+            sampling["allowed_token_ids"] = list(allowed)  # A longer list is refused without being copied.
         if "structured_outputs" in sampling:
             sampling["structured_outputs"] = _given(sampling["structured_outputs"])
-        prompt = _prompt(request, as_chat=bool(tokenizer and tokenizer.has_chat_template and not request.raw))
+        has_template = bool(loaded.tokenizer and loaded.tokenizer.has_chat_template)
+        prompt = _prompt(request, as_chat=has_template and not request.raw)
         has_tools = request.tools or request.WhichOneof("choice")
         return Query(
             [dataclasses.replace(prompt, **_truncation(request))],

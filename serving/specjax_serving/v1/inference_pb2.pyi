@@ -383,7 +383,7 @@ class GetStatisticsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Statistics(_message.Message):
-    __slots__ = ("model", "max_model_len", "num_speculative_tokens", "backend", "uptime_seconds", "running_requests", "waiting_requests", "kv_cache_usage", "prompt_tokens", "cached_tokens", "output_tokens", "preemptions", "speculation")
+    __slots__ = ("model", "max_model_len", "num_speculative_tokens", "backend", "uptime_seconds", "running_requests", "waiting_requests", "kv_cache_usage", "prompt_tokens", "cached_tokens", "output_tokens", "preemptions", "speculation", "model_path")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     NUM_SPECULATIVE_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -397,6 +397,7 @@ class Statistics(_message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     SPECULATION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_PATH_FIELD_NUMBER: _ClassVar[int]
     model: str
     max_model_len: int
     num_speculative_tokens: int
@@ -410,4 +411,5 @@ class Statistics(_message.Message):
     output_tokens: int
     preemptions: int
     speculation: Speculation
-    def __init__(self, model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., num_speculative_tokens: _Optional[int] = ..., backend: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ...) -> None: ...
+    model_path: str
+    def __init__(self, model: _Optional[str] = ..., max_model_len: _Optional[int] = ..., num_speculative_tokens: _Optional[int] = ..., backend: _Optional[str] = ..., uptime_seconds: _Optional[float] = ..., running_requests: _Optional[int] = ..., waiting_requests: _Optional[int] = ..., kv_cache_usage: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., speculation: _Optional[_Union[Speculation, _Mapping]] = ..., model_path: _Optional[str] = ...) -> None: ...
