@@ -41,16 +41,23 @@ class Endpoint(NamedTuple):
     ca_certs: Path | None = None
 
 
+class Served(NamedTuple):
+    """The first model that a server lists: its name, and the Hugging Face id or folder that it came from."""
+
+    name: str
+    path: str
+
+
 class Job(NamedTuple):
     """One request to send."""
 
-    prompt: Any  # Text, messages or a `Chat`.
+    prompt: Any  # Text, token ids, messages or a `Chat`.
     sampling: Mapping[str, Any]
     raw: bool = False
     template_options: Mapping[str, Any] | None = None
 
     def unpacked(self) -> tuple[Any, dict[str, Any]]:
-        """Return the prompt as text or messages, and the request's other fields."""
+        """Return the prompt as text, token ids or messages, and the request's other fields."""
         if isinstance(self.prompt, Chat):
             return self.prompt.messages, {"tools": self.prompt.tools, **self.sampling}
         return self.prompt, dict(self.sampling)
@@ -66,6 +73,7 @@ class Timing:
     drafts: int = 0
     accepted: int = 0
     error: str | None = None
+    prompt_tokens: int = 0
 
 
 class Refused(Exception):
@@ -73,9 +81,9 @@ class Refused(Exception):
 
 
 class Sender(Protocol):
-    """A connection in one protocol. `model` asks for the served name, and `send` fills in a `Timing`."""
+    """A connection in one protocol. `model` asks what is served, and `send` fills in a `Timing`."""
 
-    async def model(self) -> str: ...
+    async def model(self) -> Served: ...
 
     async def send(self, model: str, job: Job, timing: Timing) -> None: ...
 
@@ -86,10 +94,10 @@ class _Grpc:
     def __init__(self, channel: Any, api_key: str | None) -> None:
         self._stub, self._metadata = InferenceStub(channel), bearer(api_key)
 
-    async def model(self) -> str:
+    async def model(self) -> Served:
         request = pb.GetStatisticsRequest()
         reply = await self._stub.GetStatistics(request, metadata=self._metadata, timeout=_CONNECT_SECONDS)
-        return reply.model
+        return Served(reply.model, reply.model_path or reply.model)
 
     async def send(self, model: str, job: Job, timing: Timing) -> None:
         prompt, fields = job.unpacked()
@@ -99,6 +107,7 @@ class _Grpc:
         async for response in self._stub.GenerateStream(request, metadata=self._metadata):
             timing.arrivals.append(time.perf_counter())
             timing.tokens += response.usage.output_tokens
+            timing.prompt_tokens += response.usage.prompt_tokens
             for output in response.outputs:
                 timing.drafts += output.speculation.num_drafts
                 timing.accepted += output.speculation.num_accepted_tokens
@@ -110,15 +119,16 @@ class _Http:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self._session, self._base = session, url.rstrip("/").removesuffix("/v1") + "/v1"
 
-    async def model(self) -> str:
+    async def model(self) -> Served:
         async with self._session.get(f"{self._base}/models") as response:
             await self._check(response)
-            return (await response.json())["data"][0]["id"]
+            card = (await response.json())["data"][0]
+            return Served(card["id"], card.get("root") or card["id"])
 
     async def send(self, model: str, job: Job, timing: Timing) -> None:
         prompt, fields = job.unpacked()
         body = {"model": model, "stream": True, "stream_options": {"include_usage": True}, **fields}
-        if job.raw and isinstance(prompt, str):
+        if job.raw if isinstance(prompt, str) else isinstance(prompt[0], int):
             route, body["prompt"] = "completions", prompt
         else:
             turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -145,7 +155,9 @@ class _Http:
             output = {key: value for key, value in choice.get("delta", {}).items() if key != "role"}
             if choice.get("text") or any(output.values()) or choice.get("finish_reason"):
                 timing.arrivals.append(time.perf_counter())
-        timing.tokens = (event.get("usage") or {}).get("completion_tokens", timing.tokens)
+        usage = event.get("usage") or {}
+        timing.tokens = usage.get("completion_tokens", timing.tokens)
+        timing.prompt_tokens = usage.get("prompt_tokens", timing.prompt_tokens)
         if figures := (event.get("metrics") or {}).get("speculative_decoding"):
             timing.drafts, timing.accepted = figures["num_spec_steps"], figures["num_accepted_draft_tokens"]
 
@@ -182,6 +194,21 @@ async def _connect(endpoint: Endpoint) -> AsyncIterator[Sender]:
         )
 
 
+async def _listed_model(sender: Sender, endpoint: Endpoint) -> Served:
+    try:
+        return await sender.model()
+    except _FAILURES as error:
+        raise InputError(
+            f"Cannot use {endpoint.url}: {_describe(error)}. Check the address, its protocol and the key."
+        ) from None
+
+
+async def served_model(endpoint: Endpoint) -> Served:
+    """Ask a server for its model."""
+    async with _connect(endpoint) as sender:
+        return await _listed_model(sender, endpoint)
+
+
 @dataclass(frozen=True)
 class Latency:
     """The median and the 99th percentile of some durations, in milliseconds."""
@@ -202,6 +229,7 @@ class Result:
     failures: int
     first_failure: str | None
     seconds: float
+    prompt_tokens: int
     output_tokens: int
     tokens_per_second: float
     time_to_first_token_ms: Latency | None
@@ -218,6 +246,7 @@ class Result:
             len(errors),
             next(iter(errors), None),
             seconds,
+            sum(t.prompt_tokens for t in good),
             tokens,
             tokens / seconds,
             Latency.of([t.arrivals[0] - t.start for t in good]),
@@ -236,12 +265,7 @@ async def run_load(
     Poisson process. Without one, each is sent as soon as there is room.
     """
     async with _connect(endpoint) as sender:
-        try:
-            listed = await sender.model()
-        except _FAILURES as error:
-            raise InputError(
-                f"Cannot use {endpoint.url}: {_describe(error)}. Check the address, its protocol and the key."
-            ) from None
+        listed = await _listed_model(sender, endpoint)
         permits, rng = asyncio.Semaphore(concurrency or len(jobs)), random.Random(0)
 
         async def one(job: Job, delay: float) -> Timing:
@@ -251,7 +275,7 @@ async def run_load(
                 # At a given rate, the time spent waiting for room counts as latency.
                 timing = Timing(arrived if rate else time.perf_counter())
                 try:
-                    await sender.send(endpoint.model or listed, job, timing)
+                    await sender.send(endpoint.model or listed.name, job, timing)
                     if not (timing.tokens and timing.arrivals):
                         timing.error = "The reply ended without its usage."
                 except _FAILURES as error:
