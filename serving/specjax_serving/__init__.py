@@ -1,11 +1,12 @@
 """specjax's server, which speaks gRPC and the OpenAI API, and a Python client for it.
 
-The public surface is `Client`, the `specjax.v1` protocol in `specjax_serving.v1`, and the command `specjax
-serve`.
+The public surface is `Client`, the `specjax.v1` protocol in `specjax_serving.v1`, and the commands
+`specjax serve` and `specjax run-batch`.
 
 A request passes through the package in this order. `http_api` or `grpc_api` turns it into a `model.Query`.
 `service.Service` admits the query, has `model.Model` turn it into engine requests, and submits those. The
-protocol's code then reads the output from a `generation.Generation`.
+protocol's code then reads the output from a `generation.Generation`. `batch` does the same as `http_api` for
+the lines of a file.
 """
 
 from typing import TYPE_CHECKING, Any

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import specjax
-from specjax.cli import bench, convert, doctor, generate, inspect, serve, train, tune
+from specjax.cli import bench, convert, doctor, generate, inspect, run_batch, serve, train, tune
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(
@@ -36,6 +36,7 @@ for command in (
 ):
     app.command()(command)
 app.command(cls=serve.ServeCommand)(serve.serve)
+app.command(cls=run_batch.BatchCommand)(run_batch.run_batch)
 
 
 def _print_version(asked: bool) -> None:
