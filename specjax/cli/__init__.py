@@ -36,7 +36,7 @@ for command in (
 ):
     app.command()(command)
 app.command(cls=serve.ServeCommand)(serve.serve)
-app.command(cls=run_batch.BatchCommand)(run_batch.run_batch)
+app.command(cls=serve.ServeCommand)(run_batch.run_batch)
 
 
 def _print_version(asked: bool) -> None:

@@ -39,7 +39,9 @@ def _length(*names: str, least: int, text: str) -> Any:
 
 @with_settings(without=["n", "max_num_seqs"])
 def bench(
-    dataset: Annotated[str, typer.Option("--dataset", "--dataset-name", help=f"{_SOURCES}, or random.")],
+    dataset: Annotated[
+        str | None, typer.Option("--dataset", "--dataset-name", help=f"{_SOURCES}, or random.")
+    ] = None,
     model: Annotated[
         str | None,
         typer.Argument(metavar="MODEL", help="A Hugging Face id or folder; optional with --endpoint."),
@@ -91,6 +93,8 @@ def bench(
 
     The two kinds of decoding run in turns. By default, sampling is greedy and stops at 128 tokens.
     """
+    if dataset is None:
+        raise InputError(f"--dataset is missing. Give a file of prompts, {', '.join(HUB_SETS)} or random.")
     settings, sampling = split_timing_flags(flags)
     levels = whole_numbers("--concurrency", concurrency or "1")
     if request_rate is not None and not (endpoint and request_rate > 0):

@@ -10,25 +10,14 @@ from typing import Annotated, Any
 import typer
 
 from specjax.cli.options import Model, with_flags
-from specjax.cli.serve import FLAGS, ServeCommand, configs
+from specjax.cli.serve import FLAGS, configs
 from specjax.config.base import log
 from specjax.errors import InputError
 
-_SHORT = {"-i": "--input-file", "-o": "--output-file"}
 # The server's flags that concern its ports and clients, which a batch does not have.
 _SERVER_ONLY = re.compile(
     "allowed_origins|api_key|grpc.*|max_num_queued_reqs|root_path|shutdown_timeout|ssl_.*|stall_timeout"
 )
-
-
-class BatchCommand(ServeCommand):
-    """A `ServeCommand` that also knows the short flags for the two files."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words = (arg.partition("=") for arg in args)
-        return super().parse_args(
-            ctx, [_SHORT.get(flag, flag) + equals + value for flag, equals, value in words]
-        )
 
 
 @with_flags(FLAGS)

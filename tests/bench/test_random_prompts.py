@@ -49,6 +49,7 @@ def test_bench_generates_exactly_the_given_lengths(run, target):
 @pytest.mark.parametrize(
     ("line", "says"),
     [
+        ("--random-input-len 9", "--dataset is missing"),
         ("--dataset random --random-range-ratio 1", "less than 1"),
         ("--dataset random --random-range-ratio nan", "less than 1"),
         ('--dataset random --random-range-ratio {"input":0}', "less than 1"),

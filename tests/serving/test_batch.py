@@ -83,15 +83,25 @@ def batch(run, flags, loaded, tmp_path, monkeypatch):
     return batch
 
 
+def comparable(value):
+    """A reply without its ids and times, and without what depends on the requests before it."""
+    if isinstance(value, dict):
+        varies = re.compile("id|created.*|completed_at|metrics|.*cache.*|input_tokens")
+        return {key: comparable(each) for key, each in value.items() if not varies.fullmatch(key)}
+    return list(map(comparable, value)) if isinstance(value, list) else value
+
+
 def test_the_results_are_those_of_http_in_the_inputs_order(batch, server):
     requests = [
         *REQUESTS[:3],
         request("samples", n=3, model="small", return_token_ids=True),
         request("text", "/v1/completions", prompt=["a", "b"], echo=True),
         request("choice", structured_outputs={"choice": ["yes", "no"]}),
+        request("responses", "/v1/responses", input="Hi", max_output_tokens=16, max_tokens=None),
+        request("messages", "/v1/messages", messages=[{"role": "user", "content": "Hi"}]),
     ]
     batch.write(requests)
-    assert "all 6 requests" in batch()
+    assert "all 8 requests" in batch()
     for asked, result in zip(requests, batch.results, strict=True):
         headers = {"Authorization": "Bearer secret"}
         sent = urllib.request.Request(server.http + asked["url"], json.dumps(asked["body"]).encode(), headers)
@@ -102,10 +112,8 @@ def test_the_results_are_those_of_http_in_the_inputs_order(batch, server):
             None,
             200,
         )
-        assert response["request_id"] and response["body"].keys() == right.keys()
-        assert all(response["body"][name] == right[name] for name in ("choices", "model", "object"))
-        assert response["body"]["usage"]["total_tokens"] == right["usage"]["total_tokens"]
-    assert len({result["id"] for result in batch.results}) == 6
+        assert response["request_id"] and comparable(response["body"]) == comparable(right)
+    assert len({result["id"] for result in batch.results}) == 8
 
 
 def test_a_bad_line_gets_its_own_error(batch):
@@ -147,7 +155,7 @@ def test_a_bad_line_gets_its_own_error(batch):
 def test_more_requests_than_the_queue_holds_fill_the_batch(batch, monkeypatch, caplog):
     admit, in_flight = runner.Service._admit, []
     monkeypatch.setattr(
-        runner.Service, "_admit", lambda self, query: in_flight.append(len(self._open)) or admit(self, query)
+        runner.Service, "_admit", lambda self, query: in_flight.append(self.num_open) or admit(self, query)
     )
     batch.write(request(index, max_tokens=1, n=1 + index % 2) for index in range(100))
     said = batch("--max-num-queued-reqs", "1", "--log-stats-interval", "0.01")

@@ -15,7 +15,7 @@ def test_each_protocol_sends_new_prompts_of_exact_lengths(run, server):
         assert server.metrics()["vllm:prefix_cache_hits_total"] - before == 11 * 16 and err == ""
 
 
-def test_outputs_that_end_early_and_a_missing_tokenizer_are_reported(run, server):
+def test_outputs_that_end_early_and_a_missing_tokenizer_are_reported(run, server, model):
     args = (
         "bench",
         "--dataset",
@@ -28,5 +28,5 @@ def test_outputs_that_end_early_and_a_missing_tokenizer_are_reported(run, server
         "9",
     )
     stops = "--stop-token-ids", "7", "--logit-bias", '{"7": 100}'
-    assert "24 outputs ended early" in run(*args, *stops).err
+    assert "24 outputs ended early" in run(*args, *stops, "tiny", "--tokenizer", model).err
     assert "--tokenizer" in run(*args, "/absent", status=2).err

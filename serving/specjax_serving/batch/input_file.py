@@ -14,16 +14,11 @@ from typing import IO, Any
 import xxhash
 
 from specjax.errors import InputError
+from specjax_serving.batch.routes import ROUTES
 from specjax_serving.errors import Failure, Invalid, NotFound, TooLarge, as_failure
-from specjax_serving.http_api import bodies, replies
 from specjax_serving.model import parse_json
 from specjax_serving.settings import ServerConfig
 
-# The URLs that a line may name, each with the class of its body and the class of its reply.
-ROUTES: dict[str, tuple[Any, Any]] = {
-    "/v1/chat/completions": (bodies.Chat, replies.ChatReply),
-    "/v1/completions": (bodies.Text, replies.TextReply),
-}
 # What may surround a line's JSON. Files that were joined end to end have byte order marks in the middle.
 _PADDING = " \t\r\n\ufeff\x1a"
 
@@ -100,7 +95,7 @@ class InputFile:
         line.url, line.digest = url, xxhash.xxh3_128_hexdigest(json.dumps([custom_id, url, given]).encode())
         if len(text) > (limit := self._config.max_request_bytes):
             raise TooLarge(f"The line is over the limit of {limit} bytes (--max-request-bytes).")
-        line.body, names = ROUTES[url][0].read(given), self._config.served_model_name
+        line.body, names = ROUTES[url].body.read(given), self._config.served_model_name
         if line.body.stream:
             raise Invalid("A request in a batch cannot be streamed. Remove stream.", "stream")
         if (name := line.body.model) and name not in names:

@@ -21,8 +21,9 @@ import xxhash
 
 from specjax.errors import InputError, SpecjaxError
 from specjax_serving.batch.input_file import Line
+from specjax_serving.batch.routes import ROUTES
 from specjax_serving.errors import Failure
-from specjax_serving.http_api.response import error_response
+from specjax_serving.http_api import wire
 
 FORMAT_VERSION = 1
 
@@ -95,23 +96,21 @@ class OutputFile:
 
     def add(self, line: Line, outcome: dict[str, Any] | Failure) -> None:
         """Append the reply to a line, or its error, in vLLM's form."""
+        body: Any
         status, body, error = 200, outcome, None
         if isinstance(outcome, Failure):
-            status, error = outcome.http_status, pydantic_core.from_json(bytes(error_response(outcome).body))
+            format = ROUTES[line.url].format if line.url else wire.CHAT
+            status, body, error = outcome.http_status, None, format.error(outcome)
             error["error"]["line"] = line.number
             self.failures += 1
             self.first_failure = self.first_failure or f"line {line.number}: {outcome}"
         result = {
             "id": f"{_ID}{self._model_digest}-{line.digest or uuid.uuid4().hex}",
             "custom_id": line.custom_id,
-            "response": {
-                "status_code": status,
-                "request_id": uuid.uuid4().hex,
-                "body": None if error else body,
-            },
+            "response": {"status_code": status, "request_id": uuid.uuid4().hex, "body": body},
             "error": error,
         }
-        self.results[line.number] = self._append(pydantic_core.to_json(result, inf_nan_mode="null") + b"\n")
+        self.results[line.number] = self._append(wire.to_json(result) + b"\n")
 
     def sync(self) -> None:
         """Wait until the results are on the disk, where they outlast a power cut too."""

@@ -14,8 +14,9 @@ import prometheus_client
 
 from specjax.config import EngineConfig
 from specjax.errors import GenerationError, InputError
-from specjax_serving.batch.input_file import ROUTES, InputFile, Line
+from specjax_serving.batch.input_file import InputFile, Line
 from specjax_serving.batch.output_file import OutputFile
+from specjax_serving.batch.routes import ROUTES
 from specjax_serving.errors import Failure, as_failure
 from specjax_serving.metrics import describe_interval
 from specjax_serving.model import Model
@@ -139,7 +140,7 @@ async def _run(
 async def _answer(service: Service, line: Line) -> dict[str, Any] | Failure:
     """Return the reply that the HTTP route would give, or the reason that there is none."""
     try:
-        query, reply = line.body.to_query(service.model), ROUTES[line.url][1](service, line.body, {})
+        query, reply = ROUTES[line.url].prepare(service, line.body)
         async with service.generate(query) as generation:
             return await service.in_thread(reply.whole, generation, await generation.whole())
     except Exception as error:

@@ -82,8 +82,7 @@ class VllmEngine:
 
     @rpc
     async def FlushCache(self, request: Any, context: Context) -> Any:
-        for engine, worker in zip(self._service.model.engines, self._service.replicas.workers, strict=True):
-            worker.call(engine.reset_prefix_cache)  # The worker runs this before any later request.
+        self._service.reset_prefix_cache()
         return common_pb2.FlushCacheResponse(success=True)
 
     @rpc
