@@ -95,21 +95,21 @@ def bench(
     """
     if dataset is None:
         raise InputError(f"--dataset is missing. Give a file of prompts, {', '.join(HUB_SETS)} or random.")
+    lengths = {"input_len": input_len, "output_len": output_len, "prefix_len": prefix_len}
+    random = _random_prompts(dataset, lengths, random_range_ratio, flags)
+    if random:
+        flags |= {"max_tokens": random.output_len, "ignore_eos": flags["ignore_eos"] is not False}
     settings, sampling = split_timing_flags(flags)
     levels = whole_numbers("--concurrency", concurrency or "1")
     if request_rate is not None and not (endpoint and request_rate > 0):
         raise InputError("--request-rate takes a positive number, and needs --endpoint.")
     template = json_object("--chat-template-kwargs", template_options)
-    lengths = {"input_len": input_len, "output_len": output_len, "prefix_len": prefix_len}
-    random = _random_prompts(dataset, lengths, random_range_ratio, flags)
     if random and (prompt_column or template or not num_prompts):
         raise InputError(
             "The data set random has no columns, no chat template and no end. Leave out --prompt-column, "
             "--chat-template-kwargs and --num-prompts 0."
         )
     prompts: list[Any] = [] if random else load_prompts(dataset, prompt_column, raw)[: num_prompts or None]
-    if random:
-        sampling = {"ignore_eos": True, **sampling, "max_tokens": random.output_len}
     samplings, count = seeded(sampling, len(prompts) or 1), len(prompts) or num_prompts
     source = {"dataset": dataset} | ({"random": dataclasses.asdict(random)} if random else {})
 
@@ -194,7 +194,7 @@ def _random_prompts(
                 "--max-tokens limits the output."
             )
         return None
-    if (limit := flags.get("max_tokens")) and given.setdefault("output_len", limit) != limit:
+    if (limit := flags["max_tokens"]) is not None and given.setdefault("output_len", limit) != limit:
         raise InputError("--random-output-len and --max-tokens both set the output's length. Keep one.")
     given["input_ratio"], given["output_ratio"] = range_ratios(ratio or "0")
     return RandomPrompts(**given, seed=flags.get("seed") or 0)

@@ -55,6 +55,7 @@ def test_bench_generates_exactly_the_given_lengths(run, target):
         ('--dataset random --random-range-ratio {"input":0}', "less than 1"),
         ("--dataset random --random-input-len 0", "--random-input-len"),
         ("--dataset random --random-output-len 5 --max-tokens 6", "Keep one"),
+        ("--dataset random --max-tokens 0", "max_tokens=0"),
         ("--dataset random --num-prompts 0", "--num-prompts 0"),
         ("--dataset gsm8k --random-prefix-len 0", "--random-prefix-len needs --dataset random"),
     ],
