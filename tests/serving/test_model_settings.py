@@ -1,10 +1,13 @@
-"""The server's settings that shape a prompt, and its check of the tool call parser."""
+"""The server's settings that shape a prompt or hide a route, and its check of the tool call parser."""
+
+from unittest import mock
 
 import pytest
 
 from specjax.config import EngineConfig
 from specjax.engine import Engine
 from specjax.replies.tools import Tools
+from specjax_serving.http_api.app import build_app
 from specjax_serving.model import Model, Prompt
 from specjax_serving.settings import ServerConfig
 
@@ -44,3 +47,9 @@ def test_efforts_are_mapped_and_unused_tools_left_out(load):
 def test_automatic_tool_choice_without_a_parser_starts_with_a_warning(load, caplog, parser, asked, warns):
     load(parser, enable_auto_tool_choice=asked)
     assert ("--enable-auto-tool-choice has no parser" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_the_openapi_document_can_be_turned_off(disabled):
+    app = build_app(mock.Mock(config=ServerConfig(disable_fastapi_docs=disabled)))
+    assert ("/openapi.json" in [route.path for route in app.routes]) != disabled

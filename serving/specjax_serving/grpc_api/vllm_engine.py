@@ -91,7 +91,7 @@ class VllmEngine:
         loaded, config = model.loaded, model.loaded.files.config
         return pb.GetModelInfoResponse(
             model_path=loaded.config.model,
-            tokenizer_path=loaded.config.model,
+            tokenizer_path=loaded.tokenizer_files.name,
             served_model_name=model.names[0],
             is_generation=True,
             max_context_length=model.max_len,
@@ -151,7 +151,7 @@ class VllmEngine:
         loaded = self._service.model.loaded
         if loaded.tokenizer is None:
             raise NotFound("This model has no tokenizer.")
-        archive = await self._service.in_thread(_zip_tokenizer, loaded.files.folder)
+        archive = await self._service.in_thread(_zip_tokenizer, loaded.tokenizer_files.folder)
         for start in range(0, len(archive), _CHUNK_BYTES):
             digest = hashlib.sha256(archive).hexdigest() if start + _CHUNK_BYTES >= len(archive) else None
             piece = common_pb2.GetTokenizerChunk(data=archive[start : start + _CHUNK_BYTES], sha256=digest)

@@ -214,10 +214,12 @@ def _add_operator_routes(app: FastAPI, service: Service) -> None:
         """Give the tokenizer's settings, and the chat template that is in use."""
         return await service.in_thread(lambda: JSONResponse(_describe_tokenizer(service.model.tokenizer)))
 
-    @app.get("/openapi.json")
     async def document() -> Response:
         """Describe the routes."""
         return await service.in_thread(lambda: JSONResponse(openapi.describe(app.routes, service.config)))
+
+    if not service.config.disable_fastapi_docs:
+        app.get("/openapi.json")(document)
 
 
 def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
