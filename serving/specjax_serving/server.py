@@ -103,9 +103,7 @@ async def _monitor(service: Service) -> None:
     config, before = service.config, service.metrics.snapshot()
     while True:
         await asyncio.sleep(min(1, config.log_stats_interval))
-        for rank, worker in enumerate(service.replicas.workers):
-            if worker.seconds_in_step > (limit := config.engine_timeout):
-                service.disable_replica(rank, f"A step has run for more than --engine-timeout, {limit:g} s.")
+        service.disable_hung_replicas()
         if not config.disable_log_stats and time.monotonic() >= before.time + config.log_stats_interval:
             now = service.metrics.snapshot()
             if line := describe_interval(before, now):

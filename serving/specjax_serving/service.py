@@ -135,6 +135,11 @@ class Service:
             self.fail_all(Failure(self.not_ready))
             self.faulted.set()
 
+    def disable_hung_replicas(self) -> None:
+        for rank, worker in enumerate(self.replicas.workers):
+            if worker.seconds_in_step > (limit := self.config.engine_timeout):
+                self.disable_replica(rank, f"A step has run for more than --engine-timeout, {limit:g} s.")
+
     def _admit(self, query: Query) -> Generation:
         """Check a query, and reserve room in the queue for its samples."""
         if self.not_ready:

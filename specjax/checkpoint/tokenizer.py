@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jinja2
+import pydantic_core
 
 from specjax.checkpoint.messages import Message, TextMessage, as_text, render_all
 from specjax.checkpoint.source import Checkpoint, read_json
@@ -91,6 +92,15 @@ class Tokenizer:
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
         return self._inner.backend_tokenizer.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def describe(self) -> dict[str, Any]:
+        """Return the settings as in tokenizer_config.json, without the paths of this machine's files."""
+        inner = self._inner
+        settings = {
+            name: value for name, value in inner.init_kwargs.items() if not name.endswith(("_file", "_path"))
+        }
+        settings |= {"tokenizer_class": type(inner).__name__, "chat_template": inner.chat_template}
+        return pydantic_core.to_jsonable_python(settings, fallback=str, inf_nan_mode="null")
 
     def to_json(self) -> str:
         """The tokenizer in the format of tokenizer.json, with padding and truncation turned off."""

@@ -119,10 +119,12 @@ def post(flags, model, tmp_path_factory):
     ) as server:
         address = server.until().http
 
-        def send(route=CHAT, **fields):
+        def send(route=CHAT, headers=None, **fields):
             body = json.dumps(BASE.get(route, {}) | {"request_id": "a"} | fields).encode()
             try:
-                with urllib.request.urlopen(address + route, body) as response:
+                with urllib.request.urlopen(
+                    urllib.request.Request(address + route, body, headers or {})
+                ) as response:
                     text = response.read().decode()
             except urllib.error.HTTPError as error:
                 with error:
@@ -181,6 +183,14 @@ def test_empty_values_and_a_priority_leave_the_text_alone(post, route):
         ("truncation_side", "up"),
     ):
         assert (reply := post(route, **{name: value}))["status"] == 400 and reply["param"] == name
+
+
+@pytest.mark.parametrize("route", [*BASE, "/v1/responses"])
+def test_the_priority_header_overrides_the_field(post, route):
+    fields = {"input": "Hi", "max_output_tokens": 1}
+    assert "usage" in post(route, {"X-Vllm-Priority": "-2"}, priority=2**63, **fields)
+    assert post(route, {"X-Vllm-Priority": str(2**63)}, **fields)["param"] == "priority"
+    assert "X-Vllm-Priority must be" in post(route, {"X-Vllm-Priority": "high"}, **fields)["message"]
 
 
 def test_a_salt_has_a_prefix_cache_of_its_own(post):

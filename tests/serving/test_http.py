@@ -347,6 +347,10 @@ def test_metrics_and_the_log_count_what_replies_say(sdk, server):
         ("accepted_tokens", "accepted_draft_tokens"),
     ):
         assert gained[f"spec_decode_num_{counter}_total"] == sum(entry[f"num_{key}"] for entry in figures) > 0
+    for counter in ("drafts", "accepted_tokens"):
+        by_context = f"specjax:spec_decode_{counter}_by_context_total"
+        assert gained[f"{by_context} 0"] == gained[f"spec_decode_num_{counter}_total"]
+        assert gained[f"{by_context} 512"] == 0
     for position in range(3):
         beyond = sum(sum(entry["acceptance_histogram"][position + 1 :]) for entry in figures)
         assert gained[f"spec_decode_num_accepted_tokens_per_pos_total {position}"] == beyond

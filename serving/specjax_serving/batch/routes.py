@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -20,30 +19,30 @@ Prepared = tuple[Query, Reply | BlockReply]
 
 
 class Route(NamedTuple):
-    """A URL's class of body, the function that turns such a body into a query and a reply, and its errors."""
+    """A URL's class of body, the function that turns a body into a query and a reply, and its errors."""
 
     body: type[bodies.Body]
-    prepare: Callable[[Service, Any], Prepared]
+    prepare: Callable[[Service, Any, str], Prepared]
     format: wire.WireFormat = wire.CHAT
 
 
-def _chat(service: Service, body: bodies.Chat) -> Prepared:
-    return body.to_query(service.model), ChatReply(service, body, {})
+def _chat(service: Service, body: bodies.Chat, request_id: str) -> Prepared:
+    return body.to_query(service.model), ChatReply(service, body, request_id)
 
 
-def _text(service: Service, body: bodies.Text) -> Prepared:
-    return body.to_query(service.model), TextReply(service, body, {})
+def _text(service: Service, body: bodies.Text, request_id: str) -> Prepared:
+    return body.to_query(service.model), TextReply(service, body, request_id)
 
 
-def _responses(service: Service, body: Responses) -> Prepared:
+def _responses(service: Service, body: Responses, request_id: str) -> Prepared:
     chat = body.to_chat(service.model)
-    reply = ResponsesReply(service, body, chat, body.request_id or uuid.uuid4().hex)
+    reply = ResponsesReply(service, body, chat, request_id)
     return chat.to_query(service.model), reply
 
 
-def _messages(service: Service, body: Messages) -> Prepared:
+def _messages(service: Service, body: Messages, request_id: str) -> Prepared:
     chat = body.to_chat(service.model)
-    reply = MessagesReply(service.model, chat, body.request_id or uuid.uuid4().hex)
+    reply = MessagesReply(service.model, chat, request_id)
     return chat.to_query(service.model), reply
 
 

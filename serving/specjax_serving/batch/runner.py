@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -140,7 +141,7 @@ async def _run(
 async def _answer(service: Service, line: Line) -> dict[str, Any] | Failure:
     """Return the reply that the HTTP route would give, or the reason that there is none."""
     try:
-        query, reply = ROUTES[line.url].prepare(service, line.body)
+        query, reply = ROUTES[line.url].prepare(service, line.body, line.body.request_id or uuid.uuid4().hex)
         async with service.generate(query) as generation:
             return await service.in_thread(reply.whole, generation, await generation.whole())
     except Exception as error:
@@ -158,9 +159,7 @@ async def _monitor(service: Service, output: OutputFile, total: int) -> None:
         _say(f"{progress} {statistics}" if statistics else progress)
         before = now
         await service.in_thread(output.sync)
-        for rank, worker in enumerate(service.replicas.workers):
-            if worker.seconds_in_step > (limit := config.engine_timeout):
-                service.disable_replica(rank, f"A step has run for more than --engine-timeout, {limit:g} s.")
+        service.disable_hung_replicas()
 
 
 def _serve_metrics(service: Service) -> None:

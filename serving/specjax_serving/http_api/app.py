@@ -7,7 +7,6 @@ import json
 from typing import Any, TypeVar
 
 import prometheus_client
-import pydantic_core
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
@@ -15,7 +14,6 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 import specjax
-from specjax.checkpoint import Tokenizer
 from specjax.errors import InputError
 from specjax_serving.errors import Failure, Invalid, Stalled, TooLarge, Unavailable, as_failure
 from specjax_serving.http_api import bodies, openapi, wire
@@ -88,6 +86,8 @@ def _add_client_routes(app: FastAPI, service: Service) -> None:
         body = _parse(content, kind) if small else await service.in_thread(_parse, content, kind)
         request_id(request, getattr(body, "request_id", None))
         service.model.check_name(body.model)
+        if (priority := request.headers.get("x-vllm-priority")) and "priority" in kind.model_fields:
+            return body.model_copy(update={"priority": _parse_priority(priority)})
         return body
 
     @app.post("/v1/chat/completions")
@@ -95,18 +95,14 @@ def _add_client_routes(app: FastAPI, service: Service) -> None:
         """Answer a conversation in the form of OpenAI's chat completions."""
         body = await read(request, bodies.Chat)
         query = body.to_query(service.model)
-        return GenerationResponse(
-            service, query, ChatReply(service, body, {"x-request-id": request_id(request)})
-        )
+        return GenerationResponse(service, query, ChatReply(service, body, request_id(request)))
 
     @app.post("/v1/completions")
     async def complete(request: Request) -> Response:
         """Continue prompts of text or token ids."""
         body = await read(request, bodies.Text)
         query = body.to_query(service.model)
-        return GenerationResponse(
-            service, query, TextReply(service, body, {"x-request-id": request_id(request)})
-        )
+        return GenerationResponse(service, query, TextReply(service, body, request_id(request)))
 
     @app.post("/v1/responses")
     async def respond(request: Request) -> Response:
@@ -212,7 +208,7 @@ def _add_operator_routes(app: FastAPI, service: Service) -> None:
     @app.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         """Give the tokenizer's settings, and the chat template that is in use."""
-        return await service.in_thread(lambda: JSONResponse(_describe_tokenizer(service.model.tokenizer)))
+        return await service.in_thread(lambda: JSONResponse(service.model.tokenizer.describe()))
 
     async def document() -> Response:
         """Describe the routes."""
@@ -220,16 +216,6 @@ def _add_operator_routes(app: FastAPI, service: Service) -> None:
 
     if not service.config.disable_fastapi_docs:
         app.get("/openapi.json")(document)
-
-
-def _describe_tokenizer(tokenizer: Tokenizer) -> dict[str, Any]:
-    """Return a tokenizer's settings as in tokenizer_config.json, without the paths of the server's files."""
-    inner = tokenizer._inner
-    settings = {
-        name: value for name, value in inner.init_kwargs.items() if not name.endswith(("_file", "_path"))
-    }
-    settings |= {"tokenizer_class": type(inner).__name__, "chat_template": inner.chat_template}
-    return pydantic_core.to_jsonable_python(settings, fallback=str, inf_nan_mode="null")
 
 
 async def _receive(request: Request, config: ServerConfig) -> bytes:
@@ -249,6 +235,13 @@ async def _receive(request: Request, config: ServerConfig) -> bytes:
     except (TimeoutError, ClientDisconnect):
         raise Stalled(f"The body did not arrive within {config.stall_timeout:g} s.") from None
     return bytes(content)
+
+
+def _parse_priority(header: str) -> int:
+    try:
+        return int(header)
+    except ValueError:
+        raise Invalid(f"X-Vllm-Priority must be a whole number, not {header!r:.40}.") from None
 
 
 def _parse(content: bytes, kind: type[Body]) -> Body:

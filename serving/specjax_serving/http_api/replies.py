@@ -5,9 +5,8 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import time
-import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats, ToolCallDelta
@@ -29,11 +28,10 @@ class Reply:
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, service: Service, body: bodies.GenerationFields, headers: Mapping[str, str]) -> None:
+    def __init__(self, service: Service, body: bodies.GenerationFields, request_id: str) -> None:
         self._model, self._body = service.model, body
-        name = (headers.get("x-request-id") or body.request_id or uuid.uuid4().hex)[:128]
         self._head = {
-            "id": f"{self.prefix}-{name}",
+            "id": f"{self.prefix}-{request_id}",
             "created": int(time.time()),
             "model": body.model or self._model.names[0],
         }
@@ -173,8 +171,8 @@ class TextReply(Reply):
     prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
     _body: bodies.Text
 
-    def __init__(self, service: Service, body: bodies.Text, headers: Mapping[str, str]) -> None:
-        super().__init__(service, body, headers)
+    def __init__(self, service: Service, body: bodies.Text, request_id: str) -> None:
+        super().__init__(service, body, request_id)
         self._offsets: Counter[int] = Counter()
 
     def _output_tokens(self, generation: Generation) -> int:

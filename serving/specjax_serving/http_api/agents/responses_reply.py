@@ -39,7 +39,7 @@ _REPEATED = {
 class ResponsesReply(BlockReply):
     def __init__(self, service: Service, body: Responses, chat: bodies.Chat, request_id: str) -> None:
         super().__init__(service.model, chat)
-        self._body, self._as_chat = body, ChatReply(service, chat, {})
+        self._body, self._as_chat = body, ChatReply(service, chat, request_id)
         self._response: Json = {
             "id": f"resp_{request_id.removeprefix('resp_')}",
             "object": "response",
