@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pydantic_core
@@ -58,16 +58,36 @@ class Grammar:
             for piece in filter(None, pieces)
         )
 
-    def free(self, *banned: str) -> str:
-        """Return a fragment that matches any text that contains none of the `banned` strings."""
-        return self._terminal(f"/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(literal, banned))}) /(?s:.*)/)")
+    def regex(self, pattern: str) -> str:
+        """Return a fragment that matches a regex, which must have no slash."""
+        return self._terminal(self._counted(f"/{pattern}/"))
 
-    def until(self, marker: str, *banned: str) -> str:
+    def free(self, *banned: str, unlike: str = "") -> str:
+        """Return a fragment that matches any text that contains none of the `banned` strings.
+
+        If the regex `unlike` is given, the text may begin neither with a match of it nor with a marker.
+        """
+        body = f"/(?s:.*)/ & ~(/(?s:.*)/ ({' | '.join(map(literal, banned))}) /(?s:.*)/)"
+        starts = " | ".join([f"/{unlike}/", *map(literal, self._markers)])
+        return self._terminal(f"{body} & ~(({starts}) /(?s:.*)/)" if unlike else body)
+
+    def until(self, marker: str, *banned: str, unlike: str = "") -> str:
         """Return a fragment that matches any text, without `banned` strings, through the first `marker`."""
-        rule = f"{self.free(marker, *banned)} {self.text(marker)}"
+        rule = f"{self.free(marker, *banned, unlike=unlike)} {self.text(marker)}"
         # A marker that is plain text must be in the same terminal as the text before it. Otherwise the first
         # terminal would consume the start of the marker, and never give it back.
         return self._terminal(rule) if self._markers.get(marker) is None else rule
+
+    def separated(self, members: Sequence[tuple[str, bool]], comma: str) -> str:
+        """Return a fragment for a list with commas. Each member is a fragment, and whether it is required."""
+        # The rules are built from the last member backwards. `first` matches the members from the current one
+        # on when none came before, and `later` matches them when a comma must come first.
+        first = later = '""'
+        for member, required in reversed(members):
+            rest = self.rule(f"{member} {later}")
+            first = rest if required else self.rule(f"{rest} | {first}")
+            later = self.rule(f"{literal(comma)} {rest}" + f" | {later}" * (not required))
+        return first
 
     def json(self, schema: Mapping[str, Any], spacing: Json = _SPACED) -> str:
         """Return a fragment that matches JSON that fits `schema`."""

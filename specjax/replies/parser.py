@@ -1,17 +1,19 @@
 """Parsing a reply into reasoning, content and tool calls while it is being generated.
 
-The result is the same however the text is split into pieces.
+The reasoning, the content and the calls are the same however the text is split.
 """
 
 from __future__ import annotations
 
-import json
 import uuid
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from specjax.outputs import ToolCall, ToolCallDelta
-from specjax.replies.formats.base import CallFormat, Unfinished
+from specjax.replies.call_stream import CallStream
+from specjax.replies.formats.base import CallFormat, Unfinished, dump
+from specjax.replies.formats.unmarked import UnmarkedFormat
 from specjax.replies.grammar import Json
 from specjax.replies.thinking import Start, Thinking
 
@@ -47,9 +49,10 @@ class ReplyParser:
 
     Each state is a method. It consumes what it can of the unparsed `_text`, and returns True if parsing can
     go on, or False if it must wait for more text. A reply with thinking and calls passes through
-    `_undecided`, `_label`, `_thought`, `_gap`, `_answer`, `_content`, `_call` and `_after_call`.
+    `_undecided`, `_label`, `_thought`, `_gap`, `_answer`, `_content`, `_streamed`, `_call` and `_after_call`.
 
-    A call is held back until it is whole, because a call that is garbled or cut off becomes content.
+    A call counts only once it is whole, because a call that is garbled or cut off becomes content. Until then
+    its arguments are given out in pieces, as far as their meaning is clear.
     """
 
     def __init__(self, parser_config: ParserConfig) -> None:
@@ -59,6 +62,11 @@ class ReplyParser:
         self._text, self._final, self._complete = "", False, False
         # Where in `_text` the current call's body starts, and where to resume the search for its end.
         self._call_at = self._searched = 0
+        self._stream: CallStream | None = None
+        self._pieces: list[ToolCallDelta] = []  # The pieces of the current call that have been given out.
+        self._ids: set[str] = (
+            set()
+        )  # The ids of the calls that have been begun, whether or not they ended well.
         first = {"undecided": self._undecided, "open": self._thought, "closed": self._answer}
         self._state: Callable[[], bool] = first[parser_config.start]
 
@@ -130,12 +138,17 @@ class ReplyParser:
         return not self._may_become(self._text, gap) and self._go(self._answer, rest)
 
     def _answer(self) -> bool:
-        """If the answer must be either calls or content, decide which from its beginning."""
+        """Look at the answer's beginning, which may rule out calls, or be a call without a marker."""
         if self._format and self.parser_config.calls_or_content:
             if self._may_become(self._text, self._format.opening):
                 return False
             if not self._text.startswith(self._format.opening):
                 self._format = None
+        elif isinstance(self._format, UnmarkedFormat):
+            if not (text := self._text.lstrip()) and not self._final:
+                return False
+            if text.startswith(self._format.bracket):
+                return self._begin_call(self._text, 0)
         return self._go(self._content, self._text)
 
     def _content(self) -> bool:
@@ -150,8 +163,39 @@ class ReplyParser:
             # Whitespace and a section marker just before a call belong to the call.
             before = before.rstrip().removesuffix(section).rstrip()
         self._emit("content", len(before))
-        self._call_at = self._searched = at - len(before) + len(marker)
-        return at >= 0 and self._go(self._call, self._text)
+        return at >= 0 and self._begin_call(self._text, at - len(before) + len(marker))
+
+    def _begin_call(self, text: str, body_at: int) -> bool:
+        """Start to follow a call whose body is at `body_at` in `text`."""
+        assert self._format is not None
+        self._stream = CallStream(self._format, self.parser_config.schemas, text, body_at)
+        self._call_at, self._pieces = body_at, []
+        return self._go(self._streamed, "")
+
+    def _streamed(self) -> bool:
+        """Give out the pieces of the current call, up to the first place where it may end."""
+        assert self._stream is not None
+        stream, call = self._stream, self._stream.call
+        stream.feed(self._text)
+        if stream.ended or self._final:
+            self._searched = stream.cursor.position
+            is_unmarked = isinstance(self._format, UnmarkedFormat)
+            return self._go(self._unmarked_call if is_unmarked else self._call, stream.cursor.text)
+        if arguments := call.release():
+            self._add_piece(call.name, call.id, arguments)
+        self._text = ""
+        return False
+
+    def _unmarked_call(self) -> bool:
+        """Parse a call that has no closing marker. If it is garbled or is no call, treat it as content."""
+        assert self._format is not None and self._stream is not None
+        if self._stream.ended or self._complete:
+            end = self._searched if self._stream.ended else len(self._text)
+            with suppress(ValueError, RecursionError):
+                self._add_call(self._format, self._text[self._call_at : end])
+                return self._go(self._after_call, self._text[end:])
+        self._emit("content", self._call_at)
+        return self._go(self._content, self._text)
 
     def _call(self) -> bool:
         """Parse the current call once it has ended. If it is garbled, treat its opening as content."""
@@ -185,14 +229,18 @@ class ReplyParser:
         return self._go(self._content, self._text)
 
     def _after_call(self) -> bool:
-        """Skip the whitespace and the section's closing marker that follow a call."""
+        """Skip the whitespace, the punctuation and the section's closing marker that follow a call."""
         assert self._format is not None
-        text, end = self._text.lstrip(), self._format.section[1]
-        if end and text.startswith(end):
-            return self._go(self._after_call, text.removeprefix(end))
+        text, end, marker = self._text.lstrip(), self._format.section[1], self._format.open
+        for skipped in filter(None, (end, *self._format.punctuation)):
+            if text.startswith(skipped):
+                return self._go(self._after_call, text.removeprefix(skipped))
         if not text or self.should_stop or self._may_become(text, end):
             return False
-        return self._go(self._content, self._text if self.whole.content else text)
+        rest = self._text if self.whole.content else text
+        if isinstance(self._format, UnmarkedFormat) and not marker.startswith(text[: len(marker)]):
+            return self._begin_call(rest, 0)
+        return self._go(self._content, rest)
 
     def _add_call(self, format: CallFormat, body: str) -> None:
         """Parse a call's body and record the call. This raises ValueError if it is not a valid call."""
@@ -203,15 +251,27 @@ class ReplyParser:
             or not isinstance(arguments, dict)
         ):
             raise ValueError
-        text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        # Half of a surrogate pair cannot be encoded, so it stays a JSON escape.
-        text = text.encode(errors="backslashreplace").decode()
-        if given is None or any(call.id == given for call in self.whole.tool_calls):
-            given = f"call_{uuid.uuid4().hex[:24]}"
-        call = ToolCall(len(self.whole.tool_calls), given, name, text)
+        text, sent = dump(arguments), "".join(piece.arguments for piece in self._pieces)
+        if self._pieces and not (name == self._pieces[0].name and text.startswith(sent)):
+            # The model has contradicted itself, as by repeating a key with another value. Pieces cannot be
+            # taken back, so they are left unfinished, and the call is sent anew.
+            self._pieces, sent = [], ""
+        self._add_piece(name, given, text[len(sent) :])
+        call = ToolCall(len(self.whole.tool_calls), self._pieces[0].id, name, text)
         self.whole.tool_calls.append(call)
         self._new.tool_calls.append(call)
-        self._new.tool_call_deltas.append(ToolCallDelta(call.index, call.id, name, text))
+
+    def _add_piece(self, name: str, id: str | None, arguments: str) -> None:
+        """Give out more of the current call. Its first piece fixes its id, which is `id` if that is free."""
+        if self._pieces:
+            piece = ToolCallDelta(self._pieces[0].index, self._pieces[0].id, None, arguments)
+        else:
+            if id is None or id in self._ids:
+                id = f"call_{uuid.uuid4().hex[:24]}"
+            piece = ToolCallDelta(len(self._ids), id, name, arguments)
+            self._ids.add(id)
+        self._pieces.append(piece)
+        self._new.tool_call_deltas.append(piece)
 
     def _go(self, state: Callable[[], bool], text: str) -> bool:
         """Change to `state`, with `text` left to parse."""

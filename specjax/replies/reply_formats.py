@@ -15,6 +15,7 @@ from specjax.config import EngineConfig, SamplingParams, StructuredOutputsParams
 from specjax.errors import InputError
 from specjax.replies.compiler import Compiler
 from specjax.replies.formats import CALL_FORMATS, CallFormat
+from specjax.replies.formats.base import Setting
 from specjax.replies.formats.shapes import Inexact
 from specjax.replies.grammar import MAX_SIZE, Grammar
 from specjax.replies.parser import ParserConfig
@@ -134,13 +135,14 @@ class ReplyFormats:
         for schema in schemas.values():
             close_objects(schema)
         after_text = bool(tools and not tools.forced and not constraint)
+        setting: Setting = "after_text" if after_text else "beside_constraint" if constraint else "alone"
         formats = [own] if after_text or not tools else [*filter(None, [own]), CALL_FORMATS["hermes"]]
         for format in formats:
             grammar = Grammar(self._markers(thinking, format))
             try:
                 options = [grammar.constraint(constraint)] if constraint else []
                 if tools and format:
-                    options.append(format.calls(grammar, schemas, tools.parallel, after_text))
+                    options.append(format.calls(grammar, schemas, tools.parallel, setting))
                 answer = " | ".join(options)
                 whole = f"{thinking.rule(grammar, start)} ({answer})" if thinking else answer
                 return self.compiler.matcher(grammar.dump(whole)), format

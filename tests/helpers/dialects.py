@@ -1,7 +1,10 @@
 """A sample reply in each model's format, and a way to parse and constrain replies without a model."""
 
+import contextlib
 import functools
+import itertools
 import json
+import re
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -76,6 +79,12 @@ class Written(NamedTuple):
         return f"{self.thinking}{SAID}\n{self.block()}"
 
 
+def deepseek(text):
+    """Spell each `~two words~` in the text as one of DeepSeek's markers."""
+    return re.sub("~(.*?)~", lambda found: f"<\uff5c{found[1]}\uff5c>".replace(" ", "\u2581"), text)
+
+
+_DEEPSEEK_SECTION = deepseek("~tool calls begin~"), deepseek("~tool calls end~")
 _CITY, _ROWS, _THINK = CALLS[0][1]["city"], json.dumps(CALLS[1][1]["rows"]), f"<think>{THOUGHT}</think>"
 _JSON = [json.dumps(arguments, ensure_ascii=False) for _, arguments in CALLS]
 WRITTEN = {
@@ -149,7 +158,51 @@ WRITTEN = {
         "\n",
         ("]<]minimax[>[<tool_call>\n", "\n]<]minimax[>[</tool_call>"),
     ),
+    "deepseek_v3": Written(
+        "deepseek_r1",
+        f"{_THINK}\n\n",
+        [
+            deepseek(f"~tool call begin~function~tool sep~{name}\n```json\n")
+            + text
+            + deepseek("\n```~tool call end~")
+            for (name, _), text in zip(CALLS, _JSON, strict=True)
+        ],
+        "\n",
+        _DEEPSEEK_SECTION,
+    ),
+    "deepseek_v31": Written(
+        "deepseek_v3",
+        _THINK,
+        [
+            deepseek(f"~tool call begin~{name}~tool sep~") + text + deepseek("~tool call end~")
+            for (name, _), text in zip(CALLS, _JSON, strict=True)
+        ],
+        section=_DEEPSEEK_SECTION,
+    ),
 }
+# The formats whose calls have no markers. Such calls cannot follow text, so they have tests of their own.
+UNMARKED = {
+    "llama3_json": Written(
+        "qwen3",
+        f"{_THINK}\n\n",
+        [
+            f'{{"name": "weather", "parameters": {_JSON[0]}}}',
+            f'{{"name": "add.all", "parameters": {_JSON[1]}}}',
+        ],
+        "; ",
+    ),
+    "pythonic": Written(
+        "qwen3",
+        f"{_THINK}\n\n",
+        [
+            f'weather(city={json.dumps(_CITY, ensure_ascii=False)}, days=3, unit="c", zip="007")',
+            f"add.all(exact=True, rows={_ROWS})",
+        ],
+        ", ",
+        ("[", "]"),
+    ),
+}
+ALL_WRITTEN = WRITTEN | UNMARKED
 MARKINGS = ["special", "added", "plain"]  # The markers may be special tokens, added tokens or plain text.
 
 
@@ -169,8 +222,8 @@ def tokenizer(name, marking):
         max_token_length=4,
         show_progress=False,
     )
-    inner.train_from_iterator([written.reply for written in WRITTEN.values()], trainer)
-    thinking = THINKING[WRITTEN[name].reasoning_parser]
+    inner.train_from_iterator([written.reply for written in ALL_WRITTEN.values()], trainer)
+    thinking = THINKING[ALL_WRITTEN[name].reasoning_parser]
     if marking != "plain":
         markers = thinking.open, thinking.close, *CALL_FORMATS[name].markers
         inner.add_tokens([tokenizers.AddedToken(text, special=marking == "special") for text in markers])
@@ -182,7 +235,7 @@ class Speaker:
 
     def __init__(self, name="hermes", marking="special", **settings):
         self.tokenizer, size = tokenizer(name, marking)
-        parsers = {"tool_call_parser": name, "reasoning_parser": WRITTEN[name].reasoning_parser}
+        parsers = {"tool_call_parser": name, "reasoning_parser": ALL_WRITTEN[name].reasoning_parser}
         loaded = SimpleNamespace(
             config=EngineConfig(model="none", **parsers | settings),
             layout=SimpleNamespace(vocab_size=size + 7, max_len=100_000, max_drafts=16),
@@ -212,12 +265,30 @@ class Speaker:
         for part in ("text", "reasoning", "content"):
             assert "".join(getattr(delta, part) for delta in deltas) == getattr(done, part)
         assert [call for delta in deltas for call in delta.tool_calls] == done.tool_calls
+        self.pieces = [piece for delta in deltas for piece in delta.tool_call_deltas]
+        check_pieces(self.pieces, done.tool_calls)
         return done
 
     def allows(self, reply, **options):
         """Whether the request's grammar accepts `reply` as a whole reply."""
         tokens, matcher = self.encode(reply), self.request(**options).matcher
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
+
+
+def check_pieces(pieces, calls):
+    """Check a reply's pieces against its calls. Return the number of calls that were begun and then broke."""
+    begun = [list(group) for _, group in itertools.groupby(pieces, lambda piece: piece.index)]
+    assert [group[0].index for group in begun] == list(range(len(begun)))
+    assert len({group[0].id for group in begun}) == len(begun)
+    good = []
+    for first, *rest in begun:
+        assert first.name and all((piece.id, piece.name) == (first.id, None) for piece in rest)
+        arguments = "".join(piece.arguments for piece in (first, *rest))
+        with contextlib.suppress(json.JSONDecodeError):
+            json.loads(arguments.encode())
+            good.append((first.id, first.name, arguments))
+    assert good == [(call.id, call.name, call.arguments) for call in calls]
+    return len(begun) - len(good)
 
 
 def parts(done):

@@ -8,7 +8,21 @@ import threading
 import jsonschema
 import pydantic
 import pytest
-from dialects import CALLS, EOS, MARKINGS, SAID, SCHEMAS, THOUGHT, TOOLS, WRITTEN, Speaker, declare, parts
+from dialects import (
+    ALL_WRITTEN,
+    CALLS,
+    EOS,
+    MARKINGS,
+    SAID,
+    SCHEMAS,
+    THOUGHT,
+    TOOLS,
+    UNMARKED,
+    WRITTEN,
+    Speaker,
+    declare,
+    parts,
+)
 
 from specjax import InputError, StructuredOutputsParams
 from specjax.replies import compiler
@@ -27,7 +41,7 @@ PET = '{"name": "a", "legs": [1, 2]}'
 def ramble(speaker, rng, **options):
     """What a random model says under the request's grammar. It likes tokens that end things."""
     matcher, tokens = speaker.request(**options).matcher, []
-    closers = {t for text in WRITTEN.values() for t in speaker.encode(text.thinking[-12:] + text.block())}
+    closers = {t for text in ALL_WRITTEN.values() for t in speaker.encode(text.thinking[-12:] + text.block())}
     ends = [
         speaker.encode(text) for text in ("</think>", "</parameter>", "</mm:think>", "<channel|>", '<|"|>')
     ]
@@ -87,10 +101,10 @@ def test_the_constraint_starts_after_the_thinking(name, marking):
         assert [index for index in found if index or prompt != opening] == allowed
 
 
-@each_format
+@pytest.mark.parametrize("name", ALL_WRITTEN)
 @pytest.mark.parametrize("marking", MARKINGS)
 def test_required_calls_are_in_the_models_own_format_and_fit_their_schemas(name, marking):
-    speaker, written, rng = Speaker(name, marking), WRITTEN[name], random.Random(0)
+    speaker, written, rng = Speaker(name, marking), ALL_WRITTEN[name], random.Random(0)
     reply = written.thinking + written.block()
     assert speaker.allows(reply, choice="required")
     assert not speaker.allows(reply, choice="required", parallel=False)
@@ -105,7 +119,7 @@ def test_required_calls_are_in_the_models_own_format_and_fit_their_schemas(name,
             jsonschema.validate(arguments, SCHEMAS[tool])
 
 
-@each_format
+@pytest.mark.parametrize("name", ALL_WRITTEN)
 def test_a_schema_that_the_format_cannot_hold_falls_back_to_json(name):
     schema = {"properties": {"code": {"type": "string", "pattern": "^[A-C]{3}$"}}, "required": ["code"]}
     done = ramble(Speaker(name), random.Random(0), tools=declare({"f": schema}), choice="required")
@@ -122,6 +136,25 @@ def test_strict_tools_hold_the_calls_that_a_model_chooses_to_make(name, marking)
     assert speaker.allows(reply, tools=strict) and speaker.allows(written.thinking + SAID, tools=strict)
     assert not speaker.allows(reply.replace("3", "0", 1), tools=strict)
     assert speaker.request(tools=TOOLS).matcher is None
+
+
+@pytest.mark.parametrize("name", UNMARKED)
+@pytest.mark.parametrize("marking", ["special", "plain"])
+def test_calls_without_markers_are_held_to_their_schemas(name, marking):
+    speaker, written, strict = Speaker(name, marking), UNMARKED[name], declare(SCHEMAS, strict=True)
+    good, tag = written.block(), "<|python_tag|>"
+    for options in {"choice": "required"}, {"tools": strict}:
+        for before in "", tag, written.thinking:
+            assert speaker.allows(before + good, **options)
+            assert not speaker.allows(before + good.replace("3", "0", 1), **options)
+        assert not speaker.allows(good, parallel=False, **options)
+    for text in SAID, PET, "[1] is a note.", "[weather] is fine.", "", SAID + tag + good:
+        assert speaker.allows(text, tools=strict) and not speaker.allows(text, choice="required")
+
+    # Beside a constraint, only the tag tells calls from content.
+    options = {"structured_outputs": {"json": Pet}}
+    for reply, expected in (tag + good, ("", "", CALLS)), (PET, ("", PET, [])):
+        assert speaker.allows(reply, **options) and parts(speaker.say(reply, **options)) == expected
 
 
 def test_with_tools_and_a_schema_a_reply_is_calls_or_json():

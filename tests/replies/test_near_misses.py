@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from dialects import CALLS, SAID, THOUGHT, WRITTEN, Speaker, declare, parts
+from dialects import CALLS, SAID, THOUGHT, WRITTEN, Speaker, declare, deepseek, parts
 
 from specjax.replies.formats import CALL_FORMATS
 
@@ -43,6 +43,14 @@ SHORT = {
         "^": "<|tool_call_begin|>",
         "JSON": JSON,
     },
+    "deepseek_v3": {
+        "[[": deepseek("~tool calls begin~~tool call begin~"),
+        "]]": deepseek("~tool call end~~tool calls end~"),
+        "@": deepseek("~tool sep~"),
+        "JSON": JSON,
+    },
+    "llama3_json": {"JSON": JSON, "^": "<|python_tag|>"},
+    "pythonic": {"ARGS": 'path="a.txt", text="hello"', "^": "<|python_tag|>"},
 }
 
 READ = {
@@ -112,6 +120,38 @@ READ = {
         ("[[functions.write:0@JSON]]", [WRITE]),
         ("[[functions.write:0@JSON^functions.wait:1@$]]", [WRITE, WAIT]),
     ],
+    "deepseek_v3": [
+        ("[[function@write\nJSON]]", [WRITE]),
+        ("[[function@write\n```\nJSON]]", [WRITE]),
+        ("[[write@JSON}]]", [WRITE]),
+        ("[[write@```json\nJSON\n```]]", [WRITE]),
+        ("[[function@wait]]", [WAIT]),
+    ],
+    "llama3_json": [
+        ('\n {"name":"write","arguments":JSON}\n', [WRITE]),
+        ('^{"type": "function", "name": "write", "parameters": JSON}', [WRITE]),
+        ('{"type": "function", "function": {"name": "write", "parameters": JSON}}', [WRITE]),
+        ('{"parameters": JSON, "name": "write"}', [WRITE]),
+        ('{"name": "write", "parameters": JSON', [WRITE]),
+        ('{"name": "write", "parameters": JSON}};', [WRITE]),
+        ('{"name": "write", "parameters": JSON}\n{"name": "wait", "parameters": "{}"}', [WRITE, WAIT]),
+        ('^{"name": "write", "parameters": JSON}; ^{"name": "wait", "parameters": {}}', [WRITE, WAIT]),
+    ],
+    "pythonic": [
+        ("^[write(ARGS)]", [WRITE]),
+        ("^write(ARGS)", [WRITE]),
+        ("[\n  write(ARGS,),\n  wait( ),\n]", [WRITE, WAIT]),
+        ("[write(ARGS)]\n[wait()", [WRITE, WAIT]),
+        ("[write(path='a' '.txt', text = '''hello''')]", [WRITE]),
+        (
+            "[write(lines=(-1, null, true, {'a=': 'null'}))]",
+            [("write", {"lines": [-1, None, True, {"a=": "null"}]})],
+        ),
+        (
+            '[write(from="a\r\nb", x-y="\\d", z=r"\\n")]',
+            [("write", {"from": "a\r\nb", "x-y": "\\d", "z": "\\n"})],
+        ),
+    ],
 }
 
 DOUBTFUL = {
@@ -150,6 +190,28 @@ DOUBTFUL = {
         '[[functions.write:0@{"path": "a.txt", "text"}$]]',
         "[[functions.write:0@",
         "[[call_1@JSON$]]",
+    ],
+    "deepseek_v3": ['[[function@write\n```json\n{"path": "a.txt", "text": "hel', "[[function@JSON]]"],
+    "llama3_json": [
+        '{"name": "write", "parameters": {"path": "a.txt", "text": "hel',
+        '{"name": "write"}',
+        '{"name": "write", "author": "me"}',
+        '{"name": "erase", "parameters": JSON}',
+        'Like this: {"name": "write", "parameters": JSON}',
+        '^brave_search.call(query="a")',
+    ],
+    "pythonic": [
+        '[write(path="a.txt", text="hel',
+        '[write("a.txt")]',
+        "[write(path=a.txt)]",
+        "[write(path=open('a').read())]",
+        '[write(path="a" + "b")]',
+        '[write(path=b"a")]',
+        '[write(**{"path": "a"})]',
+        "[write(lines=[1e999])]",
+        "[write(lines=" + "[" * 300 + "]" * 300 + ")]",
+        "[erase(ARGS)]",
+        "write(ARGS)",
     ],
 }
 

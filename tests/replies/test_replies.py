@@ -6,7 +6,7 @@ from typing import get_args
 import pytest
 import tokenizers
 import transformers
-from dialects import CALLS, MARKINGS, SAID, THOUGHT, WRITTEN, Speaker, declare, parts, tokenizer
+from dialects import CALLS, MARKINGS, SAID, THOUGHT, WRITTEN, Speaker, declare, deepseek, parts, tokenizer
 
 from specjax import InputError
 from specjax.checkpoint import Tokenizer
@@ -51,7 +51,7 @@ def test_a_reply_cut_off_anywhere_loses_nothing(name):
 def test_a_garbled_call_is_text_and_the_next_still_counts(name, damage):
     written = WRITTEN[name]
     bad = written.calls[0].replace(*damage, 1)
-    if name in ("hermes", "kimi_k2") and damage[0] == "city":
+    if name in ("hermes", "kimi_k2", "deepseek_v3", "deepseek_v31") and damage[0] == "city":
         bad = written.calls[0].replace('city"', "city", 1)
     if name == "qwen3_xml" and damage[0] == "days":
         bad = written.calls[0].replace("<parameter=days>", "")
@@ -120,7 +120,7 @@ def test_a_stop_string_ends_every_part():
     assert parts(speaker.say(written.reply, stop="</tool_call>")) == (THOUGHT, SAID, CALLS[:1])
 
 
-@pytest.mark.parametrize("name", ["hermes", "gemma4", "kimi_k2"])
+@pytest.mark.parametrize("name", ["hermes", "gemma4", "kimi_k2", "deepseek_v3", "deepseek_v31"])
 def test_a_string_may_hold_the_closing_marker(name):
     written, close = WRITTEN[name], CALL_FORMATS[name].close
     done = Speaker(name).say(written.block(written.calls[0].replace("007", close)))
@@ -150,6 +150,11 @@ def test_nonsense_schemas_still_read_calls(name):
         ("<|channel><channel|><|tool_call>", ("gemma4", "gemma4")),
         ("<|im_assistant|><think><|tool_calls_section_begin|>", ("kimi_k2", "kimi_k2")),
         ("<mm:think>]<]minimax[>[<tool_call>arguments", ("minimax_m3", "minimax_m3")),
+        (deepseek("<think>~tool calls begin~~tool sep~```json"), ("qwen3", "deepseek_v3")),
+        (deepseek("<think>~tool calls begin~~tool sep~"), ("qwen3", "deepseek_v31")),
+        ('Respond in the format {"name": function name, "parameters": dict', ("none", "llama3_json")),
+        ("Respond in the format [func_name1(params_name1=params_value1", ("none", "pythonic")),
+        ("<|start_header_id|>", ("none", "none")),
         ("<|im_start|>", ("none", "none")),
     ],
 )
@@ -165,7 +170,7 @@ def test_the_settings_name_every_format():
     assert set(get_args(ReasoningParser)) == {"auto", "none", *THINKING}
     assert set(get_args(ToolCallParser)) == {"auto", "none", *CALL_FORMATS}
     with pytest.raises(InputError, match="hermes"):
-        Speaker(tool_call_parser="pythonic")
+        Speaker(tool_call_parser="mistral")
 
 
 def test_an_effort_that_the_template_would_ignore_is_refused():

@@ -3,7 +3,7 @@
 To add a format, write a file that defines a `CallFormat`, and add a line here.
 """
 
-from specjax.replies.formats import gemma4, hermes, kimi, minimax, tagged
+from specjax.replies.formats import deepseek, gemma4, hermes, kimi, llama, minimax, pythonic, tagged
 from specjax.replies.formats.base import CallFormat
 
 # A model gets the first format whose hints are all in its chat template.
@@ -15,4 +15,9 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "qwen3_xml": tagged.QWEN,
     "qwen3_coder": tagged.QWEN,
     "hermes": hermes.FORMAT,
+    "deepseek_v3": deepseek.V3,
+    "deepseek_v31": deepseek.V31,
+    "llama3_json": llama.FORMAT,
+    "llama4_json": llama.FORMAT,
+    "pythonic": pythonic.FORMAT,
 }

@@ -1,4 +1,4 @@
-"""The description of a tool call format, and the lenient JSON parser that the formats share."""
+"""The description of a tool call format, and the reading and writing of JSON that the formats share."""
 
 from __future__ import annotations
 
@@ -7,10 +7,17 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from specjax.replies.formats.cursor import Cursor, Steps
 from specjax.replies.grammar import Grammar, Json
 
+NAME = re.compile(r"[\w.:-]*")  # The characters of a tool's name.
+# Where a grammar's calls stand: as the whole answer, as an alternative to content that has a constraint, or
+# after free text, which may also come instead of them.
+Setting = Literal["alone", "beside_constraint", "after_text"]
+
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False)
 _MAX_REPAIRS = 32  # Each repair costs another parse, so a text is parsed at most this many times.
 _JSON_WORDS = {"True": "true", "False": "false", "None": "null"}
 
@@ -23,18 +30,68 @@ class Call(NamedTuple):
     id: str | None = None  # Some formats have the model write an id.
 
 
+class PartialCall:
+    """A call that is still being written: its name, and the start of what `dump` will make of its arguments.
+
+    The last brace of the arguments is never written here, so they are never valid JSON.
+    """
+
+    def __init__(self, schemas: Mapping[str, Json]) -> None:
+        self.schemas, self.name = schemas, ""
+        self.id: str | None = None
+        self._parts: list[str] = []
+        self._has_value = False
+
+    def set_name(self, name: str) -> None:
+        """Name the tool. This raises ValueError if the request has no such tool."""
+        if name not in self.schemas:
+            raise ValueError
+        self.name = name
+
+    def write(self, punctuation: str) -> None:
+        self._parts.append(punctuation)
+
+    def write_key(self, key: str, earlier: set[str]) -> None:
+        """Write a key, after a comma if there are `earlier` ones, and add it to them.
+
+        A repeated key raises ValueError, since its value would replace one that has been written.
+        """
+        if key in earlier:
+            raise ValueError
+        self._parts.append(", " * bool(earlier) + f"{dump(key)}: ")
+        earlier.add(key)
+
+    def write_value(self, json_text: str) -> None:
+        """Write a value or a part of one."""
+        self._parts.append(json_text)
+        self._has_value = True
+
+    def write_text(self, text: str) -> None:
+        """Write more of a string whose opening quote has been written."""
+        self._parts.append(dump(text)[1:-1])
+
+    def release(self) -> str:
+        """Return what has been written since the last call. That is nothing until the first value begins."""
+        if not self._has_value:
+            return ""
+        text, self._parts = "".join(self._parts), []
+        return text
+
+
 class Unfinished(ValueError):
     """A call's text ends inside a string, so the supposed closing marker may be part of the string."""
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """One way of writing tool calls: its markers, its parser and its grammar.
+    """One way of writing tool calls: its markers, its parsers and its grammar.
 
     Attributes:
         open: The text before the body of each call.
         close: The text after the body of each call.
         read: Parses a body, given each tool's schema. It raises ValueError if the body is garbled.
+        stream: Reads a body while it is being written, and writes the part that `read` will agree with. It
+            stops, or raises ValueError, at the end of the arguments or at the first thing that is in doubt.
         rule: Returns the grammar fragment for a body, given a tool's name and schema. It raises `Inexact` if
             the format cannot enforce that schema.
         hints: A chat template that contains all of these texts uses this format.
@@ -42,34 +99,42 @@ class CallFormat:
         opening: The text that real calls begin with, which tells them from a mention of their marker.
         between: The text between two calls.
         section: The texts before and after all the calls of a reply, if the format has such.
+        padding: The text between those texts and the calls.
+        punctuation: The texts that are skipped after a call.
     """
 
     open: str
     close: str
     read: Callable[[str, Mapping[str, Json]], Call]
+    stream: Callable[[Cursor, PartialCall], Steps[None]]
     rule: Callable[[Grammar, str, Json], str]
     hints: tuple[str, ...]
     markers: tuple[str, ...]
     opening: str
     between: str = ""
     section: tuple[str, str] = ("", "")
+    padding: str = ""
+    punctuation: tuple[str, ...] = ()
 
-    def calls(self, grammar: Grammar, schemas: Mapping[str, Json], parallel: bool, after_text: bool) -> str:
-        """Return the grammar fragment for all of a reply's calls.
-
-        With `after_text`, free text may come before the calls, or instead of them.
-        """
+    def calls(self, grammar: Grammar, schemas: Mapping[str, Json], parallel: bool, setting: Setting) -> str:
+        """Return the grammar fragment for all of a reply's calls."""
         options = " | ".join(self.rule(grammar, name, schema) for name, schema in schemas.items())
         call = grammar.rule(f"({options}) {grammar.text(self.close)}")
-        first = (self.section[0] and self.section[0] + self.between) + self.open
+        first = self.section[0] + self.padding + self.open
         between = grammar.text(self.between)
         rest = f"{call} ({between} {grammar.text(self.open)} {call})*" if parallel else call
         if self.section[1]:
-            rest += f" {between} {grammar.text(self.section[1])}"
-        if not after_text:
+            rest += f" {grammar.text(self.padding)} {grammar.text(self.section[1])}"
+        if setting != "after_text":
             return f"{grammar.text(first)} {rest}"
         lead = self.markers[0]
         return f"{grammar.free(lead)} | {grammar.until(lead)} {grammar.text(first.removeprefix(lead))} {rest}"
+
+
+def dump(value: Any) -> str:
+    """Return a value in the JSON that clients get. This raises ValueError for NaN and infinity."""
+    # Half of a surrogate pair cannot be encoded, so it stays a JSON escape.
+    return _ENCODER.encode(value).encode(errors="backslashreplace").decode()
 
 
 def read_json(text: str, braces: bool = False) -> Any:

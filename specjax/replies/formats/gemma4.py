@@ -10,8 +10,10 @@ from collections import deque
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.replies.formats.base import Call, CallFormat, Unfinished, read_json
+from specjax.replies.formats.base import NAME, Call, CallFormat, PartialCall, Unfinished, read_json
+from specjax.replies.formats.cursor import Cursor, Sink, Steps
 from specjax.replies.formats.shapes import Inexact, Shape, shape_of
+from specjax.replies.formats.values import Syntax
 from specjax.replies.grammar import Grammar, Json
 
 _OPEN, _CLOSE, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
@@ -60,20 +62,29 @@ def _value(words: deque[str]) -> Any:
     return items if end == "]" else dict(items)
 
 
+def _string(cursor: Cursor, quote: str, sink: Sink) -> Steps[None]:
+    yield from cursor.until((quote,), sink)
+    yield from cursor.take(quote)
+
+
+def _stream(cursor: Cursor, call: PartialCall) -> Steps[None]:
+    yield from cursor.expect("call:", ":")
+    call.set_name((yield from cursor.word(NAME)))
+    yield from cursor.expect("{")
+    yield from Syntax((_QUOTE,), _string, bare_keys=True).stream(cursor, call)
+
+
 def _rule(grammar: Grammar, name: str, schema: Json) -> str:
     return f"{grammar.text(f'call:{name}')} {_object_rule(grammar, shape_of(schema))}"
 
 
 def _object_rule(grammar: Grammar, shape: Shape) -> str:
     """Return the fragment for an object, with its keys in alphabetical order."""
-    # The rules are built from the last member backwards. `first` matches the members from the current one on
-    # when none came before, and `later` matches them when a comma must come first.
-    first = later = '""'
-    for key, member, required in sorted(shape.members(), key=lambda entry: entry[0].lower(), reverse=True):
-        pair = grammar.rule(f"{grammar.text(f'{key}:')} {_value_rule(grammar, member)} {later}")
-        first = pair if required else grammar.rule(f"{pair} | {first}")
-        later = grammar.rule(f'"," {pair}' + f" | {later}" * (not required))
-    return f'"{{" {first} "}}"'
+    members = [
+        (f"{grammar.text(f'{key}:')} {_value_rule(grammar, member)}", required)
+        for key, member, required in sorted(shape.members(), key=lambda entry: entry[0].lower())
+    ]
+    return f'"{{" {grammar.separated(members, ",")} "}}"'
 
 
 def _value_rule(grammar: Grammar, shape: Shape) -> str:
@@ -92,5 +103,12 @@ def _value_rule(grammar: Grammar, shape: Shape) -> str:
 
 
 FORMAT = CallFormat(
-    _OPEN, _CLOSE, _read, _rule, hints=(_OPEN,), markers=(_OPEN, _CLOSE, _QUOTE), opening=f"{_OPEN}call:"
+    _OPEN,
+    _CLOSE,
+    _read,
+    _stream,
+    _rule,
+    hints=(_OPEN,),
+    markers=(_OPEN, _CLOSE, _QUOTE),
+    opening=f"{_OPEN}call:",
 )

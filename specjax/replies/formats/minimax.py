@@ -9,8 +9,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.replies.formats.base import Call, CallFormat
+from specjax.replies.formats.base import NAME, Call, CallFormat, PartialCall
+from specjax.replies.formats.cursor import Cursor, Steps
 from specjax.replies.formats.shapes import Inexact, Shape, shape_of
+from specjax.replies.formats.values import MAX_DEPTH, WORD, BareValue
 from specjax.replies.grammar import Grammar, Json
 
 _MARK = "]<]minimax[>["
@@ -61,6 +63,49 @@ def _value(content: str | _Children, shape: Shape) -> Any:
     return {name: _value(item, shape.member(name)) for name, item in content}
 
 
+def _stream(cursor: Cursor, call: PartialCall) -> Steps[None]:
+    yield from cursor.expect("name=")
+    yield from cursor.take('"', "'")
+    call.set_name((yield from cursor.span(NAME)))
+    yield from cursor.expect('">', "'>", ">")
+    yield from _stream_children(cursor, call, shape_of(call.schemas[call.name]), (yield from _tag(cursor)))
+
+
+def _stream_children(cursor: Cursor, call: PartialCall, shape: Shape, tag: str) -> Steps[str]:
+    """Stream an element's children, given the first one's tag. Return the bracket that is yet to write."""
+    is_list = tag == "item" and "object" not in shape.types
+    if shape.depth > MAX_DEPTH or (is_list and "array" not in shape.types):
+        raise ValueError  # Without a schema, a later child may show that this is an object after all.
+    keys, count = set[str](), 0
+    call.write("[" if is_list else "{")
+    while not tag.startswith("/"):
+        if not is_list:
+            call.write_key(tag, keys)
+        elif tag == "item":
+            call.write(", " * bool(count))
+        else:
+            raise ValueError
+        bare = BareValue(call, child := shape.item(count) if is_list else shape.member(tag))
+        yield from cursor.until((_MARK,), bare.add)
+        if (following := (yield from _tag(cursor))) == f"/{tag}":
+            bare.finish(_value(bare.text, child))
+        elif following.startswith("/") or bare.text.strip():
+            raise ValueError
+        else:
+            call.write((yield from _stream_children(cursor, call, child, following)))
+        tag, count = (yield from _tag(cursor)), count + 1
+    return "]" if is_list else "}"
+
+
+def _tag(cursor: Cursor) -> Steps[str]:
+    """Read the next tag within a call and return its name, which has a slash if the tag is a closing one."""
+    yield from cursor.expect(f"{_MARK}<")
+    slash, name = (yield from cursor.take("/")), (yield from cursor.span(WORD))
+    if name in ("", "invoke", "tool_call") or not (yield from cursor.take(">")):
+        raise ValueError
+    return slash + name
+
+
 def _rule(grammar: Grammar, name: str, schema: Json) -> str:
     return grammar.text(f' name="{name}">') + " " + _members_rule(grammar, shape_of(schema))
 
@@ -92,10 +137,12 @@ FORMAT = CallFormat(
     f"{_MARK}<invoke",
     f"{_MARK}</invoke>",
     _read,
+    _stream,
     _rule,
     hints=(_MARK,),
     markers=(_MARK, "<tool_call>", "</tool_call>"),
     opening=f"{_MARK}<tool_call>",
     between="\n",
     section=(f"{_MARK}<tool_call>", f"{_MARK}</tool_call>"),
+    padding="\n",
 )

@@ -20,6 +20,10 @@ _IGNORED = {"$id", *DEFINITIONS}
 # Chat templates print these constants in Python's spelling.
 _PYTHON = {"True": True, "False": False, "None": None}
 _MAX_DEPTH, _MAX_PARTS = 8, 64
+# The beginnings of bare text that `Shape.value` may yet read as JSON, with or without a code fence.
+_FENCE = r"[`\s]*(?:json\s*)?"
+_SCALAR_START = re.compile(rf"{_FENCE}(?:[\d.eE+-]*|[a-zA-Z]{{0,5}})[`\s]*")
+_NESTED_START = re.compile(rf'{_FENCE}[\[{{"]')
 
 
 class Inexact(Exception):
@@ -114,6 +118,13 @@ class Shape:
             return text
         fits = kind_of(value) in types or (type(value) is int and "integer" in types)
         return value if "string" not in types or (fits and not isinstance(value, str)) else text
+
+    def begins_string(self, start: str) -> bool:
+        """Whether `value` returns the text itself for every text that begins with `start`."""
+        if (types := self.types) == {"string"}:
+            return True
+        may_nest = "string" not in types or types & {"array", "object"}
+        return not _SCALAR_START.fullmatch(start) and not (may_nest and _NESTED_START.match(start))
 
     def _any_of(self, schemas: list[Any]) -> Shape:
         options = [schema for schema in schemas if isinstance(schema, dict)]

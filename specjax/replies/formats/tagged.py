@@ -11,17 +11,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from specjax.replies.formats.base import Call, CallFormat, Unfinished
+from specjax.replies.formats.base import Call, CallFormat, PartialCall, Unfinished
+from specjax.replies.formats.cursor import Cursor, Steps
 from specjax.replies.formats.shapes import shape_of
+from specjax.replies.formats.values import BareValue
 from specjax.replies.grammar import Grammar, Json
 from specjax.replies.schemas import listed
 
 _END = "</parameter>"
+_TAG_TEXT = re.compile(r"[^<>\n]*")
 
 
 @dataclass(frozen=True)
 class _Tags:
-    """The tags of one such format, with the parser and the grammar that follow from them."""
+    """The tags of one such format, with the parsers and the grammar that follow from them."""
 
     begin: str  # The text that shows that a call begins.
     head: str  # The call's opening tag, with {} for the tool's name.
@@ -29,6 +32,7 @@ class _Tags:
     around: str  # The text on both sides of a value.
     foot: str  # The text after the last parameter.
     close: str  # The call's closing marker, which follows `foot`.
+    outer: str  # A marker around the calls, which also ends a call that lacks its closing marker.
     pythonic: bool = False  # Whether the chat template prints True, False and None in Python's spelling.
 
     def read(self, body: str, schemas: Mapping[str, Json]) -> Call:
@@ -74,6 +78,33 @@ class _Tags:
             raise ValueError  # The value has run on into the next call.
         return text, after
 
+    def stream(self, cursor: Cursor, call: PartialCall) -> Steps[None]:
+        call.set_name((yield from _next_tag(cursor, self.head)))
+        shape, keys = shape_of(call.schemas[call.name]), set[str]()
+        # Each of these may end a value. Whether any but the first does so is known only when the call ends.
+        others = (
+            self.parameter.split("{}")[0].strip('"'),
+            self.foot.strip(),
+            self.close,
+            self.begin,
+            self.outer,
+        )
+        ends = (_END, *filter(None, others))
+        call.write("{")
+        while True:
+            key = yield from _next_tag(cursor, self.parameter)
+            call.write_key(key, keys)
+            bare = BareValue(call, member := shape.member(key))
+            yield from cursor.take(self.around)
+            if (yield from cursor.until(ends, bare.add)) != _END:
+                return
+            value = member.value(text := bare.text.removesuffix(self.around))
+            if value is text and "string" not in member.types and text.lstrip().startswith(("[", "{", '"')):
+                return  # The tag may be inside one of the strings of a JSON value.
+            bare.finish(value)
+            yield from cursor.take(_END)
+            yield from cursor.accept(_END)
+
     def rule(self, grammar: Grammar, name: str, schema: Json) -> str:
         parts, line = [grammar.text(self.head.format(name) + "\n")], grammar.text("\n")
         for key, shape, required in shape_of(schema).members():
@@ -116,13 +147,28 @@ def _take(tag: str, text: str) -> tuple[str, str]:
     return found[1], text[found.end() :]
 
 
+def _next_tag(cursor: Cursor, tag: str) -> Steps[str]:
+    """Read a tag as it is written, and return the name in it."""
+    start = yield from cursor.expect(tag.strip().split("{}")[0].strip('"'))
+    inside = yield from cursor.span(_TAG_TEXT)
+    return _take(tag, start + inside + (yield from cursor.take(">")))[0]
+
+
 _QWEN = _Tags(
-    "<function=", "\n<function={}>", "<parameter={}>", "\n", "</function>\n", "</tool_call>", pythonic=True
+    "<function=",
+    "\n<function={}>",
+    "<parameter={}>",
+    "\n",
+    "</function>\n",
+    "</tool_call>",
+    "<tool_call>",
+    pythonic=True,
 )
 QWEN = CallFormat(
     "<tool_call>",
     _QWEN.close,
     _QWEN.read,
+    _QWEN.stream,
     _QWEN.rule,
     hints=("<tool_call>", "<function="),
     markers=("<tool_call>", "</tool_call>"),
@@ -131,15 +177,17 @@ QWEN = CallFormat(
 )
 
 _SECTION = "<minimax:tool_call>", "</minimax:tool_call>"
-_M2 = _Tags("<invoke name=", ' name="{}">', '<parameter name="{}">', "", "", "</invoke>")
+_M2 = _Tags("<invoke name=", ' name="{}">', '<parameter name="{}">', "", "", "</invoke>", _SECTION[1])
 MINIMAX_M2 = CallFormat(
     "<invoke",
     _M2.close,
     _M2.read,
+    _M2.stream,
     _M2.rule,
     hints=(_SECTION[0],),
     markers=_SECTION,
     opening=_SECTION[0],
     between="\n",
     section=_SECTION,
+    padding="\n",
 )
