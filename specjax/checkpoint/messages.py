@@ -9,11 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from specjax.errors import InputError
+
+log = logging.getLogger("specjax")
 
 Message = Mapping[str, Any]
 # A message whose content is one string, and whose tool calls have dicts as their arguments.
@@ -41,10 +44,21 @@ def render_all(messages: list[TextMessage], template: str, render: Render) -> st
     return _render_or_refuse(_with_one_system_message(messages), render)
 
 
+@functools.lru_cache(64)
+def warn_if_tools_are_hidden(template: str) -> None:
+    """Warn, once for each template, if it never reads the variable `tools`."""
+    if not re.search(r"""(?<![\w.'"])tools\b""", template):
+        log.warning(
+            "The chat template never shows tools, so the model does not know of those in a request. Give a "
+            "template that does (--chat-template), or describe the tools in a message."
+        )
+
+
 def _render_calls(render: Render, messages: list[TextMessage]) -> str:
     """Render messages that have tool calls.
 
-    Most templates want a call's arguments as a dict. DeepSeek's want JSON text, so that is tried second.
+    Most templates take them as they are. DeepSeek's want a call's arguments as JSON text and not as a dict,
+    and Llama's allow only one call in a message, so those forms are tried next.
     """
     try:
         return render(messages)
@@ -52,6 +66,8 @@ def _render_calls(render: Render, messages: list[TextMessage]) -> str:
         with contextlib.suppress(InputError):
             if isinstance(error.__cause__, TypeError):
                 return render([_with_arguments(each, lambda _, given: _dump(given)) for each in messages])
+            if len(single := _with_single_calls(messages)) > len(messages):
+                return render(single)
         raise
 
 
@@ -107,6 +123,16 @@ def _with_one_system_message(messages: list[TextMessage]) -> list[TextMessage]:
     return [{"role": "system", "content": "\n\n".join(texts)}, *others]
 
 
+def _with_single_calls(messages: list[TextMessage]) -> list[TextMessage]:
+    """Give each tool call a message of its own."""
+    result = []
+    for message in messages:
+        first, *others = message.get("tool_calls") or [None]
+        result.append({**message, "tool_calls": [first]} if others else message)
+        result += [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
+    return result
+
+
 def _with_calls_as_text(message: TextMessage) -> TextMessage:
     """Move a message's tool calls into its text, for a template that has no place for calls.
 
@@ -151,11 +177,19 @@ def _as_call(call: Any) -> dict[str, Any]:
         raise InputError(
             'A message\'s tool_calls look like [{"id": "1", "function": {"name": "f", "arguments": "{}"}}].'
         )
-    arguments = function.get("arguments") or {}
-    with contextlib.suppress(ValueError, RecursionError):
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if not isinstance(arguments, Mapping):
-        raise InputError(
-            f"The arguments of a message's tool call must be a JSON object, not {arguments!r:.80}."
-        )
+    arguments = _as_arguments(function.get("arguments"))
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _as_arguments(given: Any) -> Mapping[str, Any]:
+    """Return a call's arguments as a mapping, which is empty if they are not a JSON object, as in vLLM.
+
+    A client sends a call that was cut off back with every later request, so an error would end its chat.
+    """
+    try:
+        if isinstance(given, str):
+            # No tokenizer takes half of a surrogate pair, which JSON can escape. It becomes a question mark.
+            given = json.loads(_dump(json.loads(given)).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return {}
+    return given if isinstance(given, Mapping) else {}

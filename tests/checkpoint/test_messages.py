@@ -4,6 +4,7 @@ import pytest
 
 from specjax import InputError
 from specjax.checkpoint import Checkpoint, Tokenizer
+from specjax.checkpoint.messages import warn_if_tools_are_hidden
 
 
 def template(shown, otherwise="", body="{{ m.content }}"):
@@ -93,6 +94,45 @@ def test_arguments_are_an_object_or_text_as_the_template_needs(render, arguments
     calls = "{% for c in m.tool_calls %}{{ " + arguments + " }}{% else %}{{ m.content }}{% endfor %}"
     beside = CALLING | {"content": "One moment."}
     assert render(template("true", body=calls), HI, beside) == '[user:Hi][assistant:{"a": "é"}]'
+
+
+@pytest.mark.parametrize("broken", ['{"a": "cut o', "[1]", "null", "", None, 3, "[" * 100_000], ids=range(7))
+def test_a_broken_call_in_the_history_has_no_arguments(render, broken):
+    calling = said("assistant", None, tool_calls=[{"id": "1", "function": CALL | {"arguments": broken}}])
+    assert '{"name": "f", "arguments": {}}' in render(SKIPS, HI, calling, said("tool", "Bad JSON."))
+
+
+def test_half_a_surrogate_pair_in_a_call_does_not_reach_the_tokenizer(render):
+    function = CALL | {"arguments": r'{"a": "\ud83d \ud83d\ude00"}'}
+    assert '{"a": "? 😀"}' in render(SKIPS, HI, said("assistant", None, tool_calls=[function]))
+
+
+def test_calls_get_a_message_each_where_the_template_allows_only_one(render):
+    body = (
+        "{% if m.tool_calls | length > 1 %}{{ raise_exception('One call at once.') }}{% endif %}"
+        "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+    )
+    calling = said("assistant", "So:", tool_calls=[CALL, {"name": "g"}])
+    assert render(template("true", body=body), HI, calling) == (
+        '[user:Hi][assistant:So:{"name": "f", "arguments": {"a": "é"}}]'
+        '[assistant:{"name": "g", "arguments": {}}]'
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "warnings"),
+    [
+        (SKIPS, 1),
+        (SKIPS + "{{ messages[0].tools }}{{ messages[0]['tools'] }}{{ builtin_tools }}", 1),
+        ("{{tools | tojson}}" + SKIPS, 0),
+    ],
+    ids=range(3),
+)
+def test_a_template_that_ignores_tools_gets_one_warning(caplog, source, warnings):
+    warn_if_tools_are_hidden.cache_clear()
+    for _ in range(3):
+        warn_if_tools_are_hidden(source)
+    assert caplog.text.count("never shows tools") == warnings
 
 
 def test_a_refusal_is_what_the_assistant_said(render):

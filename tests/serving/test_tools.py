@@ -85,6 +85,25 @@ def test_a_named_call_stops_and_a_cut_one_is_text(sdk, asked):
     assert choice.message.content == '<tool_call>\n{"name":'
 
 
+def test_a_call_streams_in_pieces_and_a_cut_one_may_be_sent_back(sdk, asked):
+    asked |= {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+
+    def streamed(**changes):
+        choices = [chunk.choices[0] for chunk in sdk.chat.completions.create(**asked | changes, stream=True)]
+        pieces = [piece for choice in choices for piece in choice.delta.tool_calls or ()]
+        assert [piece.function.name for piece in pieces] == ["book"] + [None] * (len(pieces) - 1)
+        return "".join(piece.function.arguments for piece in pieces), choices[-1].finish_reason
+
+    whole = sdk.chat.completions.create(**asked).choices[0].message.tool_calls[0].function.arguments
+    assert streamed() == (whole, "tool_calls")
+    cut, reason = streamed(max_tokens=len('<tool_call>\n{"name": "book", "arguments": {"city": "Os'))
+    assert (cut, reason) == (whole[: len('{"city": "Os')], "length")
+
+    call = {"id": "1", "type": "function", "function": {"name": "book", "arguments": cut}}
+    history = [*HI, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Bad JSON."}]
+    assert streamed(messages=history)[1] == "tool_calls"
+
+
 def test_thinking_comes_apart_on_both_protocols(server, sdk, asked, offline):
     right, asked = (
         offline(HI, seed=1, max_tokens=20, **THINKS).text,
