@@ -64,9 +64,7 @@ class ReplyParser:
         self._call_at = self._searched = 0
         self._stream: CallStream | None = None
         self._pieces: list[ToolCallDelta] = []  # The pieces of the current call that have been given out.
-        self._ids: set[str] = (
-            set()
-        )  # The ids of the calls that have been begun, whether or not they ended well.
+        self._ids: set[str] = set()  # The ids of all calls that were begun, even those that then broke.
         first = {"undecided": self._undecided, "open": self._thought, "closed": self._answer}
         self._state: Callable[[], bool] = first[parser_config.start]
 
@@ -189,12 +187,12 @@ class ReplyParser:
     def _unmarked_call(self) -> bool:
         """Parse a call that has no closing marker. If it is garbled or is no call, treat it as content."""
         assert self._format is not None and self._stream is not None
+        end = self._searched if self._stream.ended else len(self._text)
         if self._stream.ended or self._complete:
-            end = self._searched if self._stream.ended else len(self._text)
             with suppress(ValueError, RecursionError):
                 self._add_call(self._format, self._text[self._call_at : end])
                 return self._go(self._after_call, self._text[end:])
-        self._emit("content", self._call_at)
+        self._emit("content", end)
         return self._go(self._content, self._text)
 
     def _call(self) -> bool:

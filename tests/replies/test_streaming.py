@@ -212,6 +212,13 @@ def test_the_work_is_linear_in_the_length_of_a_call(name):
 
 
 @pytest.mark.parametrize("name", UNMARKED)
+def test_a_model_that_loops_on_the_start_of_a_call_begins_only_one(name):
+    text = ("<|python_tag|>" + write(name, [("a", 1), ("b", "END")]).split("END")[0][:-1]) * 500
+    whole, _, broken = stream(name, text, {}, size=16)
+    assert (parts(whole), broken) == (("", text, []), 1)
+
+
+@pytest.mark.parametrize("name", UNMARKED)
 @pytest.mark.parametrize("marking", ["special", "plain"])
 def test_calls_without_markers_begin_the_answer_or_follow_the_tag(name, marking):
     speaker, written, rng = Speaker(name, marking), UNMARKED[name], random.Random(0)

@@ -82,9 +82,10 @@ class Cursor:
 
     def until(self, markers: tuple[str, ...], sink: Sink | None = None) -> Steps[str]:
         """Pass the text before the next of `markers` to `sink`. Return that marker, without reading it."""
-        pattern = _marker_or_its_start(markers)
+        (whole, begun), longest = _patterns(markers), max(map(len, markers))
         while True:
-            found = pattern.search(self._rest, self._at)
+            tail = max(self._at, len(self._rest) - longest)
+            found = whole.search(self._rest, self._at) or begun.search(self._rest, tail)
             start, self._at = self._at, found.start() if found else len(self._rest)
             if sink and start < self._at:
                 sink(self._rest[start : self._at])
@@ -117,7 +118,9 @@ class Cursor:
 
 
 @functools.cache
-def _marker_or_its_start(markers: tuple[str, ...]) -> re.Pattern[str]:
-    """Return a regex for any of the markers, or for the beginning of one at the end of the text."""
-    starts = sorted({marker[:length] for marker in markers for length in range(1, len(marker))})
-    return re.compile("|".join([*map(re.escape, markers), *(rf"{re.escape(start)}\Z" for start in starts)]))
+def _patterns(markers: tuple[str, ...]) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    """Return a regex for any of the markers, and one for the beginning of one at the end of the text."""
+    starts = (marker[:length] for marker in markers for length in range(1, len(marker) + 1))
+    return re.compile("|".join(map(re.escape, markers))), re.compile(
+        rf"(?:{'|'.join(map(re.escape, starts))})\Z"
+    )

@@ -82,13 +82,7 @@ class _Tags:
         call.set_name((yield from _next_tag(cursor, self.head)))
         shape, keys = shape_of(call.schemas[call.name]), set[str]()
         # Each of these may end a value. Whether any but the first does so is known only when the call ends.
-        others = (
-            self.parameter.split("{}")[0].strip('"'),
-            self.foot.strip(),
-            self.close,
-            self.begin,
-            self.outer,
-        )
+        others = _start(self.parameter), self.foot.strip(), self.close, self.begin, self.outer
         ends = (_END, *filter(None, others))
         call.write("{")
         while True:
@@ -99,7 +93,7 @@ class _Tags:
             if (yield from cursor.until(ends, bare.add)) != _END:
                 return
             value = member.value(text := bare.text.removesuffix(self.around))
-            if value is text and "string" not in member.types and text.lstrip().startswith(("[", "{", '"')):
+            if value == text and "string" not in member.types and text.lstrip().startswith(("[", "{", '"')):
                 return  # The tag may be inside one of the strings of a JSON value.
             bare.finish(value)
             yield from cursor.take(_END)
@@ -147,9 +141,14 @@ def _take(tag: str, text: str) -> tuple[str, str]:
     return found[1], text[found.end() :]
 
 
+def _start(tag: str) -> str:
+    """Return the text of a tag before its name and any quote."""
+    return tag.strip().split("{}")[0].strip('"')
+
+
 def _next_tag(cursor: Cursor, tag: str) -> Steps[str]:
     """Read a tag as it is written, and return the name in it."""
-    start = yield from cursor.expect(tag.strip().split("{}")[0].strip('"'))
+    start = yield from cursor.expect(_start(tag))
     inside = yield from cursor.span(_TAG_TEXT)
     return _take(tag, start + inside + (yield from cursor.take(">")))[0]
 
