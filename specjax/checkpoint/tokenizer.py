@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 import pydantic_core
 
-from specjax.checkpoint.messages import Message, TextMessage, as_text, render_all
+from specjax.checkpoint.messages import Message, TextMessage, as_text, render_all, warn_if_tools_are_hidden
 from specjax.checkpoint.source import Checkpoint, read_json
 from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
 from specjax.checkpoint.tokenizer_class import open_tokenizer
@@ -132,6 +132,8 @@ class Tokenizer:
             except (jinja2.TemplateError, TypeError, ValueError) as error:
                 raise InputError(f"{whose} chat template refused these messages: {error}") from error
 
+        if options.get("tools"):
+            warn_if_tools_are_hidden(template or self.chat_template)
         return render_all(conversation, template or self.chat_template, render)
 
     @functools.cached_property

@@ -128,10 +128,12 @@ def test_calls_get_a_message_each_where_the_template_allows_only_one(render):
     ],
     ids=range(3),
 )
-def test_a_template_that_ignores_tools_gets_one_warning(caplog, source, warnings):
+def test_a_template_that_ignores_tools_gets_one_warning(render, caplog, source, warnings):
     warn_if_tools_are_hidden.cache_clear()
+    render(source, HI)
+    assert not caplog.text
     for _ in range(3):
-        warn_if_tools_are_hidden(source)
+        render(source, HI, tools=[{"type": "function", "function": {"name": "f"}}])
     assert caplog.text.count("never shows tools") == warnings
 
 

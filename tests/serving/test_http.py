@@ -260,7 +260,7 @@ def test_only_probes_get_in_without_the_key(server):
                 {"structured_outputs": {"regex": "("}},
                 {"structured_outputs": {"regex": "a", "choice": ["a"]}},
                 {"min_tokens": 2, "structured_outputs": {"regex": "a"}},
-                {"messages": [*HI, {"role": "assistant", "tool_calls": [{"name": "f", "arguments": "{"}]}]},
+                {"messages": [*HI, {"role": "assistant", "tool_calls": [{"arguments": "{}"}]}]},
                 {"chat_template": "{{ 1 }}"},
                 {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}},
                 {"top_logprobs": 2},
