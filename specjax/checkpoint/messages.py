@@ -14,6 +14,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import pydantic_core
+
 from specjax.errors import InputError
 
 log = logging.getLogger("specjax")
@@ -177,19 +179,19 @@ def _as_call(call: Any) -> dict[str, Any]:
         raise InputError(
             'A message\'s tool_calls look like [{"id": "1", "function": {"name": "f", "arguments": "{}"}}].'
         )
-    arguments = _as_arguments(function.get("arguments"))
+    arguments = as_arguments(function.get("arguments"))
     return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _as_arguments(given: Any) -> Mapping[str, Any]:
-    """Return a call's arguments as a mapping, which is empty if they are not a JSON object, as in vLLM.
+def as_arguments(given: Any) -> dict[str, Any]:
+    """Return a call's arguments as a dict, which is empty if they are not a JSON object, as in vLLM.
 
     A client sends a call that was cut off back with every later request, so an error would end its chat.
     """
     try:
         if isinstance(given, str):
             # No tokenizer takes half of a surrogate pair, which JSON can escape. It becomes a question mark.
-            given = json.loads(_dump(json.loads(given)).encode(errors="replace"))
+            given = pydantic_core.from_json(_dump(json.loads(given)).encode(errors="replace"))
     except (ValueError, RecursionError):
         return {}
-    return given if isinstance(given, Mapping) else {}
+    return dict(given) if isinstance(given, Mapping) else {}

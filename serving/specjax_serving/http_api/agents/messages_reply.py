@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import uuid
 
+from specjax.checkpoint.messages import as_arguments
 from specjax.outputs import Completion
 from specjax_serving.errors import Failure
 from specjax_serving.generation import Generation
 from specjax_serving.http_api import bodies, wire
 from specjax_serving.http_api.agents.blocks import Block, BlockReply
-from specjax_serving.http_api.agents.translation import as_arguments
 from specjax_serving.http_api.replies import Json
 from specjax_serving.model import Model
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pydantic_core
 
+from specjax.checkpoint.messages import as_arguments
 from specjax.outputs import Completion, Delta
 from specjax_serving.errors import Failure
 from specjax_serving.generation import Generation
@@ -16,7 +17,6 @@ from specjax_serving.http_api import bodies, wire
 from specjax_serving.http_api.agents.blocks import Block, BlockReply
 from specjax_serving.http_api.agents.responses_body import Responses
 from specjax_serving.http_api.agents.responses_tools import CUSTOM_INPUT, TOOL_SEARCH
-from specjax_serving.http_api.agents.translation import as_arguments
 from specjax_serving.http_api.replies import ChatReply, Json
 from specjax_serving.service import Service
 

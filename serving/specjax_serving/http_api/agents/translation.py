@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import re
 import reprlib
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, Self
 
-import pydantic_core
 from pydantic import BeforeValidator, Field, ValidationError, model_validator
 
+from specjax.checkpoint.messages import as_arguments
 from specjax.errors import InputError
 from specjax_serving.errors import Invalid
 from specjax_serving.http_api import bodies
@@ -114,21 +113,6 @@ def function_tool(name: str, description: str | None, parameters: Json | None, s
 def tool_call(id: str, name: str, arguments: Any) -> Json:
     """Return an entry of a message's `tool_calls`."""
     return {"id": id, "type": "function", "function": {"name": name, "arguments": as_arguments(arguments)}}
-
-
-def as_arguments(given: Any) -> Json:
-    """Return a call's arguments, which may be JSON text, as an object.
-
-    Anything else becomes an empty object. A client that was streamed a broken call sends it back with every
-    later turn, so to refuse it would end the conversation.
-    """
-    if isinstance(given, str):
-        try:  # Half of a surrogate pair can be neither tokenized nor sent, so it is replaced.
-            text = json.dumps(json.loads(given), ensure_ascii=False)
-            given = pydantic_core.from_json(text.encode(errors="replace"))
-        except (ValueError, RecursionError):
-            return {}
-    return given if isinstance(given, dict) else {}
 
 
 def tool_result(id: str, parts: Sequence[tuple[str, str | None]]) -> Json:
