@@ -3,7 +3,6 @@
 import json
 import random
 import re
-import time
 
 import pytest
 from dialects import (
@@ -20,6 +19,7 @@ from dialects import (
 )
 
 from specjax.replies.formats import CALL_FORMATS
+from specjax.replies.formats.cursor import Cursor
 from specjax.replies.parser import ParserConfig, ReplyParser
 
 each_format = pytest.mark.parametrize("name", ALL_WRITTEN)
@@ -202,13 +202,17 @@ def test_a_string_may_quote_the_markers(name):
 
 
 @each_format
-def test_the_work_is_linear_in_the_length_of_a_call(name):
-    def seconds(size):
-        text, start = write(name, [("text", FILE * (size // len(FILE)))]), time.process_time()
-        assert len(stream(name, text, schema_of({"text": ""}), size=16)[0].tool_calls) == 1
-        return time.process_time() - start
-
-    assert seconds(400_000) < 40 * max(seconds(25_000) for _ in range(3))
+def test_the_work_is_linear_in_the_length_of_a_call(name, monkeypatch):
+    """Work is counted in characters: those that each token finds unread, and those that are joined."""
+    work, add, feed, join = [], Cursor.add, ReplyParser.feed, Cursor.text.fget
+    monkeypatch.setattr(Cursor, "add", lambda self, text: (add(self, text), work.append(len(self._rest))))
+    monkeypatch.setattr(Cursor, "text", property(lambda self: work.append(len(join(self))) or join(self)))
+    monkeypatch.setattr(
+        ReplyParser, "feed", lambda self, new: work.append(len(self._text)) or feed(self, new)
+    )
+    text = write(name, [("text", FILE * 500)])
+    assert len(stream(name, text, schema_of({"text": ""}), size=16)[0].tool_calls) == 1
+    assert len(text) < sum(work) < 10 * len(text)
 
 
 @pytest.mark.parametrize("name", UNMARKED)
