@@ -70,9 +70,6 @@ class LLM:
         self._engine, self._loaded = engines[0], engines[0].loaded
         self._own_driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
         self._metrics, self._request_numbers = Metrics(engines), itertools.count()
-        if self._loaded.tokenizer:
-            # The first call may change the tokenizer's settings, so it is made before threads share it.
-            self._loaded.tokenizer.encode("a")
 
     @property
     def _driver(self) -> Inline | Threaded:

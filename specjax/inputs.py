@@ -50,11 +50,13 @@ class Tokenization(Settings):
         except (InputError, TypeError) as error:
             raise InputError(f"tokenization_kwargs: {error}", "tokenization_kwargs") from None
 
-    def truncate(self, token_ids: list[int], max_len: int) -> list[int]:
-        if (kept := self.truncate_prompt_tokens) is None:
-            return token_ids
-        kept = max_len - 1 if kept == -1 else kept
-        return token_ids[:kept] if self.truncation_side == "right" else token_ids[-kept:]
+
+def truncate(token_ids: Sequence[int], count: int | None, side: str | None, max_len: int) -> Sequence[int]:
+    """Keep `count` tokens, or for -1 as many as fit. The left side is cut off unless `side` is "right"."""
+    if count is None:
+        return token_ids
+    kept = max_len - 1 if count == -1 else count
+    return token_ids[:kept] if side == "right" else token_ids[-kept:]
 
 
 def plain(value: Any) -> Any:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import itertools
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 
 from specjax.config import SamplingParams
 from specjax.engine import Request, Sample
-from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationStats
+from specjax.outputs import Completion, Delta, Logprob, Logprobs, SpeculationStats, ToolCallDelta
 from specjax_serving.errors import Failure
 
 # The fields of a `Delta` that are concatenated when two deltas are joined, besides its ids and logprobs.
@@ -132,3 +133,12 @@ class Generation:
 def likeliest(position: Logprobs, count: int) -> list[tuple[int, Logprob]]:
     """Return the `count` likeliest tokens at a position, with their logprobs, likeliest first."""
     return sorted(position.items(), key=lambda entry: -entry[1].logprob)[:count]
+
+
+def join_pieces(pieces: Sequence[ToolCallDelta]) -> list[ToolCallDelta]:
+    """Join the pieces of each tool call into one."""
+    joined = []
+    for _, group in itertools.groupby(pieces, lambda piece: piece.index):
+        own = list(group)
+        joined.append(dataclasses.replace(own[0], arguments="".join(piece.arguments for piece in own)))
+    return joined

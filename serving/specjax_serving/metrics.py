@@ -10,6 +10,7 @@ import jax.monitoring
 import prometheus_client as prom
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from specjax.engine.metrics import TOKEN_BOUNDS
 from specjax.engine.stats import CONTEXT_RANGES
 from specjax.engine.threads.worker import Worker
 from specjax.outputs import Delta, FinishReason, SpeculationStats
@@ -17,7 +18,6 @@ from specjax_serving.generation import Generation
 
 _LABELS = ["model_name", "engine"]
 _SECONDS = [base * 10.0**power for power in range(-3, 3) for base in (1, 1.5, 2.5, 4, 5, 7.5)]
-_TOKENS = [base * 10**power for power in range(7) for base in (1, 2, 5)]
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first output.",
     "inter_token_latency_seconds": "Between outputs, each of which is a whole accepted block.",
@@ -79,7 +79,7 @@ class Metrics:
                 f"vllm:{name}",
                 text,
                 _LABELS,
-                buckets=[round(edge, 6) for edge in (_SECONDS if name.endswith("seconds") else _TOKENS)],
+                buckets=[round(edge, 6) for edge in (_SECONDS if name.endswith("seconds") else TOKEN_BOUNDS)],
                 registry=self.registry,
             )
             for name, text in _HISTOGRAMS.items()

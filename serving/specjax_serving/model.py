@@ -17,6 +17,7 @@ from specjax.config.sampling import MAX_BAD_WORDS, MAX_STOPS
 from specjax.engine import Engine, Request, model_spec
 from specjax.engine.requests.prompts import Encoded
 from specjax.errors import InputError, PromptTooLong, locate
+from specjax.inputs import truncate
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
 from specjax_serving import settings
@@ -98,8 +99,6 @@ class Model:
         self._max_tokens: int | None = chosen.get("max_tokens")
         if loaded.tokenizer:
             self._max_characters = loaded.tokenizer.longest_token * self.max_len
-            # The first call may change the tokenizer's settings, so it is made before threads share it.
-            loaded.tokenizer.encode("a")
         log.info("Compiling for %s.", loaded.layout.ops.description)
         self.engines = [Engine(replica) for replica in replicas]
         self.engine = self.engines[0]  # The first engine prepares the requests of every replica.
@@ -164,12 +163,15 @@ class Model:
             text, ids = self._encode(prompt, tools)
         except InputError as error:
             raise invalid(error, field=prompt.field if error.field in (None, "prompt") else None) from None
-        if prompt.truncate_to is None:
-            return Encoded(text, ids)
-        if prompt.truncate_to < 1 and prompt.truncate_to != -1:
+        if (count := prompt.truncate_to) is not None and count < 1 and count != -1:
             raise Invalid("truncate_prompt_tokens must be positive, or -1.", "truncate_prompt_tokens")
-        kept = self.max_len - 1 if prompt.truncate_to == -1 else prompt.truncate_to
-        return Encoded(text, ids[-kept:] if prompt.truncation_side == "left" else ids[:kept])
+        return Encoded(text, truncate(ids, count, prompt.truncation_side, self.max_len))
+
+    def decode(self, field: str, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        """Check the token ids in a request's `field`, and return their text."""
+        if len(token_ids) > self.max_len:
+            raise Invalid(f"{field} may hold at most {self.max_len} ids, the model's context.", field)
+        return self.tokenizer.decode(self.engine.inputs.token_ids(field, token_ids), skip_special_tokens)
 
     def prepare(
         self, query: Query, params: SamplingParams, listener: Callable[[int], Callable[[Delta], None]]

@@ -16,6 +16,7 @@ from specjax.errors import InputError
 MAX_SAMPLES = 128  # A request's prompts times its `n`.
 MAX_MESSAGES = 10_000
 MAX_STOP_LENGTH = 256
+MAX_ID_LENGTH = 128  # The characters of a request's id.
 MAX_LOGIT_BIASES = 1024
 MAX_SCORES = 1 << 21  # The most logprobs that a request with several samples may ask for in total.
 

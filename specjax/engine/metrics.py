@@ -13,7 +13,8 @@ from specjax.engine.threads.worker import Load
 from specjax.metrics import Counter, Gauge, Histogram, Metric, Vector
 from specjax.outputs import FinishReason, SpeculationStats
 
-_TOKEN_BOUNDS = [base * 10.0**power for power in range(7) for base in (1, 2, 5)]
+# The upper bounds of the buckets in a histogram of lengths, here and in the server.
+TOKEN_BOUNDS = [base * 10.0**power for power in range(7) for base in (1, 2, 5)]
 
 
 class Metrics:
@@ -83,5 +84,5 @@ def _total(lengths: Mapping[int, int]) -> int:
 def _histogram(name: str, labels: dict[str, str], lengths: Mapping[int, int]) -> Histogram:
     """Make a histogram from the number of times that each length occurred."""
     count = sum(lengths.values())
-    buckets = {str(top): sum(n for length, n in lengths.items() if length <= top) for top in _TOKEN_BOUNDS}
+    buckets = {str(top): sum(n for length, n in lengths.items() if length <= top) for top in TOKEN_BOUNDS}
     return Histogram(name, labels, count, float(_total(lengths)), buckets | {"+Inf": count})

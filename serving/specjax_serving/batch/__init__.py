@@ -2,5 +2,4 @@
 
 `input_file` reads and checks the requests, `output_file` keeps the results so that a run can be resumed, and
 `runner` sends the requests that lack a result through the same `Service` as the server's protocols.
-`routes` lists the URLs that a request may name.
 """

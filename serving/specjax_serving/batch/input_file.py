@@ -14,8 +14,8 @@ from typing import IO, Any
 import xxhash
 
 from specjax.errors import InputError
-from specjax_serving.batch.routes import ROUTES
 from specjax_serving.errors import Failure, Invalid, NotFound, TooLarge, as_failure
+from specjax_serving.http_api.routes import ROUTES
 from specjax_serving.model import parse_json
 from specjax_serving.settings import ServerConfig
 

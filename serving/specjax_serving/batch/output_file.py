@@ -21,9 +21,9 @@ import xxhash
 
 from specjax.errors import InputError, SpecjaxError
 from specjax_serving.batch.input_file import Line
-from specjax_serving.batch.routes import ROUTES
 from specjax_serving.errors import Failure
 from specjax_serving.http_api import wire
+from specjax_serving.http_api.routes import ROUTES
 
 FORMAT_VERSION = 1
 

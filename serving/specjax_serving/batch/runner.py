@@ -17,12 +17,12 @@ from specjax.config import EngineConfig
 from specjax.errors import GenerationError, InputError
 from specjax_serving.batch.input_file import InputFile, Line
 from specjax_serving.batch.output_file import OutputFile
-from specjax_serving.batch.routes import ROUTES
 from specjax_serving.errors import Failure, as_failure
+from specjax_serving.http_api.routes import ROUTES
 from specjax_serving.metrics import describe_interval
 from specjax_serving.model import Model
 from specjax_serving.service import Service
-from specjax_serving.settings import ServerConfig, join_address
+from specjax_serving.settings import MAX_ID_LENGTH, ServerConfig, join_address
 
 _LEAST_IN_FLIGHT = 64
 
@@ -141,7 +141,8 @@ async def _run(
 async def _answer(service: Service, line: Line) -> dict[str, Any] | Failure:
     """Return the reply that the HTTP route would give, or the reason that there is none."""
     try:
-        query, reply = ROUTES[line.url].prepare(service, line.body, line.body.request_id or uuid.uuid4().hex)
+        request_id = (line.body.request_id or uuid.uuid4().hex)[:MAX_ID_LENGTH]
+        query, reply = ROUTES[line.url].prepare(service, line.body, request_id)
         async with service.generate(query) as generation:
             return await service.in_thread(reply.whole, generation, await generation.whole())
     except Exception as error:

@@ -16,11 +16,10 @@ from specjax_serving.generation import Generation, likeliest
 from specjax_serving.grpc_api.calls import Context, rpc, write
 from specjax_serving.model import Prompt, Query, parse_json
 from specjax_serving.service import Service
-from specjax_serving.settings import MAX_MESSAGES
+from specjax_serving.settings import MAX_ID_LENGTH, MAX_MESSAGES
 from specjax_serving.v1 import inference_pb2 as pb
 
 _REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
-_MAX_ID_LENGTH = 128
 
 _WithPrompt = pb.GenerateRequest | pb.ScoreRequest | pb.TokenizeRequest
 
@@ -82,17 +81,10 @@ class Inference:
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         name, model = _request_id(request.request_id), self._service.model
         model.check_name(request.model)
-        if len(request.token_ids) > model.max_len:
-            raise Invalid(
-                f"token_ids may hold at most {model.max_len} ids, the model's context.", "token_ids"
-            )
-
-        def answer() -> pb.DetokenizeResponse:
-            ids = model.engine.inputs.token_ids("token_ids", request.token_ids)
-            text = model.tokenizer.decode(ids, request.skip_special_tokens)
-            return pb.DetokenizeResponse(text=text, request_id=name)
-
-        return await self._service.in_thread(answer)
+        text = await self._service.in_thread(
+            model.decode, "token_ids", request.token_ids, request.skip_special_tokens
+        )
+        return pb.DetokenizeResponse(text=text, request_id=name)
 
     @rpc
     async def GetStatistics(self, request: pb.GetStatisticsRequest, context: Context) -> pb.Statistics:
@@ -136,8 +128,8 @@ class Inference:
 
 
 def _request_id(given: str) -> str:
-    if len(given) > _MAX_ID_LENGTH:
-        raise Invalid(f"request_id may have at most {_MAX_ID_LENGTH} characters.", "request_id")
+    if len(given) > MAX_ID_LENGTH:
+        raise Invalid(f"request_id may have at most {MAX_ID_LENGTH} characters.", "request_id")
     return given or uuid.uuid4().hex
 
 

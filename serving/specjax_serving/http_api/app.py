@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
 from typing import Any, TypeVar
 
@@ -17,13 +18,11 @@ import specjax
 from specjax.errors import InputError
 from specjax_serving.errors import Failure, Invalid, Stalled, TooLarge, Unavailable, as_failure
 from specjax_serving.http_api import bodies, openapi, wire
-from specjax_serving.http_api.agents.messages_body import CountTokens, Messages
-from specjax_serving.http_api.agents.messages_reply import MessagesReply
-from specjax_serving.http_api.agents.responses_body import Responses
-from specjax_serving.http_api.agents.responses_reply import ResponsesReply
+from specjax_serving.http_api.agents.messages_body import CountTokens
+from specjax_serving.http_api.agents.translation import Translated
 from specjax_serving.http_api.middleware import KeyCheck, RequestCounts, RequestIds, find_route, request_id
-from specjax_serving.http_api.replies import ChatReply, TextReply
 from specjax_serving.http_api.response import GenerationResponse, error_response
+from specjax_serving.http_api.routes import ROUTES
 from specjax_serving.model import parse_json
 from specjax_serving.service import Service
 from specjax_serving.settings import ServerConfig
@@ -90,35 +89,16 @@ def _add_client_routes(app: FastAPI, service: Service) -> None:
             return body.model_copy(update={"priority": _parse_priority(priority)})
         return body
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        """Answer a conversation in the form of OpenAI's chat completions."""
-        body = await read(request, bodies.Chat)
-        query = body.to_query(service.model)
-        return GenerationResponse(service, query, ChatReply(service, body, request_id(request)))
+    async def generate(request: Request) -> Response:
+        route = ROUTES[request.scope["route"].path]
+        body = await read(request, route.body)
+        prepare = functools.partial(route.prepare, service, body, request_id(request))
+        # The time that a translation takes grows with the conversation.
+        query, reply = await service.in_thread(prepare) if isinstance(body, Translated) else prepare()
+        return GenerationResponse(service, query, reply, route.format)
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        """Continue prompts of text or token ids."""
-        body = await read(request, bodies.Text)
-        query = body.to_query(service.model)
-        return GenerationResponse(service, query, TextReply(service, body, request_id(request)))
-
-    @app.post("/v1/responses")
-    async def respond(request: Request) -> Response:
-        """Answer a conversation in the form of OpenAI's Responses API. Nothing is stored."""
-        body = await read(request, Responses)
-        as_chat = await service.in_thread(body.to_chat, service.model)
-        reply = ResponsesReply(service, body, as_chat, request_id(request))
-        return GenerationResponse(service, as_chat.to_query(service.model), reply, wire.RESPONSES)
-
-    @app.post("/v1/messages")
-    async def messages(request: Request) -> Response:
-        """Answer a conversation in the form of Anthropic's Messages API."""
-        body = await read(request, Messages)
-        as_chat = await service.in_thread(body.to_chat, service.model)
-        reply = MessagesReply(service.model, as_chat, request_id(request))
-        return GenerationResponse(service, as_chat.to_query(service.model), reply, wire.MESSAGES)
+    for path, route in ROUTES.items():
+        app.post(path, description=route.summary)(generate)
 
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
@@ -150,12 +130,7 @@ def _add_client_routes(app: FastAPI, service: Service) -> None:
     async def detokenize(request: Request) -> Response:
         """Turn token ids into text."""
         body, model = await read(request, bodies.Detokenize), service.model
-        if len(body.tokens) > model.max_len:
-            raise Invalid(f"tokens may hold at most {model.max_len} ids, the model's context.", "tokens")
-        text = await service.in_thread(
-            lambda: model.tokenizer.decode(model.engine.inputs.token_ids("tokens", body.tokens))
-        )
-        return JSONResponse({"prompt": text})
+        return JSONResponse({"prompt": await service.in_thread(model.decode, "tokens", body.tokens)})
 
     def model_card(name: str) -> dict[str, Any]:
         model = service.model

@@ -18,12 +18,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from specjax_serving.errors import as_failure
 from specjax_serving.http_api import wire
 from specjax_serving.http_api.response import error_response
-from specjax_serving.settings import ServerConfig
+from specjax_serving.settings import MAX_ID_LENGTH, ServerConfig
 
 NO_KEY_NEEDED = {"/health", "/ping", "/metrics"}
 _NOT_COUNTED = {*NO_KEY_NEEDED, "/load", "/version"}  # As in vLLM, since probes would swamp the counts.
 _SECONDS = [0.01, 0.1, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600]
-_MAX_ID_LENGTH = 128
 
 
 class KeyCheck:
@@ -73,7 +72,7 @@ class RequestIds:
 def request_id(request: Request, from_body: str | None = None) -> str:
     """Return the id in a request's header, else that in its body, else a new one. The first call decides."""
     chosen = request.headers.get("x-request-id") or from_body or uuid.uuid4().hex
-    return request.scope.setdefault("specjax.request_id", chosen[:_MAX_ID_LENGTH])
+    return request.scope.setdefault("specjax.request_id", chosen[:MAX_ID_LENGTH])
 
 
 class RequestCounts:

@@ -15,19 +15,14 @@ from starlette.routing import BaseRoute
 import specjax
 from specjax.config import SamplingParams
 from specjax_serving.http_api import bodies
-from specjax_serving.http_api.agents.messages_body import CountTokens, Messages
-from specjax_serving.http_api.agents.responses_body import Responses
+from specjax_serving.http_api.agents.messages_body import CountTokens
 from specjax_serving.http_api.middleware import NO_KEY_NEEDED
 from specjax_serving.http_api.replies import Json
+from specjax_serving.http_api.routes import ROUTES
 from specjax_serving.settings import ServerConfig
 
 # The bodies of the routes that generate, which also take the sampling fields, and of the other routes.
-_GENERATING: dict[str, type[bodies.Body]] = {
-    "/v1/chat/completions": bodies.Chat,
-    "/v1/completions": bodies.Text,
-    "/v1/messages": Messages,
-    "/v1/responses": Responses,
-}
+_GENERATING = {path: route.body for path, route in ROUTES.items()}
 _BODIES: dict[str, type[bodies.Body]] = _GENERATING | {
     "/v1/messages/count_tokens": CountTokens,
     "/tokenize": bodies.Tokenize,

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats, ToolCallDelta
-from specjax_serving.generation import Generation, likeliest
+from specjax.outputs import Delta, Logprob, Logprobs, SpeculationStats, ToolCall, ToolCallDelta
+from specjax_serving.generation import Generation, join_pieces, likeliest
 from specjax_serving.http_api import bodies
 from specjax_serving.service import Service
 
@@ -143,7 +143,7 @@ class ChatReply(Reply):
         if delta.reasoning:
             message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
         if self._body.stream and delta.tool_call_deltas:
-            message["tool_calls"] = _call_chunks(delta.tool_call_deltas)
+            message["tool_calls"] = [_call_chunk(piece) for piece in join_pieces(delta.tool_call_deltas)]
         elif not self._body.stream and delta.tool_calls:
             message["tool_calls"] = [call.to_dict() for call in delta.tool_calls]
         if len(message) > 1:
@@ -215,23 +215,11 @@ class TextReply(Reply):
         }
 
 
-def _call_chunks(pieces: Sequence[ToolCallDelta]) -> list[Json]:
-    """Return a chunk's `tool_calls`, with one entry for each call. Only a call's first entry names it."""
-    entries = []
-    for index, group in itertools.groupby(pieces, lambda piece: piece.index):
-        first, *rest = group
-        entry: Json = {
-            "index": index,
-            "function": {"arguments": "".join(p.arguments for p in (first, *rest))},
-        }
-        if first.name is not None:
-            entry |= {
-                "id": first.id,
-                "type": "function",
-                "function": {"name": first.name, **entry["function"]},
-            }
-        entries.append(entry)
-    return entries
+def _call_chunk(piece: ToolCallDelta) -> Json:
+    """Return an entry of a chunk's `tool_calls`. Only a call's first entry names it."""
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    return {"index": piece.index, **ToolCall(piece.index, piece.id, piece.name, piece.arguments).to_dict()}
 
 
 def _finite(score: Logprob) -> float:

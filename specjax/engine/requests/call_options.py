@@ -10,7 +10,7 @@ from specjax.config import SamplingParams
 from specjax.engine.engine import Engine
 from specjax.engine.requests.prompts import encode_prompt
 from specjax.engine.requests.request import Request
-from specjax.inputs import Tokenization
+from specjax.inputs import Tokenization, truncate
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
 
@@ -43,7 +43,8 @@ class CallOptions:
             template=self.template,
             add_special_tokens=self.tokenization.add_special_tokens,
         )
-        ids = self.tokenization.truncate(engine.inputs.token_ids("prompt", ids), engine.layout.max_len)
+        count, side = self.tokenization.truncate_prompt_tokens, self.tokenization.truncation_side
+        ids = truncate(engine.inputs.token_ids("prompt", ids), count, side, engine.layout.max_len)
         salt = prompt.get("cache_salt") if isinstance(prompt, Mapping) else None
         request = engine.prepare(ids, params, on_delta, self.tools, cache_salt=salt, priority=priority or 0)
         request.prompt_text = text

@@ -27,6 +27,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer | None, params: SamplingParams, prompt: list[int]) -> None:
         self._tokenizer, self._params = tokenizer, params
+        self._stops = params.stop  # Each reading of that field builds a new tuple.
         self.text = ""
         self._released = 0  # How much of `text` `release` has returned.
         self._spans: list[tuple[int, int]] = []  # The unreleased ranges of `text` that were accepted drafts.
@@ -52,7 +53,7 @@ class Detokenizer:
             self._spans.append((self._spans.pop()[0] if joins else start, len(self.text)))
         if not may_stop:
             return None
-        found = [(self.text.find(stop, max(start - len(stop) + 1, 0)), stop) for stop in self._params.stop]
+        found = [(self.text.find(stop, max(start - len(stop) + 1, 0)), stop) for stop in self._stops]
         matches = [(at + len(stop), at, stop) for at, stop in found if at >= 0]
         if not matches:
             return None
@@ -108,6 +109,6 @@ class Detokenizer:
         """The length of the longest ending that could still grow into a stop string."""
         waiting = self.text[since:]
         for start in range(len(waiting)):
-            if any(stop.startswith(waiting[start:]) for stop in self._params.stop):
+            if any(stop.startswith(waiting[start:]) for stop in self._stops):
                 return len(waiting) - start
         return 0

@@ -40,6 +40,8 @@ def load_tokenizer(config: EngineConfig, files: Checkpoint) -> Tokenizer | None:
         tokenizer.use_chat_template(template)
     if tokenizer:
         tokenizer.default_options = config.default_chat_template_kwargs
+        # The first call may change the tokenizer's settings, so it is made before threads share it.
+        tokenizer.encode("a")
     return tokenizer
 
 

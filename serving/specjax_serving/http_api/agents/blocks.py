@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Literal
 
 from specjax.outputs import Completion, Delta, ToolCallDelta
 from specjax_serving.errors import Failure
-from specjax_serving.generation import Generation
+from specjax_serving.generation import Generation, join_pieces
 from specjax_serving.http_api import bodies
 from specjax_serving.http_api.replies import Json
 from specjax_serving.model import Model
@@ -55,7 +54,7 @@ class BlockReply(ABC):
         events = [] if self.begun else self._start(generation)
         self.begun = True
         self._whole_calls.update(call.id for call in delta.tool_calls)
-        calls = _join_pieces(delta.tool_call_deltas)
+        calls = join_pieces(delta.tool_call_deltas)
         # A delta does not say in which order its parts were written. The rest of the open call came first.
         if calls and calls[0].name is None:
             events += self._add(calls.pop(0).arguments)
@@ -125,12 +124,3 @@ class BlockReply(ABC):
     @abstractmethod
     def _result(self, generation: Generation, done: Completion) -> Json:
         """Return the whole reply, once every block has closed."""
-
-
-def _join_pieces(pieces: Sequence[ToolCallDelta]) -> list[ToolCallDelta]:
-    """Join the pieces of each call into one."""
-    joined = []
-    for _, group in itertools.groupby(pieces, lambda piece: piece.index):
-        own = list(group)
-        joined.append(dataclasses.replace(own[0], arguments="".join(piece.arguments for piece in own)))
-    return joined

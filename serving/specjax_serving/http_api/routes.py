@@ -1,4 +1,4 @@
-"""The URLs that a line of a batch may name. Each uses the body and the reply of its HTTP route."""
+"""The routes that generate, each with its body and its reply. A line of a batch may name any of them."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ Prepared = tuple[Query, Reply | BlockReply]
 class Route(NamedTuple):
     """A URL's class of body, the function that turns a body into a query and a reply, and its errors."""
 
+    summary: str  # For `/openapi.json`.
     body: type[bodies.Body]
     prepare: Callable[[Service, Any, str], Prepared]
     format: wire.WireFormat = wire.CHAT
@@ -47,8 +48,17 @@ def _messages(service: Service, body: Messages, request_id: str) -> Prepared:
 
 
 ROUTES = {
-    "/v1/chat/completions": Route(bodies.Chat, _chat),
-    "/v1/completions": Route(bodies.Text, _text),
-    "/v1/responses": Route(Responses, _responses, wire.RESPONSES),
-    "/v1/messages": Route(Messages, _messages, wire.MESSAGES),
+    "/v1/chat/completions": Route(
+        "Answer a conversation in the form of OpenAI's chat completions.", bodies.Chat, _chat
+    ),
+    "/v1/completions": Route("Continue prompts of text or token ids.", bodies.Text, _text),
+    "/v1/responses": Route(
+        "Answer a conversation in the form of OpenAI's Responses API. Nothing is stored.",
+        Responses,
+        _responses,
+        wire.RESPONSES,
+    ),
+    "/v1/messages": Route(
+        "Answer a conversation in the form of Anthropic's Messages API.", Messages, _messages, wire.MESSAGES
+    ),
 }
