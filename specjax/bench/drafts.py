@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax import Array
 
 from specjax.config import EngineConfig
 from specjax.decoding.round import Models
-from specjax.drafters import Context, Draft, Memory, Observed
+from specjax.drafters import Candidates, Context, Draft, Memory, Observed
 from specjax.engine import LoadedModel, model_spec
 from specjax.layers.cache import Cache, CachePass
 from specjax.layers.ragged import Ragged
@@ -41,11 +42,15 @@ def draft_logits(
     layout = replace(layout, max_drafts=layout.default_drafts or layout.max_drafts)
 
     def force(
-        draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
+        anchor: Array, draft: Draft, step: Any, logits: Any, rows: Ragged, confidence: Array | None = None
     ) -> Draft:
         """Stand in for the sampler: record a step's logits, and leave the text's tokens as the drafts."""
         if confidence is not None:
             draft = draft._replace(confidence=draft.confidence.at[0, step].set(confidence[0]))
+        if isinstance(logits, Candidates):
+            scores = logits.logits_after(tokens[anchor + step, None])[:, 0]
+            blank = jnp.full((len(scores), layout.vocab_size), -jnp.inf)
+            logits = jnp.put_along_axis(blank, logits.ids, scores, axis=1, inplace=False)
         assert draft.probs is not None
         return draft._replace(probs=draft.probs.at[0, step].set(logits if jnp.ndim(step) else logits[0]))
 
@@ -66,7 +71,7 @@ def draft_logits(
         following = tokens[anchor + 1 + jnp.arange(count)][None]
         probs = jnp.zeros((1, count, layout.vocab_size))
         blank = Draft(following, jnp.full(1, count), probs, jnp.ones((1, count)), 0 * following)
-        draft, _ = drafter.propose(memory, context, blank, force, 1)
+        draft, _ = drafter.propose(memory, context, blank, partial(force, anchor), 1)
         assert draft.probs is not None
         return draft.probs[0], draft.confidence[0]
 

@@ -25,7 +25,7 @@ _FLAGS["taps"] = Flag(str, _FLAGS["taps"].help)  # One value with commas, not a 
 def train(
     context: typer.Context,
     model: Model,
-    method: Annotated[str, typer.Option(help="eagle3, dflash, dspark or mtp.")],
+    method: Annotated[str, typer.Option(help="eagle3, dflash, dflash2, dspark or mtp.")],
     prompts: Annotated[
         list[str],
         typer.Option(help="A file of prompts. Several are read in rotation, repeats included."),

@@ -53,7 +53,7 @@ class TrainingConfig(Settings):
     spec_tokens: Annotated[int, Field(ge=1, le=63)] | None = None
     """The N to train for. Default: the method's."""
     draft_vocab_size: Positive | None = None
-    """How many of the commonest tokens can be drafted. Default: 32000, and all for an MTP layer."""
+    """How many of the commonest tokens can be drafted. Default: 32000, and all for DFlash 2 and MTP."""
     drafter_config: dict[str, Any] = Field(default_factory=dict)
     """JSON that changes the drafter's shape, such as {"num_hidden_layers": 2}."""
     init: ModelName | None = None

@@ -12,10 +12,11 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from specjax.decoding.budget import UNGRADED, DraftBudget, grade_confidence, survival
-from specjax.decoding.state import GENERATED, STOPS, Layout, Requests
-from specjax.drafters import Draft
+from specjax.decoding.state import BANNED, GENERATED, STOPS, Layout, Requests
+from specjax.drafters import Candidates, Draft
 from specjax.layers.ragged import Ragged, for_live_rows
 from specjax_kernels import Filters, Split, derive_keys
+from specjax_kernels.reference.sampling import sample_among
 
 Result = TypeVar("Result")
 
@@ -49,6 +50,22 @@ class LogitRows(NamedTuple):
         return keys if stream == TARGET_NOISE else derive_keys(keys, 4 * self.num_drafts + stream)
 
 
+def _penalise(
+    requests: Requests, slots: Array, num_drafts: Array, logits: Array, marks: Array, bias: Array
+) -> tuple[Array, Array]:
+    """Apply the bias and the penalties to logits whose tokens have these marks and biases.
+
+    The second result says which of the tokens `min_tokens` bans.
+    """
+    repetition, frequency, presence = (values[slots, None] for values in requests.penalties)
+    logits += bias
+    penalised = jnp.where(logits > 0, logits / repetition, logits * repetition).clip(-1e30, 1e30)
+    logits = jnp.where(marks > STOPS, penalised, logits)
+    logits -= frequency * (marks // GENERATED) + presence * (marks >= GENERATED)
+    too_early = requests.length[slots] + num_drafts < requests.min_length[slots]
+    return logits, too_early[:, None] & (marks & STOPS > 0)
+
+
 def _adjust(
     split: Split,
     requests: Requests,
@@ -62,13 +79,7 @@ def _adjust(
     earlier = jnp.where(jnp.arange(drafts.shape[1]) < num_drafts[:, None], drafts[slots], -1)
     for token in earlier.T:  # Unlike a scatter, these fuse with the rest.
         marks += jnp.where(ids == token[:, None], GENERATED, 0)
-    repetition, frequency, presence = (values[slots, None] for values in requests.penalties)
-    logits += split.share(requests.bias[slots])
-    penalised = jnp.where(logits > 0, logits / repetition, logits * repetition).clip(-1e30, 1e30)
-    logits = jnp.where(marks > STOPS, penalised, logits)
-    logits -= frequency * (marks // GENERATED) + presence * (marks >= GENERATED)
-    too_early = requests.length[slots] + num_drafts < requests.min_length[slots]
-    banned = too_early[:, None] & (marks & STOPS > 0)
+    logits, banned = _penalise(requests, slots, num_drafts, logits, marks, split.share(requests.bias[slots]))
     if allowed is not None:
         bits = allowed[slots, num_drafts.clip(0), :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
         forbidden = split.share(bits.reshape(len(slots), -1)[:, : requests.marks.shape[1]] == 0)
@@ -113,7 +124,7 @@ def pick_draft(
     budget: DraftBudget | None,
     draft: Draft,
     step: Array | int,
-    logits: Array,
+    logits: Array | Candidates,
     rows: Ragged,
     confidence: Array | None = None,
 ) -> Draft:
@@ -121,12 +132,14 @@ def pick_draft(
 
     With a `step` for each row, a block is chosen at once, so its penalties cannot count its own drafts.
     """
-    logit_rows, split = LogitRows(requests, rows, jnp.full(len(logits), step)), layout.sampling_split
-    at_once = jnp.ndim(step) > 0
-    filters, logits = logit_rows.filters, layout.for_sampling(logits)
+    logit_rows, split = LogitRows(requests, rows, jnp.full(len(rows.slots), step)), layout.sampling_split
+    at_once, filters = jnp.ndim(step) > 0, logit_rows.filters
     if layout.policy.draft_method == "greedy":
-        filters = filters._replace(temperature=jnp.zeros(len(logits)))
+        filters = filters._replace(temperature=jnp.zeros(len(rows.slots)))
     keys = logit_rows.keys(TARGET_NOISE if draft.probs is None else DRAFT_NOISE)
+    if isinstance(logits, Candidates):
+        return _pick_path(draft, logits, logit_rows, filters, keys, grade=budget is not None)
+    logits = layout.for_sampling(logits)
 
     def choose(logits: Array) -> tuple[Array, Array | None]:
         tokens, cutoffs = layout.ops.sample(
@@ -159,3 +172,46 @@ def pick_draft(
         survival(budget.acceptance, grades)[:, step] < budget.stop_below[:, step]
     )
     return draft._replace(grades=grades, counts=jnp.where(stops, step + 1, draft.counts))
+
+
+def _pick_path(
+    draft: Draft, candidates: Candidates, logit_rows: LogitRows, filters: Filters, keys: Array, grade: bool
+) -> Draft:
+    """Choose whole blocks of drafts from left to right, each among its candidates and given the one before.
+
+    The noise depends only on a row's position and the token's id. So every row can draw a winner for every
+    candidate of the row before it at once, and the walk from left to right only follows those winners.
+    """
+    (requests, rows, steps), ids = logit_rows, candidates.ids
+    slots, row, (size, count) = rows.slots, jnp.arange(len(ids)), ids.shape
+    anchors = requests.tokens[slots, requests.length[slots] - 1]
+    scores = candidates.logits_after(jnp.where(steps[:, None] > 0, ids[row - 1], anchors[:, None]))
+    marks, bias = (jnp.tile(values[slots[:, None], ids], count) for values in (requests.marks, requests.bias))
+    logits, banned = _penalise(requests, slots, steps, scores.reshape(size, -1), marks, bias)
+    logits = jnp.where(banned, -jnp.inf, logits).reshape(scores.shape)
+    winners, chances = sample_among(
+        logits, ids[:, None], Filters(*(x[:, None] for x in filters)), keys[:, None]
+    )
+
+    before = jnp.zeros(size, jnp.int32)  # The place of the previous draft among its row's candidates.
+    for back in range(draft.tokens.shape[1] - 1, 0, -1):
+        before = jnp.where(steps >= back, winners[row - back, before], 0)
+    chosen = winners[row, before]
+
+    def put(whole: Array, values: Array) -> Array:
+        return whole.at[rows.owners, steps].set(values, mode="drop")
+
+    # A draft ends where the request forbids every candidate.
+    ends = jnp.where((banned | (bias <= BANNED)).all(axis=1), steps, draft.tokens.shape[1])
+    counts = draft.counts.at[rows.owners].min(ends, mode="drop")
+    draft = draft._replace(tokens=put(draft.tokens, ids[row, chosen]), counts=counts)
+    if draft.probs is not None:
+        probs = jnp.zeros((size, draft.probs.shape[2])).at[row[:, None], ids].add(chances[row, before])
+        draft = draft._replace(probs=put(draft.probs, probs))
+    if not grade:
+        return draft
+    # Under rejection sampling, a token must have no say in whether it is verified.
+    beliefs = jax.nn.softmax(scores[row, before])
+    confidence = candidates.mass * (beliefs[row, chosen] if draft.probs is None else beliefs.max(axis=1))
+    grades = jnp.where(steps < counts[slots], grade_confidence(confidence), UNGRADED)
+    return draft._replace(grades=put(draft.grades, grades))

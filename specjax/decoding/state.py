@@ -25,6 +25,9 @@ from specjax_kernels import WHOLE, Backend, Filters, Placement, Split
 # `Requests.marks` has a bit for a stop id and one for a token of the prompt. The bits above those count how
 # often the token has been generated.
 STOPS, IN_PROMPT, GENERATED = 1, 2, 4
+# The bias of a banned token. It is finite, so that a mask can still force the token, and so that a drafter
+# whose small vocabulary has only banned tokens still has a distribution.
+BANNED = -1e30
 
 # The pools of windows and of whole contexts are sized to run out together for requests of this length.
 _TYPICAL_LENGTH = 4096

@@ -9,8 +9,9 @@ from collections.abc import Callable
 
 from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
-from specjax.drafters import assistant, dflash, draft_model, dspark, eagle3, lookup, mtp
+from specjax.drafters import assistant, dflash, dflash2, draft_model, dspark, eagle3, lookup, mtp
 from specjax.drafters.base import (
+    Candidates,
     CatchesUp,
     Context,
     Draft,
@@ -29,6 +30,7 @@ from specjax.errors import InputError, suggest
 from specjax.models import family_of
 
 __all__ = [
+    "Candidates",
     "CatchesUp",
     "Context",
     "Draft",
@@ -48,6 +50,7 @@ __all__ = [
 METHODS = [
     eagle3.METHOD,
     dflash.METHOD,
+    dflash2.METHOD,
     dspark.METHOD,
     mtp.METHOD,
     assistant.METHOD,
@@ -57,7 +60,7 @@ METHODS = [
 ]
 _ONLY_IN_VLLM = {"dfly", "eagle", "extract_hidden_states", "medusa"}
 # The checkpoints of these methods could pass for EAGLE-3's or DFlash's, but need other math.
-_LOOKALIKES = {"dflash2", "peagle", "dspine", "xpress", "domino"}
+_LOOKALIKES = {"dflash2", "peagle", "dspine", "xpress", "domino", "lilicorr"}
 
 
 def detect_method(checkpoint: Checkpoint) -> Method | None:
@@ -66,7 +69,7 @@ def detect_method(checkpoint: Checkpoint) -> Method | None:
     found = next((method for method in reversed(METHODS) if method.recognises(checkpoint)), None)
     if found is None and (declared := checkpoint.config.get("speculators_model_type")):
         raise unsupported(checkpoint.name, f"speculators_model_type {declared!r}")
-    if any(name in architecture.lower() for name in _LOOKALIKES - {found and found.name}):
+    if any(name in architecture.lower() for name in _LOOKALIKES - {found and found.variant}):
         raise unsupported(checkpoint.name, f"the architecture {architecture}")
     return found
 

@@ -83,18 +83,33 @@ class Observed(NamedTuple):
     follows: Bool[Array, " S"] | bool = True  # False for a slot whose drafter cache skips this pass.
 
 
+class Candidates(NamedTuple):
+    """The C tokens to which each of R rows is limited, in place of logits over the vocabulary."""
+
+    ids: Int[Array, "R C"]
+    mass: Float[Array, " R"]  # The chance that the target's token is one of them.
+    # Given P tokens that might come just before each row, this returns the candidates' logits after each.
+    logits_after: Callable[[Int[Array, "R P"]], Float[Array, "R P C"]]
+
+
 class Pick(Protocol):
     """The round's sampler for drafts, which it passes to a drafter."""
 
     def __call__(
-        self, draft: Draft, step: Array | int, logits: Array, rows: Ragged, confidence: Array | None = None
+        self,
+        draft: Draft,
+        step: Array | int,
+        logits: Array | Candidates,
+        rows: Ragged,
+        confidence: Array | None = None,
     ) -> Draft:
         """Fill position `step` of the slots in `rows`, using each request's sampling settings and noise.
 
         `logits` cover this device's share of the target's vocabulary, and `confidence` comes from a
         confidence head. The count of a slot is lowered if further drafts would cost more than they gain. A
         drafter whose drafts do not depend on each other gives a `step` for each row, and so fills whole
-        blocks at once.
+        blocks at once. So does a drafter that gives `Candidates`, although each of its drafts depends on the
+        one before.
         """
 
 

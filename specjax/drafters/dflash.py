@@ -201,6 +201,12 @@ class DFlash(Tapped):
         """Adjust one position's logits once the token before it is known. DFlash leaves them as they are."""
         return Guess(logits), state
 
+    def run_layers(self, x: Array, offsets: Array, step: Pass) -> Array:
+        """Run the decoder layers. `offsets` gives each row's place in its block."""
+        for layer in self.layers:
+            x = layer(x, step)
+        return x
+
     def _store_kv(self, features: Array, step: Pass) -> None:
         """Store the keys and values that every layer makes from the fused taps."""
         context = self.hidden_norm(self.fc(features, step.live), step.live)
@@ -212,12 +218,10 @@ class DFlash(Tapped):
         if self.mask_embedding is not None:
             x = jnp.where(offsets[:, None] == 0, x, self.mask_embedding.get_value().astype(x.dtype))
         x *= self.config.input_embedding_scale
-        for layer in self.layers:
-            x = layer(x, step)
-        return self.norm(x, step.live)
+        return self.norm(self.run_layers(x, offsets, step), step.live)
 
 
 _FORMAT = PublishedFormat(DFlashConfig, DFlash)
 _FILL_IN = (("sample_from_anchor", False),)  # vLLM runs no other kind of DFlash.
-_RECIPE = Recipe(_FORMAT.initial_drafter, num_drafts=7, decay=math.exp(-1 / 4), recorded_defaults=_FILL_IN)
-METHOD = _FORMAT.method(recipe=_RECIPE, also_runs_as=("dspark",))  # vLLM runs DeepSpec's DFlash as a DSpark.
+RECIPE = Recipe(_FORMAT.initial_drafter, num_drafts=7, decay=math.exp(-1 / 4), recorded_defaults=_FILL_IN)
+METHOD = _FORMAT.method(recipe=RECIPE, also_runs_as=("dspark",))  # vLLM runs DeepSpec's DFlash as a DSpark.

@@ -18,7 +18,7 @@ from specjax.checkpoint import Checkpoint
 from specjax.drafters.base import Context, Draft, Pick, each_step
 from specjax.drafters.dflash import BlockConfig, DFlash
 from specjax.drafters.formats.reading import Arrays, architecture_of, as_object
-from specjax.drafters.initial_weights import rms
+from specjax.drafters.initial_weights import principal_components
 from specjax.drafters.losses import Truth, hard_cross_entropy, log_probs
 from specjax.drafters.method import Recipe
 from specjax.drafters.published import PublishedFormat
@@ -122,10 +122,7 @@ class DSpark(DFlash):
         """The Markov table starts as the embedding's principal components, so similar tokens start alike."""
         super().adjust_initial_weights(params, scales, embedding)
         if rank := self.config.markov_rank:
-            table = embedding.astype(np.float32)
-            table -= table.mean(axis=0)
-            leading = table @ np.linalg.eigh(table.T @ table)[1][:, ::-1][:, :rank]
-            leading /= rms(leading, axis=0) + 1e-12
+            leading = principal_components(embedding, rank)
             params["markov_head.markov_w1.weight"][:, : leading.shape[1]] = leading
             scales["markov_head.markov_w2.weight"] = np.array(2 / rank**0.5)
         if self.confidence_head:

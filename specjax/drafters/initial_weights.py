@@ -27,6 +27,14 @@ def rms(x: np.ndarray, axis: int | None = None) -> np.ndarray:
     return np.sqrt(np.mean(np.square(x, dtype=np.float32), axis=axis))
 
 
+def principal_components(embedding: np.ndarray, count: int) -> np.ndarray:
+    """Each token's leading `count` components, scaled to 1, so that similar tokens get similar rows."""
+    table = embedding.astype(np.float32)
+    table -= table.mean(axis=0)
+    leading = table @ np.linalg.eigh(table.T @ table)[1][:, ::-1][:, :count]
+    return leading / (rms(leading, axis=0) + 1e-12)
+
+
 def matching_tensors(tensors: Tensors, drafter: Tapped) -> Arrays:
     """The tensors of another checkpoint that fit the drafter by name and shape, except the frozen tables."""
     shapes = tensor_shapes(drafter)

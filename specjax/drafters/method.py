@@ -66,6 +66,7 @@ class Recipe(NamedTuple):
     num_drafts: int = 3  # The default N to train for.
     decay: float = 0.8  # Each draft position's loss weighs this much of the one before.
     loss: Callable[[Guess, Truth], Array] = cross_entropy
+    added_loss: Callable[[Guess, Truth], Array] | None = None  # A term that `hard_labels` does not replace.
     # Defaults of `drafter_config` that are recorded with a run's settings. A run whose record lacks such a
     # key resumes without it.
     recorded_defaults: tuple[tuple[str, Any], ...] = ()
@@ -85,3 +86,8 @@ class Method(NamedTuple):
     also_runs_as: tuple[str, ...] = ()  # Other methods that a user may name together with its checkpoints.
     own_setting: str | None = None  # A key of `speculative_config` that is refused with other methods.
     uses_model: bool = True  # Whether "model" in `speculative_config` names a checkpoint.
+
+    @property
+    def variant(self) -> str:
+        """The name that speculators and `specjax train` use. It tells apart methods that share a `name`."""
+        return self.config_class.method if self.config_class else self.name

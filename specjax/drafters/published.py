@@ -34,12 +34,10 @@ class PublishedFormat(NamedTuple):
     config_class: type[DrafterConfig]
     module_class: Callable[[Any, Scope, Extras], Tapped]
 
-    def method(self, **fields: Any) -> Method:
-        """The entry for `METHODS`. `fields` are further fields of `Method`."""
-        config_class = self.config_class
-        return Method(
-            config_class.method, self.prepare, self.recognises, self.contents, config_class, **fields
-        )
+    def method(self, name: str | None = None, **fields: Any) -> Method:
+        """The entry for `METHODS`. `name` is vLLM's, if that differs from speculators'."""
+        name = name or self.config_class.method
+        return Method(name, self.prepare, self.recognises, self.contents, self.config_class, **fields)
 
     def recognises(self, checkpoint: Checkpoint) -> bool:
         if declared := checkpoint.config.get("speculators_model_type"):
@@ -91,6 +89,9 @@ class PublishedFormat(NamedTuple):
 
     def initial_drafter(self, setup: TrainingSetup) -> InitialDrafter:
         settings, target, name = setup.settings, setup.target, str(setup.settings.out.expanduser())
+        vocab = target.config.vocab_size
+        if not self.config_class.reduces_head and (settings.draft_vocab_size or vocab) < vocab:
+            raise InputError(f"{settings.method} drafts from the whole vocabulary. Remove draft_vocab_size.")
         raw = self._new_config(setup)
         config = self.config_class.parse(name, raw).fit_to(name, target)
         if settings.format != "speculators":
@@ -147,7 +148,8 @@ class PublishedFormat(NamedTuple):
         }
         num_layers, architectures = target.num_hidden_layers, setup.files.config.get("architectures") or []
         taps = settings.taps or [0, (num_layers + 2) // 4, num_layers * 3 // 5, max(num_layers - 2, 0)]
-        head_rows = settings.draft_vocab_size or (target.vocab_size if settings.format == "zlab" else 32000)
+        reduces = self.config_class.reduces_head and settings.format != "zlab"
+        head_rows = settings.draft_vocab_size or (32000 if reduces else target.vocab_size)
         return {
             **writing.speculators_keys(self.config_class, setup.num_drafts, settings.model, architectures),
             reading.FORMAT_KEY: reading.FORMAT_VERSION,

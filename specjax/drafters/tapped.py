@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from specjax.checkpoint import Checkpoint
 from specjax.config import SpeculativeConfig
@@ -43,6 +44,15 @@ class Guess(NamedTuple):
 
     logits: Float[Array, "A draft_vocab"]
     confidence: Float[Array, " A"] | None = None  # A logit, to which the sigmoid is yet to be applied.
+    selection: Selection | None = None
+
+    @property
+    def best(self) -> Int[Array, " A"]:
+        """The greedy draft."""
+        if self.selection is None:
+            return self.logits.argmax(axis=1)
+        ids, score = self.selection
+        return ids[jnp.arange(len(ids)), score(ids).argmax(axis=1)]
 
 
 class Tapped(Drafter):

@@ -10,16 +10,22 @@ from jax.sharding import PartitionSpec as P
 
 from specjax.decoding.plan import Plan, Report
 from specjax.decoding.round import Models
-from specjax.decoding.state import GENERATED, IN_PROMPT, STOPS, Guidance, Layout, Penalties, Requests, State
+from specjax.decoding.state import (
+    BANNED,
+    GENERATED,
+    IN_PROMPT,
+    STOPS,
+    Guidance,
+    Layout,
+    Penalties,
+    Requests,
+    State,
+)
 from specjax.engine.programs import Call, Programs, pack
 from specjax.engine.scheduler import Slot
 from specjax.engine.startup.devices import explain_out_of_memory
 from specjax.layers.cache_spec import pages_for
 from specjax_kernels import Filters
-
-# The bias of a banned token. It is finite, so that a mask can still force the token, and so that a drafter
-# whose small vocabulary has only banned tokens still has a distribution.
-_BANNED = -1e30
 
 
 class Runner:
@@ -97,7 +103,7 @@ def _describe(slot: Slot, layout: Layout, like: Requests) -> Requests:
     bias = np.zeros(layout.vocab_size, np.float32)
     bias[list(params.logit_bias)] = list(params.logit_bias.values())
     if request.banned:
-        bias[request.banned.always] = _BANNED
+        bias[request.banned.always] = BANNED
     # In float32, neither may become 0, and penalised logits must keep their order.
     top_p, repetition = max(params.top_p, 1e-20), min(max(params.repetition_penalty, 1e-20), 1e20)
     penalties = repetition, params.frequency_penalty, params.presence_penalty

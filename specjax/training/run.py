@@ -131,7 +131,7 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
 
 def _find_recipe(settings: TrainingConfig) -> Recipe:
     """The method's recipe, with the N and the loss that the settings ask for."""
-    recipes = {method.name: method.recipe for method in METHODS if method.recipe}
+    recipes = {method.variant: method.recipe for method in METHODS if method.recipe}
     if (recipe := recipes.get(settings.method)) is None:
         raise InputError(f"Cannot train the method {settings.method!r}. {suggest(settings.method, recipes)}")
     if settings.hard_labels and recipe.loss is not cross_entropy:

@@ -164,7 +164,8 @@ class Trainer:
             at, within = row.texts.anchors + index + 1, row.remaining > index
             truth = Truth(row.labels[at], row.top_ids[at], row.top_probs[at].astype(jnp.float32))
             weight = within * self._recipe.decay**index
-            loss, total = loss + (weight * self._recipe.loss(guess, truth)).sum(), total + weight.sum()
-            standing &= within & (guess.logits.argmax(axis=1) == truth.label)
+            each = sum(term(guess, truth) for term in (self._recipe.loss, self._recipe.added_loss) if term)
+            loss, total = loss + (weight * each).sum(), total + weight.sum()
+            standing &= within & (guess.best == truth.label)
             accepted += standing
         return loss, total, accepted

@@ -179,6 +179,26 @@ def sample(
     return tokens, jnp.where(jnp.isfinite(peak), lowest, jnp.nan)
 
 
+def sample_among(
+    logits: Float[Array, "*B C"], ids: Int[Array, "*B C"], filters: Filters, keys: UInt32[Array, "*B 2"]
+) -> tuple[Int[Array, "*B"], Float[Array, "*B C"]]:
+    """Draw as `sample` would if the tokens `ids` had these logits and all others had -inf.
+
+    Return the winner's place among `ids`, and the probabilities from which it was drawn. The filters compare
+    every pair of tokens, which needs no sort and no loop, but suits only a few tokens.
+    """
+    temperature, top_k, top_p, min_p = (values[..., None] for values in filters)
+    best = logits.argmax(axis=-1)
+    weights = jnp.exp((logits - logits.max(axis=-1, keepdims=True)) / temperature)
+    above = logits[..., None, :] > logits[..., :, None]
+    weights = jnp.where((weights >= min_p) & ((top_k == 0) | (above.sum(axis=-1) < top_k)), weights, 0)
+    mass_above = (above * weights[..., None, :]).sum(axis=-1)
+    weights = jnp.where((top_p >= 1) | (mass_above < top_p * weights.sum(axis=-1, keepdims=True)), weights, 0)
+    weights = jnp.where(temperature > 0, weights, jnp.arange(logits.shape[-1]) == best[..., None])
+    winner = arrival_times(keys[..., :1], keys[..., 1:], ids, weights).argmin(axis=-1)
+    return winner, weights / weights.sum(axis=-1, keepdims=True)
+
+
 def best_logits(logits: Float[Array, "R V"], own: Float[Array, " R"], top: int) -> Best:
     """Return the `Best` of one shard of the logits. `own` is the logit of each row's given token."""
     return Best(*best_few(logits, top), jax.nn.logsumexp(logits, axis=1), (logits > own[:, None]).sum(axis=1))

@@ -58,7 +58,9 @@ def tensors_in(folder):
 
 def assert_comes_back(run, source, converted, *flags):
     run("convert", converted, converted.with_name("back"), *flags)
-    assert tensors_in(converted.with_name("back")) == tensors_in(source)
+    # The dflash package saves its codebooks with a suffix, but it and vLLM load them without.
+    expected = {name.replace("_codebook.weight", "_codebook"): x for name, x in tensors_in(source).items()}
+    assert tensors_in(converted.with_name("back")) == expected
     assert Checkpoint.open(str(converted.with_name("back"))).config == Checkpoint.open(str(source)).config
 
 
@@ -128,13 +130,17 @@ def test_mtp_is_converted_too(run, tmp_path, kind):
     assert "int8" in str(load_model(EngineConfig(**engines[1])).models.drafter.layers[0])
 
 
-INEXPRESSIBLE = {"zlab-scales-last-layer": "input_embedding_scale"}
+INEXPRESSIBLE = {
+    "zlab-scales-last-layer": "input_embedding_scale",
+    "zlab-dflash2-three-taps-scales": "output_multiplier",
+}
 
 
 QUICK = [
     "speculators-eagle3",
     "speculators-dspark",
     "zlab",
+    "speculators-dflash2",
     "specforge-eagle3",
     "specforge-eagle3-options",
     "deepspec-dspark-gated",
@@ -163,6 +169,7 @@ def test_a_drafter_is_the_same_converted_and_in_speculators_layout(run, tmp_path
         expected = published.recorded(case)
         logits = draft_logits(loaded, published.TEXT, published.ANCHORS)[0][:, : expected.shape[1]]
         ids = published.DRAFT_IDS if expected.shape[2] < tiny.VOCAB else slice(None)
+        logits = jax.nn.log_softmax(logits) if "dflash2" in case else logits
         np.testing.assert_allclose(logits[..., ids], expected, atol=1e-4)
 
 

@@ -145,7 +145,7 @@ def test_a_speculators_checkpoint_brings_its_target(deep, tmp_path):
             CheckpointError,
             "vocab_size is missing",
         ),
-        ("zlab", {"architectures": ["DFlash2DraftModel"]}, CheckpointError, "DFlash2DraftModel"),
+        ("zlab", {"architectures": ["DFlash2DraftModel"]}, CheckpointError, "conv_kernel_size is missing"),
         ("zlab", {"dflash_config": {"projector_type": "domino"}}, CheckpointError, "domino"),
         ("zlab", {"dflash_config": {"attention_sink_bias": True}}, CheckpointError, "attention_sink_bias"),
         ("zlab", {"dflash_config": {"target_layer_ids": "1,2"}}, CheckpointError, "malformed"),

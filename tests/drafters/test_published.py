@@ -1,4 +1,4 @@
-"""EAGLE-3, DFlash and DSpark in every publisher's layout, against that publisher's code."""
+"""EAGLE-3, DFlash, DFlash 2 and DSpark in every publisher's layout, against that publisher's code."""
 
 import functools
 
@@ -10,12 +10,13 @@ import pytest
 import tiny
 import torch
 from published import ANCHORS, DRAFT_IDS, NUM_DRAFTS, TEXT
-from scipy.special import expit, softmax
+from scipy.special import expit, log_softmax, softmax
 
 import specjax
 from specjax import SamplingParams
 from specjax.bench.drafts import draft_logits
 from specjax.config import EngineConfig
+from specjax.drafters.tapped import Guess
 from specjax.engine import load_model
 from specjax.layers.dense import Texts
 from specjax.layers.ragged import Ragged
@@ -34,7 +35,17 @@ def error_against(case, logits):
     if expected.shape[2] < logits.shape[2]:
         assert np.isneginf(np.delete(logits, DRAFT_IDS, axis=2)).all()
         logits = logits[:, :, DRAFT_IDS]
+    if "dflash2" in case:  # The candidates must be the same. One package gives only their probabilities.
+        np.testing.assert_array_equal(outside := np.isneginf(expected), np.isneginf(logits))
+        logits, expected = (np.where(outside, 0, log_softmax(x, axis=2)) for x in (logits, expected))
     return np.abs(logits[:, : expected.shape[1]] - expected).max()
+
+
+def selected(guess):
+    if guess.selection is None:
+        return guess.logits
+    ids, score = guess.selection
+    return jnp.put_along_axis(jnp.full_like(guess.logits, -jnp.inf), ids, score(ids), 1, inplace=False)
 
 
 def from_scratch(loaded, oracle):
@@ -45,7 +56,7 @@ def from_scratch(loaded, oracle):
     def unroll(models, texts, num_drafts):
         guesses = models.drafter.unroll(models.target.tables, texts, num_drafts)
         rows = Ragged.pack(jnp.array([count := len(guesses[0].logits)]), count)
-        return [guess._replace(logits=models.drafter.widen(guess.logits, rows)) for guess in guesses]
+        return [Guess(models.drafter.widen(selected(guess), rows), guess.confidence) for guess in guesses]
 
     def run(text, anchors, num_drafts):
         states = oracle(torch.tensor([text]), output_hidden_states=True).hidden_states
@@ -92,6 +103,7 @@ def test_taps_that_are_off_by_one_do_not_match(deep, case, shift, tmp_path):
         *[(case, "auto") for case in ONE_OF_EACH],
         pytest.param("speculators-eagle3-fc-norm-two-layers", "reference", marks=pytest.mark.slow),
         ("speculators-eagle3-window", "auto"),
+        pytest.param("speculators-dflash2", "auto", marks=pytest.mark.slow),
         pytest.param("zlab-default-taps-window", "reference", marks=pytest.mark.slow),
     ],
 )

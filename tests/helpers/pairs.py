@@ -167,6 +167,11 @@ def _drafter(name, target, method):
         "target_layer_ids": guess(sorted({1 + i * (layers - 4) // 4 for i in range(5)})),
     }
     body["model_type"] = "qwen3"
+    if method == "dflash2":  # These are the values of z-lab/Qwen3.8-27B-DFlash2.
+        block |= {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 256, "selector_top_k": 16}
+        body |= {"intermediate_size": 17408, "sliding_window": 2048, "layer_types": ["sliding_attention"] * 5}
+        own = {"architectures": ["DFlash2DraftModel"], "is_causal": False}
+        return body | own | {"dflash_config": block | {"block_size": 8}}
     if method == "dflash":
         return body | {"architectures": ["DFlashDraftModel"], "block_size": guess(16), "dflash_config": block}
     heads = guess({"markov_rank": 256, "enable_confidence_head": True, "block_size": 7})

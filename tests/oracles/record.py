@@ -4,7 +4,9 @@ The packages pin other versions of transformers, and DeepSpec is a source checko
 
     pip install --no-deps dflash==0.1.0 speculators==0.9.0 specforge==0.2.0
     pip install pydantic-settings python-dotenv loguru
-    TORCHDYNAMO_DISABLE=1 PYTHONPATH=tests/helpers:DEEPSPEC_FOLDER python tests/oracles/record.py
+    TORCHDYNAMO_DISABLE=1 PYTHONPATH=tests/helpers:DEEPSPEC_FOLDER python tests/oracles/record.py [PATTERN]
+
+With a pattern, only the cases whose names contain it are recorded again, and only their packages are needed.
 """
 
 import json
@@ -123,7 +125,7 @@ class Recorder:
         model = self.fill(
             case, self.speculators(kind, layer, sample_from_anchor=sample_from_anchor, **options)
         )
-        confidence = {}
+        confidence, losses = {}, {}
 
         def logits(anchor):
             chosen = (places(IDS.shape[1]) == anchor).long()
@@ -133,6 +135,16 @@ class Recorder:
             y, base, previous = y[:, skip:], base[0, skip:], IDS[:, anchor : anchor + NUM_DRAFTS]
             if kind == "dflash":
                 return base
+            if kind == "dflash2":
+                from speculators.models.dflash2.metrics import selector_training_candidates
+
+                def score(ids):
+                    return model.candidate_selector.score_candidates(base[None], y, previous, ids[None])[0]
+
+                ids = base.topk(model.config.selector_top_k).indices
+                trained, labels, _ = selector_training_candidates(ids, IDS[0, anchor + 1 :][:NUM_DRAFTS])
+                losses[anchor] = torch.nn.functional.cross_entropy(score(trained), labels, reduction="none")
+                return torch.full_like(base, -torch.inf).scatter(1, ids, score(ids))
             token = [model.markov_head.prev_embeddings(previous)] * model.config.confidence_head_with_markov
             confidence[anchor] = model.confidence_head(torch.cat([y, *token], dim=-1))[0]
             return base + model.markov_head.block_bias(prev_token_ids=previous, hidden_states=y)[0]
@@ -140,6 +152,8 @@ class Recorder:
         self.keep(case, logits)
         if confidence:
             self.keep(f"{case}/confidence", confidence.get)
+        if losses:
+            self.keep(f"{case}/selector loss", losses.get)
 
     def zlab(self, case, layers=(0, 3, 5), extras=None, **options):
         from dflash.model import DFlashDraftModel, extract_context_feature
@@ -167,6 +181,35 @@ class Recorder:
             return model.compute_logits(y, self.target.lm_head)[0, 1:]
 
         self.keep(case, logits)
+
+    def zlab2(self, case, extras, **options):
+        """Besides the candidates after the true tokens, keep the drafts and lengths of a reply's rounds."""
+        from dflash.model import DFlash2DraftModel, dflash_generate
+
+        extras = {"mask_token_id": MASK, "target_layer_ids": [tap - 1 for tap in TAPS]} | extras
+        config = body(num_target_layers=LAYERS, block_size=NUM_DRAFTS + 1, dflash_config=extras, **options)
+        model, head = self.fill(case, DFlash2DraftModel(config)), self.target.lm_head
+
+        def logits(anchor):
+            block = self.block(self.target.model.embed_tokens, anchor, NUM_DRAFTS + 1)
+            y = model(
+                position_ids=places(anchor + NUM_DRAFTS + 1),
+                noise_embedding=block,
+                target_hidden=self.features(TAPS)[:, :anchor],
+            )[:, 1:]
+            # As blocks of one row, the positions follow the true tokens. Their logits come as probabilities.
+            _, ids, probs = model.propose(y[0, :, None], IDS[0, anchor : anchor + NUM_DRAFTS], head, 1)
+            return torch.full((NUM_DRAFTS, tiny.VOCAB), -torch.inf).scatter(1, ids[:, 0], probs[:, 0].log())
+
+        self.keep(case, logits)
+        proposed, propose = [], model.propose
+        model.propose = lambda *args: proposed.append(propose(*args)) or proposed[-1]
+        target = tiny.oracle(published.save_guessable_target(self.folder / "guessable"))
+        with mock.patch("dflash.model._cuda_time", lambda: 0):
+            prompt, length = torch.tensor([published.PROMPT]), published.REPLY_LENGTH
+            reply = dflash_generate(model, target, prompt, length, None, return_stats=True)
+        self.outputs[f"{case}/lengths"] = np.array(reply.acceptance_lengths)
+        self.outputs[f"{case}/rounds"] = np.array([x[0] for x, *_ in proposed if x.shape[1] == NUM_DRAFTS])
 
     def specforge_eagle3(self, case, taps=(2, LAYERS // 2, LAYERS - 3), **options):
         from specforge.modeling.draft.llama3_eagle import LlamaForCausalLMEagle3
@@ -333,6 +376,29 @@ def record(r):
         {"input_embedding_scale": 3.0, "output_multiplier": 0.7, "final_logit_softcapping": 2.0},
         is_causal=True,
     )
+    selector = {"selector_rank": 8, "selector_top_k": 3}
+    r.zlab2("zlab-dflash2", selector | {"conv_kernel_size": 2, "conv_group_size": 16}, window=7)
+    r.zlab2(
+        "zlab-dflash2-three-taps-scales",
+        selector
+        | {
+            "conv_kernel_size": 3,
+            "conv_group_size": 4,
+            "output_multiplier": 0.7,
+            "final_logit_softcapping": 9.0,
+        },
+        window=7,
+        is_causal=False,
+    )
+    r.speculators_block(
+        "speculators-dflash2",
+        "dflash2",
+        body(window=64),
+        False,
+        draft_vocab_size=tiny.VOCAB,
+        selector_rank=24,
+        selector_top_k=64,
+    )
     r.specforge_eagle3("specforge-eagle3")
     r.specforge_eagle3(
         "specforge-eagle3-options",
@@ -353,10 +419,26 @@ def record(r):
     r.deepspec_eagle3("deepspec-eagle3")
 
 
+class Only:
+    """A recorder that passes over the cases whose names lack `pattern`."""
+
+    def __init__(self, recorder, pattern):
+        self.recorder, self.pattern = recorder, pattern
+
+    def __getattr__(self, kind):
+        record = getattr(self.recorder, kind)
+        return lambda case, *args, **options: self.pattern in case and record(case, *args, **options)
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
         recorder = Recorder(Path(scratch))
-        record(recorder)
+        if pattern := "".join(sys.argv[1:]):
+            recorder.cases, recorder.outputs = (
+                published.cases(),
+                dict(np.load(published.FOLDER / "outputs.npz")),
+            )
+        record(Only(recorder, pattern))
     lines = [f"{json.dumps(case)}: {json.dumps(entry)}" for case, entry in recorder.cases.items()]
     (published.FOLDER / "cases.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
     np.savez(published.FOLDER / "outputs.npz", **recorder.outputs)

@@ -26,7 +26,7 @@ def family(tmp_path_factory):
     sizes = SIZES | {"attention_bias": True, "max_position_embeddings": 128}
     tiny.save_model(target, "qwen3", **sizes)
     tiny.save_model(folder / "draft_model", "qwen3", noise=0.1, **sizes)
-    for name in ("eagle3", "dflash", "dspark"):
+    for name in ("eagle3", "dflash", "dflash2", "dspark"):
         plan = model_spec(EngineConfig(model=target, speculative_config=drafters[name], load_format="dummy"))
         tensors = {
             name: weight(name, shape) for name, shape in tensor_shapes(plan.drafter_spec.drafter).items()

@@ -31,6 +31,7 @@ from specjax.training.batches import Rows
 SHAPES = {
     "eagle3": "{}",
     "dflash": '{"num_hidden_layers": 2}',
+    "dflash2": '{"num_hidden_layers": 1, "selector_rank": 16, "selector_top_k": 8}',
     "dspark": '{"num_hidden_layers": 1, "markov_rank": 16}',
 }
 
@@ -116,14 +117,16 @@ def decode_held_out(target, drafter, home):
 def test_a_drafter_learns_and_the_engine_accepts_what_training_reported(
     target, home, arguments, capsys, caplog, method
 ):
-    result = train(capsys, arguments(method, method, draft_vocab_size=200))
+    reduced = None if method == "dflash2" else 200
+    result = train(capsys, arguments(method, method, draft_vocab_size=reduced))
     assert "accepted length" not in caplog.text and "vLLM" not in caplog.text
     published.assert_whole(config := json.loads((home / method / "config.json").read_text()))
-    assert config.get("sample_from_anchor") == {"dflash": False, "dspark": True}.get(method)
+    assert config.get("sample_from_anchor") == {"dflash": False, "dflash2": False, "dspark": True}.get(method)
     stats = decode_held_out(target, home / method, home)
     assert stats.mean_accepted_length > 1.3  # An untrained one has 1.0.
     assert stats.mean_accepted_length == pytest.approx(result["mean_accepted_length"], abs=0.12)
-    assert weights(home / method)["lm_head.weight"].shape == (200, 64)
+    head = weights(home / method).get("lm_head.weight")
+    assert head.shape == (reduced, 64) if reduced else head is None
     header = yaml.safe_load((home / method / "README.md").read_text().split("---\n")[1])
     assert header["base_model"] == str(target)
 
@@ -294,6 +297,7 @@ def test_two_processes_and_two_devices_match_one(home, arguments, capsys):
             {"method": "dflash", "format": "zlab", "draft_vocab_size": 50},
             "cannot express this drafter's draft_vocab_size",
         ),
+        ({"method": "dflash2", "draft_vocab_size": 50}, "Remove draft_vocab_size"),
         ({"max_model_len": 10}, "at least two different prompts"),
         ({"max_model_len": 500}, "exceeds the model's 128"),
         ({"num_processes": 2}, "Give coordinator"),

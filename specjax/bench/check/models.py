@@ -37,6 +37,12 @@ def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, 
         "enable_confidence_head": True,
         "confidence_head_with_markov": True,
     }
+    selector = {
+        "conv_kernel_size": 2,
+        "conv_group_size": 16,
+        "selector_rank": sizes["hidden_size"] // 16,
+        "selector_top_k": 16,
+    }
     configs = {
         "target": body,
         "eagle3": {  # This is Red Hat's layout.
@@ -46,6 +52,7 @@ def write_configs(folder: Path, sizes: dict[str, int]) -> tuple[Path, dict[str, 
         },
         # This is Z-Lab's layout.
         "dflash": block | {"architectures": ["DFlashDraftModel"], "block_size": 16},
+        "dflash2": block | selector | {"architectures": ["DFlash2DraftModel"], "block_size": NUM_DRAFTS + 1},
         # This is DeepSeek's layout.
         "dspark": block | heads | {"architectures": ["Qwen3DSparkModel"], "block_size": NUM_DRAFTS},
         "draft_model": body  # At full size, this is Qwen3-0.6B.

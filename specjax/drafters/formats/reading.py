@@ -65,6 +65,7 @@ class DrafterConfig(BaseModel):
     architecture: ClassVar[str]  # The "architectures" entry that specjax writes.
     taps_key: ClassVar[str] = "aux_hidden_state_layer_ids"  # The key for the taps in speculators' layout.
     latent_types: ClassVar[tuple[str, ...]] = ()  # The model types with latent attention that it may have.
+    reduces_head: ClassVar[bool] = True  # Whether its head may cover only a part of the vocabulary.
 
     body: DecoderConfig  # The shape of the drafter's own layers.
     qk_norm: bool
@@ -91,7 +92,7 @@ class DrafterConfig(BaseModel):
         keys = body | as_object(raw) | nested
         try:
             check_version(name, keys)
-            decoder = _read_layers(name, keys, body, cls.latent_types)
+            decoder = _read_layers(name, keys, body, cls)
             keys |= {"body": decoder, "qk_norm": body.get("model_type") == "qwen3"}
             keys = cls.complete(name, raw, keys | _layout_fields(raw, keys, cls.latent_types))
             config = cls.model_validate(keys | {"masks": _masks(name, keys, decoder.num_hidden_layers)})
@@ -132,6 +133,8 @@ class DrafterConfig(BaseModel):
         vocab, windows = self.body.vocab_size, [mask.window for mask in self.masks if mask.window is not None]
         return {
             f"draft_vocab_size {self.head_rows} exceeds vocab_size {vocab}": self.head_rows > vocab,
+            f"{self.method} has no draft_vocab_size below vocab_size": self.head_rows < vocab
+            and not self.reduces_head,
             "sliding_window is below 1": any(window < 1 for window in windows),
         }
 
@@ -241,13 +244,13 @@ def publisher_of(raw: dict[str, Any]) -> str:
 
 
 def _read_layers(
-    name: str, keys: dict[str, Any], body: dict[str, Any], latent_types: tuple[str, ...]
+    name: str, keys: dict[str, Any], body: dict[str, Any], method: type[DrafterConfig]
 ) -> DecoderConfig:
     """The shape of the drafter's layers. Keys that ask for math which specjax lacks are refused."""
     kind = body.get("model_type", "llama")
     # A latent config is a copy of its target's. The drafter's layers are dense, whatever it says of experts.
-    if kind not in latent_types:
-        for key in filter(keys.get, _OTHER_KEYS):
+    if kind not in method.latent_types:
+        for key in (key for key in _OTHER_KEYS if keys.get(key) and key not in method.model_fields):
             raise unsupported(name, f"{key}={keys[key]!r}")
         if kind not in _LAYER_STYLES:
             raise unsupported(name, f"layers of model_type {kind!r}")
@@ -305,7 +308,8 @@ def check_version(name: str, raw: dict[str, Any]) -> None:
 
 def speculators_name(name: str) -> str:
     """The name that speculators gives to a tensor of any layout."""
-    return re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
+    name = name.removeprefix("model.").replace("_codebook.weight", "_codebook")
+    return re.sub(r"^midlayer\.", "layers.0.", name)
 
 
 def drafter_tensors(checkpoint: Checkpoint) -> Tensors:
