@@ -23,10 +23,19 @@ import jax.numpy as jnp
 import rocm_compiler
 from jax import ShapeDtypeStruct as Shape
 
-from specjax_kernels import CARDS, Format, KVPages, Sequences, abstract_weight, simulate_card, stored_bytes
+from specjax_kernels import (
+    CARDS,
+    ENCODINGS,
+    Format,
+    KVPages,
+    Sequences,
+    abstract_weight,
+    simulate_card,
+    stored_bytes,
+)
 from specjax_kernels.gpu.matmul import tiles_for
 
-FORMATS: list[Format] = ["int8", "fp8", "fp8_scaled", "int4", "mxfp4"]
+FORMATS = [format for format, encoding in ENCODINGS.items() if encoding.quantise]
 MATRIX = 24576, 4096  # Qwen3-8B's gate and up projections.
 _OPERATIONS_A_SECOND = {"mi300x": 41e12, "mi355x": 39e12, "r9700": 12e12}  # 64 lanes a unit, once a cycle.
 
@@ -65,7 +74,9 @@ def operations_a_weight(card: str, rows: int, assembly: str) -> float:
 
 
 def budget(card: str, format: Format) -> float:
-    return _OPERATIONS_A_SECOND[card] / CARDS[card].bandwidth * stored_bytes((1, 32), format) / 32
+    return (
+        _OPERATIONS_A_SECOND[card] / CARDS[card].bandwidth * stored_bytes((1, MATRIX[1]), format) / MATRIX[1]
+    )
 
 
 def build(card: str, function: Callable[..., Any], *args: Any) -> Kernel:

@@ -10,12 +10,14 @@ from specjax_kernels.cards import CARDS
 from specjax_kernels.mesh import AXIS, WHOLE, Placement, Split, spec_of
 from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences
 from specjax_kernels.platforms import PlatformError, select_backend, simulate_card
+from specjax_kernels.quantisers import with_zero_points
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.reference.routing import Sorting
 from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, top_k, uniform
 from specjax_kernels.weights import (
     BLOCK,
+    ENCODINGS,
     Format,
     Matrix,
     Packed,
@@ -23,6 +25,7 @@ from specjax_kernels.weights import (
     abstract_weight,
     convert_in_chunks,
     encode,
+    format_for_width,
     stored_bytes,
 )
 
@@ -31,6 +34,7 @@ __all__ = [
     "BLOCK",
     "CARDS",
     "CAUSAL",
+    "ENCODINGS",
     "PAGE_SIZE",
     "WHOLE",
     "Backend",
@@ -56,10 +60,12 @@ __all__ = [
     "convert_in_chunks",
     "derive_keys",
     "encode",
+    "format_for_width",
     "select_backend",
     "simulate_card",
     "spec_of",
     "stored_bytes",
     "top_k",
     "uniform",
+    "with_zero_points",
 ]

@@ -6,33 +6,72 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Literal, cast, get_args
+from functools import partial
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.lax import bitcast_convert_type as bitcast
 
-Format = Literal["float32", "float16", "bfloat16", "int8", "mxfp4", "int4", "fp8", "fp8_scaled"]
+from specjax_kernels import quantisers
+
+Format = Literal[
+    "float32",
+    "float16",
+    "bfloat16",
+    "int8",
+    "mxfp4",
+    "int4",
+    "fp8",
+    "fp8_scaled",
+    "int8_channel",
+    "uint4",
+    "uint4_g128",
+    "uint8",
+    "uint8_g128",
+    "nvfp4",
+]
 FORMATS: tuple[Format, ...] = get_args(Format)
-NIBBLES = "mxfp4", "int4"  # The 4-bit formats. A byte holds two weights, the low nibble first.
-BLOCK = 32  # The number of consecutive inputs that share a quantisation scale.
-# The value of each of MXFP4's 16 codes.
-E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
+BLOCK = 32  # Rows are padded to a multiple of this many inputs, which in most formats also share a scale.
 
-_BYTES_PER_BLOCK = {
-    "float32": 128,
-    "float16": 64,
-    "bfloat16": 64,
-    "int8": 34,
-    "mxfp4": 17,
-    "int4": 18,
-    "fp8": 33,
-    "fp8_scaled": 36,
+
+class Encoding(NamedTuple):
+    """The sizes of one format, and the function that rounds weights to it."""
+
+    bits: int
+    scale_bytes: int = 0
+    quantise: Callable[[np.ndarray], quantisers.Rounded] | None = None
+    group: int | None = BLOCK  # The consecutive inputs that share a scale. With None, the whole row does.
+
+    def padded(self, inputs: int) -> int:
+        """Return the width of a row of `inputs` weights with its padding."""
+        return inputs + -inputs % max(self.group or 0, BLOCK)
+
+
+ENCODINGS: dict[Format, Encoding] = {
+    "float32": Encoding(32),
+    "float16": Encoding(16),
+    "bfloat16": Encoding(16),
+    "int8": Encoding(8, 2, quantisers.to_int8),
+    "mxfp4": Encoding(4, 1, quantisers.to_mxfp4),
+    "int4": Encoding(4, 2, quantisers.to_int4),
+    "fp8": Encoding(8, 1, quantisers.to_fp8),
+    "fp8_scaled": Encoding(8, 4, quantisers.to_fp8_scaled),
+    "int8_channel": Encoding(8, 4, partial(quantisers.to_int8, scale_dtype=np.float32), None),
+    "uint4": Encoding(4, 4, partial(quantisers.to_unsigned, bits=4)),
+    "uint4_g128": Encoding(4, 4, partial(quantisers.to_unsigned, bits=4), 128),
+    "uint8": Encoding(8, 4, partial(quantisers.to_unsigned, bits=8)),
+    "uint8_g128": Encoding(8, 4, partial(quantisers.to_unsigned, bits=8), 128),
+    "nvfp4": Encoding(4, 1, quantisers.to_nvfp4, 16),
 }
+# The 4-bit formats. A byte holds two weights, the low nibble first.
+NIBBLES = tuple(format for format, encoding in ENCODINGS.items() if encoding.bits == 4)
+_SMALLER_GROUPS: dict[Format, Format] = {"uint4_g128": "uint4", "uint8_g128": "uint8"}
 _CHUNK = 1 << 18  # The weights converted at a time, few enough for the temporaries to stay in the L2 cache.
 
-Encoded = tuple[np.ndarray, np.ndarray]  # A matrix's data and its scales.
+Encoded = tuple[np.ndarray, ...]  # A matrix's data, its scales and, in nvfp4, the scales of its rows.
 
 
 @jax.tree_util.register_dataclass
@@ -44,6 +83,9 @@ class Weight:
     scales: Array | None
     format: Format = field(metadata={"static": True})
     shape: tuple[int, int] = field(metadata={"static": True})
+    row_scales: Array | None = None
+    # If the columns were reordered, `order[m, j]` is the input that column j of stacked matrix m multiplies.
+    order: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -54,28 +96,50 @@ class Packed:
     scales: np.ndarray
     format: Format
     inputs: int
+    row_scales: np.ndarray | None = None
+    order: np.ndarray | None = None  # As in `Weight`.
 
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.data), self.inputs
 
+    @property
+    def arrays(self) -> Encoded:
+        return tuple(array for array in (self.data, self.scales, self.row_scales) if array is not None)
+
     def __len__(self) -> int:
         return len(self.data)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Packed:
-        return replace(self, data=self.data[rows], scales=self.scales[rows])
+        return self.with_arrays(*(array[rows] for array in self.arrays))
+
+    def with_arrays(self, *arrays: np.ndarray) -> Packed:
+        """Return a matrix like this one, with other rows."""
+        return replace(self, **dict[str, Any](zip(("data", "scales", "row_scales"), arrays, strict=False)))
 
     def values(self) -> np.ndarray:
-        """Return the dequantised matrix."""
-        return np.asarray(_decode(self.data, self.scales, self.format, self.inputs))
+        """Return the dequantised matrix, with its columns in the order of the inputs."""
+        values = np.asarray(_decode(self.data, self.scales, self.format, self.inputs, self.row_scales))
+        return values if self.order is None else values.take(np.argsort(self.order[0]), axis=1)
 
 
 Matrix = np.ndarray | Packed
 
 
+def format_for_width(format: Format, width: int) -> Format:
+    """Return the format that holds the same values as `format` when rows are cut to `width` inputs.
+
+    Where that cuts a group of 128, each block of 32 gets a copy of its group's scale.
+    """
+    return _SMALLER_GROUPS.get(format, format) if width % 128 else format
+
+
 def stored_bytes(shape: tuple[int, ...], format: Format) -> int:
     """Return the bytes that a matrix takes in `format`, including its scales."""
-    return shape[0] * -(-shape[1] // BLOCK) * _BYTES_PER_BLOCK[format]
+    encoding = ENCODINGS[format]
+    width = encoding.padded(shape[1])
+    scales = width // (encoding.group or width) * encoding.scale_bytes + 4 * (format == "nvfp4")
+    return shape[0] * (width * encoding.bits // 8 + scales)
 
 
 def encode(rows: Matrix, format: Format) -> Encoded:
@@ -83,82 +147,52 @@ def encode(rows: Matrix, format: Format) -> Encoded:
 
     Each row is padded to whole blocks of `BLOCK` inputs. The scales of a float format have width 0.
 
-    An int8 weight is `data * scales` and an int4 weight is `(nibble - 8) * scales`, both with float16 scales.
-    mxfp4 and fp8 are OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`. fp8_scaled is
-    e4m3fn codes times float32 scales, which is the form to which published FP8 checkpoints are brought.
+    - int8 is `data * scales` and int4 is `(nibble - 8) * scales`, both with float16 scales.
+    - int8_channel is `data * scales`, with one float32 scale for each row.
+    - uint4 and uint8 are `(code - zero_point) * scale`. See `quantisers.with_zero_points` for their scales.
+      Their `_g128` forms have groups of 128 inputs.
+    - mxfp4 and fp8 are OCP's MX formats: e2m1 or e4m3fn codes, times `2 ** (scales - 127)`.
+    - fp8_scaled is e4m3fn codes times float32 scales, to which published FP8 checkpoints are brought.
+    - nvfp4 is e2m1 codes, times an e4m3fn scale for every 16 inputs, times a float32 scale for each row. The
+      rows' scales are a third result. They let matrices with different global scales be joined.
     """
     if isinstance(rows, Packed):
-        return (rows.data, rows.scales) if rows.format == format else encode(rows.values(), format)
-    if padding := -rows.shape[1] % BLOCK:
+        return rows.arrays if rows.format == format else encode(replace(rows, order=None).values(), format)
+    encoding, extra = ENCODINGS[format], []
+    if padding := encoding.padded(rows.shape[1]) - rows.shape[1]:
         rows = np.pad(rows, ((0, 0), (0, padding)))
-    if format not in _QUANTISERS:
+    if encoding.quantise is None:
         return rows.astype(jnp.dtype(format), copy=False), np.empty((len(rows), 0), np.uint8)
-    # With the blocks along the last axis, NumPy's reductions over a block are vectorised.
-    blocks = rows.reshape(-1, BLOCK).T.astype(np.float32, order="C")
-    data, scales = _QUANTISERS[format](blocks)
-    return np.ascontiguousarray(data.T).reshape(len(rows), -1), scales.reshape(len(rows), -1)
-
-
-def _to_int8(blocks: np.ndarray) -> Encoded:
-    scales = (np.abs(blocks).max(axis=0) / 127).astype(np.float16)
-    blocks *= 1 / np.maximum(scales.astype(np.float32), 1e-30)
-    return np.rint(blocks.clip(-127, 127, out=blocks), out=blocks).astype(np.int8), scales
-
-
-def _to_mxfp4(blocks: np.ndarray) -> Encoded:
-    sizes = np.abs(blocks)
-    # The largest weight is scaled into (3.5, 7]. Clipping it to 6 loses less than a coarser scale would.
-    exponents = np.ceil(np.log2(np.maximum(sizes.max(axis=0) / 7, 2.0**-120)))
-    sizes *= np.exp2(-exponents)
-    codes = (blocks < 0).view(np.uint8) << 3
-    for midpoint in (E2M1[:7] + E2M1[1:8]) / 2:
-        codes += sizes > midpoint
-    return codes[0::2] | codes[1::2] << 4, (exponents + 127).astype(np.uint8)
-
-
-def _to_int4(blocks: np.ndarray) -> Encoded:
-    low, high = blocks.min(axis=0), blocks.max(axis=0)
-    # The weight of the largest magnitude gets the code -8.
-    scales = (np.where(high > -low, high, low) / -8).astype(np.float16)
-    blocks /= np.where(scales == 0, 1, scales).astype(np.float32)
-    codes = (np.rint(blocks.clip(-8, 7, out=blocks), out=blocks) + 8).astype(np.uint8)
-    return codes[0::2] | codes[1::2] << 4, scales
-
-
-def _to_fp8(blocks: np.ndarray) -> Encoded:
-    exponents = np.ceil(np.log2(np.maximum(np.abs(blocks).max(axis=0) / 448, 2.0**-120)))
-    blocks *= np.exp2(-exponents)
-    return blocks.astype(jnp.float8_e4m3fn).view(np.uint8), (exponents + 127).astype(np.uint8)
-
-
-def _to_fp8_scaled(blocks: np.ndarray) -> Encoded:
-    scales = np.maximum(np.abs(blocks).max(axis=0) / 448, np.float32(1e-30))
-    return (blocks / scales).clip(-448, 448).astype(jnp.float8_e4m3fn).view(np.uint8), scales
-
-
-_QUANTISERS = {
-    "int8": _to_int8,
-    "mxfp4": _to_mxfp4,
-    "int4": _to_int4,
-    "fp8": _to_fp8,
-    "fp8_scaled": _to_fp8_scaled,
-}
+    if format == "nvfp4":
+        extra = [np.maximum(np.abs(rows).max(axis=1, keepdims=True).astype(np.float32) / (6 * 448), 1e-30)]
+        rows = rows / extra[0]
+    # With the groups along the last axis, NumPy's reductions over a group are vectorised.
+    groups = rows.reshape(-1, encoding.group or rows.shape[1]).T.astype(np.float32, order="C")
+    data, scales = encoding.quantise(groups)
+    return np.ascontiguousarray(data.T).reshape(len(rows), -1), scales.reshape(len(rows), -1), *extra
 
 
 def abstract_weight(shape: tuple[int, int], format: Format) -> Weight:
     """Return a weight in the layout that `encode` gives, with shapes in place of its arrays."""
     row = encode(np.zeros((1, shape[1]), np.float32), format)
-    data, scales = (jax.ShapeDtypeStruct((shape[0], part.shape[1]), part.dtype) for part in row)
-    return Weight(cast(Array, data), cast(Array, scales) if scales.size else None, format, shape)
+    arrays: list[Any] = [jax.ShapeDtypeStruct((shape[0], part.shape[1]), part.dtype) for part in row]
+    return Weight(arrays[0], arrays[1] if arrays[1].size else None, format, shape, *arrays[2:])
 
 
-def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Array:
+def split_zero_points(words: Array) -> tuple[Array, Array]:
+    """Return the float32 scales and the zero points that `quantisers.with_zero_points` joined."""
+    return bitcast(words >> 8 << 8, jnp.float32), words & 255
+
+
+def decode(
+    data: Array, scales: Array | None, format: Format, inputs: int, row_scales: Array | None = None
+) -> Array:
     """Return the values of rows that `encode` made, without their padding."""
     if scales is None:
         return data[:, :inputs]
     if format in NIBBLES:
         data = jnp.stack([data & 15, data >> 4], axis=-1)
-    if format == "mxfp4":
+    if format.endswith("fp4"):
         size = (data & 7).astype(jnp.float32)
         size = jnp.where(size <= 4, size / 2, jnp.where(size == 7, 6, size - 2))
         data = jnp.where(data >= 8, -size, size)
@@ -166,10 +200,16 @@ def decode(data: Array, scales: Array | None, format: Format, inputs: int) -> Ar
         data = data.astype(jnp.int8) - 8
     elif format.startswith("fp8"):
         data = data.view(jnp.float8_e4m3fn)
-    if scales.dtype == jnp.uint8:
-        scales = jax.lax.bitcast_convert_type(scales.astype(jnp.uint32) << 23, jnp.float32)
-    blocks = data.reshape(*scales.shape, BLOCK).astype(jnp.float32) * scales[..., None].astype(jnp.float32)
-    return blocks.reshape(len(blocks), -1)[:, :inputs]
+    groups = data.reshape(*scales.shape, -1).astype(jnp.float32)
+    if format.startswith("uint"):
+        scales, zero_points = split_zero_points(scales)
+        groups -= zero_points[..., None].astype(jnp.float32)
+    elif format == "nvfp4":
+        assert row_scales is not None
+        scales = scales.view(jnp.float8_e4m3fn).astype(jnp.float32) * row_scales
+    elif scales.dtype == jnp.uint8:
+        scales = bitcast(scales.astype(jnp.uint32) << 23, jnp.float32)
+    return (groups * scales[..., None].astype(jnp.float32)).reshape(len(groups), -1)[:, :inputs]
 
 
 _decode = jax.jit(decode, static_argnums=(2, 3))
@@ -194,10 +234,12 @@ def convert_in_chunks(
 
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as pool:
         list(pool.map(fill, range(0, len(matrix), rows)))
-    return results[0], results[1]
+    return tuple(results)
 
 
-def on_device(encoded: Encoded) -> tuple[Array, Array | None]:
-    """Put data and scales on the default device. Empty scales become None."""
-    data, scales = encoded
-    return jax.device_put(data), jax.device_put(scales) if scales.size else None
+def on_device(encoded: Encoded, format: Format, source: Matrix) -> Weight:
+    """Put the arrays that were encoded from `source` on the default device. Empty scales become None."""
+    data, scales, *row_scales = (jax.device_put(array) if array.size else None for array in encoded)
+    order = jax.device_put(source.order) if isinstance(source, Packed) else None
+    assert data is not None
+    return Weight(data, scales, format, source.shape, next(iter(row_scales), None), order)

@@ -14,8 +14,9 @@ from specjax.checkpoint import Checkpoint, Precision, Tensors, check_tensors
 from specjax.checkpoint.converted import MANIFEST
 from specjax.checkpoint.layouts import in_plain_layout
 from specjax.checkpoint.placeholders import placeholders, tensor_shapes
-from specjax.checkpoint.source import QUANT_CONFIG
+from specjax.checkpoint.source import QUANT_CONFIGS
 from specjax.checkpoint.tensors import FLOATS
+from specjax.config.base import CALIBRATED
 from specjax.drafters.formats import writing
 from specjax.drafters.formats.identifying import contents_of
 from specjax.drafters.method import Contents
@@ -84,6 +85,11 @@ def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
 def check_request(settings: ConvertConfig, source: Checkpoint) -> Contents:
     """Refuse a conversion that cannot work. This reads only configs, so it comes before any download."""
     to, contents = settings.to, contents_of(replace(source, dummy=True), settings.target)
+    if settings.quantize in CALIBRATED:
+        raise InputError(
+            f"specjax reads {settings.quantize} but cannot quantise to it. Use --quantize int8, fp8, int4 or "
+            "mxfp4, or leave it out to keep a release's own quantisation."
+        )
     if settings.quantize and to != "specjax":
         raise InputError(f"--quantize writes specjax's own format, not --to {to}. Remove one of the two.")
     if to == "hf" and contents.in_layout:
@@ -115,13 +121,13 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
         if wide and info.dtype == "F32" and wide & in_plain_layout({name: info}).keys():
             return info.dtype
         is_matrix = info.dtype in FLOATS and len(info.shape) > 1
-        is_weight = is_matrix and not re.search("_scale|conv1d|confidence", name)
+        is_weight = is_matrix and not re.search(r"[._]scale|conv1d|confidence", name)
         chosen = source.dtype if info.format and settings.dtype == "auto" else settings.dtype
         return _DTYPES.get(chosen, info.dtype) if is_weight else info.dtype
 
     steps = [Step(name, stored[name], dtype_of(name), formats.get(name)) for name in sorted(stored)]
     # A drafter is written unquantised in a publisher's layout, so its quantisation config no longer holds.
-    stale = (MANIFEST, ".index.json", QUANT_CONFIG) if to in writing.LAYOUTS else (MANIFEST, ".index.json")
+    stale = (MANIFEST, ".index.json", *QUANT_CONFIGS) if to in writing.LAYOUTS else (MANIFEST, ".index.json")
     files = [path for path in source.files(_COMPANIONS) if not path.name.endswith(stale)]
     read = sorted({*files, *(info.file for info in source.stored_tensors().values() if info.file)})
     facts = [(str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in read]

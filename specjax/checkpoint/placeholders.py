@@ -16,9 +16,10 @@ from typing import Any, Literal, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 
-from specjax.checkpoint.quantised import Packing
+from specjax.checkpoint.declared import Packing
 from specjax.checkpoint.tensors import Index
-from specjax_kernels import BLOCK, Format, stored_bytes
+from specjax.config.base import CALIBRATED
+from specjax_kernels import BLOCK, Format, format_for_width, stored_bytes
 
 # A weight's role decides its precision:
 # - A "vector" stays float32.
@@ -105,12 +106,13 @@ class Precision(NamedTuple):
 
     def format(self, stored: Stored) -> Format:
         if self.packing and stored.can_stay_packed:
-            formats = set(map(self.packing, stored.parts))
+            declared = set(map(self.packing, stored.parts))
+            formats = {format and format_for_width(format, stored.shape[1]) for format in declared}
             if len(formats) == 1 and (format := formats.pop()):
                 return format
         if stored.role == "float32":
             return "float32"
-        if not self.quantization or stored.role == "sensitive":
+        if self.quantization in (None, *CALIBRATED) or stored.role == "sensitive":
             return cast(Format, self.dtype)
         # A 4-bit output head would lose much quality and save little time.
         return "int8" if stored.role == "vocabulary" else cast(Format, self.quantization)

@@ -16,19 +16,22 @@ from huggingface_hub import errors as hub
 from huggingface_hub.utils import disable_progress_bars
 
 from specjax.checkpoint.converted import MANIFEST, WEIGHTS, Manifest, list_converted
+from specjax.checkpoint.declared import Declared, Packing
 from specjax.checkpoint.dummy import dummy_tensors
 from specjax.checkpoint.layouts import in_plain_layout, is_text, plain_name
 from specjax.checkpoint.overrides import apply_overrides, changes_made_by, rope_overrides, warn_of_misplaced
 from specjax.checkpoint.pickled import list_pickled
 from specjax.checkpoint.placeholders import tensor_shapes
-from specjax.checkpoint.quantised import Packing, declared_packing, join_scales
+from specjax.checkpoint.quantised import join_scales
 from specjax.checkpoint.tensors import Tensors, list_tensors
+from specjax.config.base import CALIBRATED
 from specjax.errors import CheckpointError, InputError
 
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt"]
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
 _PICKLED, _ADAPTER = "pytorch_model.bin", "adapter_config.json"
-QUANT_CONFIG = "hf_quant_config.json"
+# The files in which Model Optimizer, AutoGPTQ and AutoAWQ describe a quantisation.
+QUANT_CONFIGS = _MODELOPT, _GPTQ, _AWQ = "hf_quant_config.json", "quantize_config.json", "quant_config.json"
 _NO_GGUF = "specjax does not read that format. Give the model's safetensors release."
 
 
@@ -164,19 +167,41 @@ class Checkpoint:
     def packing(self) -> Packing:
         """A function that gives each tensor's quantised format, without needing the weights."""
         if self.manifest is None:
-            return declared_packing(self.name, self._quantization_config())
+            return self._declared.packing
         tensors = self._plain(list_converted(self.folder, self.manifest))
         return {name: info.format for name, info in tensors.items()}.get
 
+    def check_quantization(self, quantization: str | None) -> None:
+        """Refuse the setting `quantization` if it names a method that only a quantised release can supply."""
+        if quantization in CALIBRATED and not self._quantization_config():
+            raise InputError(
+                f"{self.name} is not quantised, and {quantization} needs a release that is. Give such a "
+                "release, or quantise while loading with quantization='int8', 'fp8', 'int4' or 'mxfp4'.",
+                "quantization",
+            )
+
+    @cached_property
+    def _declared(self) -> Declared:
+        return Declared(self.name, self._quantization_config())
+
+    def _optional_json(self, name: str) -> dict[str, Any]:
+        return read_json(self.folder / name) if (self.folder / name).exists() else {}
+
     def _quantization_config(self) -> Any:
-        """The quantisation settings, from config.json or else from the file of NVIDIA's Model Optimizer."""
-        settings, path = self.text_config.get("quantization_config"), self.folder / QUANT_CONFIG
-        if not settings and path.exists():
-            content = read_json(path)
-            inner = content.get("quantization", content)
-            if isinstance(inner, dict) and inner.get("quant_algo"):
-                return inner
-        return settings
+        """The quantisation settings, from config.json or else from the quantiser's own file."""
+        # Early releases of compressed-tensors use the second key.
+        settings = self.text_config.get("quantization_config") or self.config.get("compression_config")
+        if isinstance(settings, dict) and settings.get("quant_method") == "gptq":
+            return self._optional_json(_GPTQ) | settings  # config.json may lack the `checkpoint_format`.
+        if settings:
+            return settings
+        content = self._optional_json(_MODELOPT)
+        if isinstance(inner := content.get("quantization", content), dict) and inner.get("quant_algo"):
+            return inner
+        content = self._optional_json(_GPTQ) or self._optional_json(_AWQ)
+        if content.keys() & {"bits", "w_bit"}:
+            return {"quant_method": "awq" if "zero_point" in content else "gptq"} | content
+        return None
 
     @cached_property
     def manifest(self) -> Manifest | None:
@@ -200,8 +225,7 @@ class Checkpoint:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
-        path = self.folder / "generation_config.json"
-        return read_json(path) if path.exists() else {}
+        return self._optional_json("generation_config.json")
 
     @property
     def dtype(self) -> str:
@@ -224,8 +248,11 @@ class Checkpoint:
 
     def tensors_under(self, prefix: str) -> Tensors:
         """The tensors whose plain names start with `prefix`. Only their shards are downloaded."""
-        tensors = {} if self.dummy else self._plain(self._list(prefix))
-        return {name: info for name, info in tensors.items() if name.startswith(prefix)}
+        # The same shards may hold only some of the tensors of another quantised weight.
+        stored = {} if self.dummy else self._list(prefix)
+        return self._plain(
+            {name: info for name, info in stored.items() if plain_name(name).startswith(prefix)}
+        )
 
     def stored_tensors(self) -> Tensors:
         """All the tensors, with the names and shapes that they have in the files."""
@@ -255,7 +282,7 @@ class Checkpoint:
         return list_pickled(path) if path else {}
 
     def _plain(self, stored: Tensors) -> Tensors:
-        return in_plain_layout(stored, functools.partial(join_scales, self.name))
+        return in_plain_layout(stored, functools.partial(join_scales, self.name, self._declared.scheme))
 
     def _list(self, prefix: str | None) -> Tensors:
         if self.manifest is None:
@@ -267,7 +294,9 @@ class Checkpoint:
         names = self._shard_names(prefix)
         folder = self.folder
         if self.remote and not all((folder / name).exists() for name in names):
-            folder = _download(self.name, self.revision, [glob.escape(name) for name in names])
+            wanted = self._single_names if names == [_SINGLE] else names
+            folder = _download(self.name, self.revision, [glob.escape(name) for name in wanted])
+            names = self._shard_names(prefix)
         missing = [name for name in names if not (folder / name).is_file()]
         if missing == [_SINGLE] and (self.folder / _ADAPTER).exists():
             raise self._adapter_error()
@@ -282,10 +311,16 @@ class Checkpoint:
             )
         return [folder / name for name in names]
 
+    @property
+    def _single_names(self) -> list[str]:
+        """The names that a single file of weights may have. AutoGPTQ's own is often changed to the usual."""
+        base = self._optional_json(_GPTQ).get("model_file_base_name") or "model"
+        return list(dict.fromkeys([_SINGLE, f"{PurePosixPath(str(base)).name}.safetensors"]))
+
     def _shard_names(self, prefix: str | None) -> list[str]:
         """The files that hold the language model's tensors under `prefix`, or all tensors for None."""
         if not (self.folder / _INDEX).exists():
-            return [_SINGLE]
+            return [next((name for name in self._single_names if (self.folder / name).exists()), _SINGLE)]
         shards = read_json(self.folder / _INDEX).get("weight_map")
         if not isinstance(shards, dict):
             raise CheckpointError(f"{self.folder / _INDEX} has no weight_map. Download it again.")

@@ -43,6 +43,8 @@ class TensorInfo(NamedTuple):
     format: Format | None = None
     read_packed: Callable[[Index], Packed] | None = None
     file: Path | None = None
+    # Gives the input that each packed column multiplies, or None if the columns are in their usual order.
+    read_order: Callable[[], np.ndarray | None] = lambda: None
 
     @classmethod
     def of(cls, array: np.ndarray) -> TensorInfo:

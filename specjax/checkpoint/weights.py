@@ -15,16 +15,22 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoint.placeholders import Precision, Stored, tensor_shapes, weight_bytes
-from specjax.checkpoint.tensors import FLOATS, Tensors
+from specjax.checkpoint.tensors import FLOATS, Index, Tensors
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
-from specjax_kernels import Backend, Format, Matrix, Placement, Weight, abstract_weight
+from specjax_kernels import Backend, Format, Matrix, Placement, Weight, abstract_weight, format_for_width
 
 Module = TypeVar("Module")
 
 
 def _first_few(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _is_empty_bias(tensor: str, found: Tensors) -> bool:
+    """Whether a tensor is one of the biases of zeros that AutoGPTQ adds to the layers that it quantises."""
+    weight = found.get(tensor.removesuffix("bias") + "weight")
+    return bool(weight and weight.format) and not found[tensor].read().any()
 
 
 def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None:
@@ -38,7 +44,8 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
         raise CheckpointError(
             f"{name} lacks tensors that its config calls for: {_first_few(missing)}. {advice}"
         )
-    if unused := [tensor for tensor in found if tensor not in wanted and not re.fullmatch(spare, tensor)]:
+    extra = (tensor for tensor in found if tensor not in wanted and not re.fullmatch(spare, tensor))
+    if unused := [tensor for tensor in extra if not _is_empty_bias(tensor, found)]:
         raise CheckpointError(
             f"{name} has tensors that its config does not use: {_first_few(unused)}. {advice}"
         )
@@ -50,6 +57,24 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
             )
         if info.dtype not in FLOATS:
             raise CheckpointError(f"{tensor} of {name} is {info.dtype}, and has no scales. {advice}")
+
+
+def _column_orders(stored: Stored, found: Tensors, pieces: list[tuple[str, Index]]) -> np.ndarray | None:
+    """The `order` of the weight that is joined from these pieces of packed tensors."""
+    # This looks at the other devices' experts too, because either all the shares have an order or none does.
+    if all(found[name].read_order() is None for name in stored.parts):
+        return None
+    orders, each = [], len(pieces) // stored.groups
+    for name, (_, columns) in pieces:
+        order = found[name].read_order()
+        orders.append(np.arange(columns.start, columns.stop) if order is None else order[columns])
+    for i, (name, _) in enumerate(pieces):
+        if not np.array_equal(orders[i], orders[first := i - i % each]):
+            raise CheckpointError(
+                f"{name} and {pieces[first][0]} run as one matrix, but their g_idx differ. Use a release "
+                "that was quantised without desc_act."
+            )
+    return np.array(orders[::each], np.int32)
 
 
 def read_share(
@@ -65,12 +90,14 @@ def read_share(
         missing = stored.share_shape[0] - len(array)
         return np.pad(array, ((0, missing), (0, 0))) if missing else array
 
-    pieces = [(found[name], index) for name, index in stored.slices(device, devices)]
-    if format and stored.can_stay_packed and all(info.format == format for info, _ in pieces):
+    slices = stored.slices(device, devices)
+    pieces = [(found[name], index) for name, index in slices]
+    if stored.can_stay_packed and all(
+        info.format and format_for_width(info.format, stored.shape[1]) == format for info, _ in pieces
+    ):
         packed = [info.read_packed(info.clip(index)) for info, index in pieces if info.read_packed]
-        return replace(
-            packed[0], data=join([x.data for x in packed]), scales=join([x.scales for x in packed])
-        )
+        arrays = (join(list(parts)) for parts in zip(*(x.arrays for x in packed), strict=True))
+        return replace(packed[0].with_arrays(*arrays), order=_column_orders(stored, found, slices))
     array = join([info.piece(index) for info, index in pieces])
     array = array.astype(np.float32) if stored.role == "vector" else array
     return np.ascontiguousarray(stored.arrange(array)) if stored.arrange else array

@@ -16,18 +16,19 @@ from specjax.errors import InputError, suggest
 
 log = logging.getLogger("specjax")
 
+# These values of `quantization` name a method that needs calibration, so the checkpoint must already have it.
+CALIBRATED = "awq", "gptq"
+
 
 def _quantization(value: Any) -> Any:
     """Translate vLLM's spellings of a quantisation into specjax's."""
     name = value.lower() if isinstance(value, str) else value
-    if "awq" in str(name) or "gptq" in str(name):
-        raise InputError(
-            f"specjax does not read {name} checkpoints. Give the unquantised or FP8 release, and if need be "
-            "set quantization to 'int8', 'fp8', 'int4' or 'mxfp4'.",
-            "quantization",
-        )
-    # These names only repeat what the checkpoint says, so they ask for nothing.
-    is_stored = name in ("none", "compressed-tensors", "quark") or str(name).startswith("modelopt")
+    for method in CALIBRATED:
+        if name in (method, f"auto_{method}", f"{method}_marlin"):
+            return method
+    # These names only repeat what the checkpoint says, or pick a kernel of vLLM's, so they ask for nothing.
+    stored = "none", "compressed-tensors", "quark", "gpt_oss_mxfp4", "marlin", "moe_wna16"
+    is_stored = name in stored or str(name).startswith("modelopt")
     return None if is_stored else "fp8" if name == "mxfp8" else name
 
 
@@ -41,7 +42,9 @@ def _dtype(value: Any) -> str:
 Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 ModelName = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
-Quantization = Annotated[Literal["int8", "fp8", "int4", "mxfp4"] | None, BeforeValidator(_quantization)]
+Quantization = Annotated[
+    Literal["awq", "gptq", "int8", "fp8", "int4", "mxfp4"] | None, BeforeValidator(_quantization)
+]
 CacheDtype = Annotated[
     Literal["auto", "bfloat16", "float16", "fp8"],
     BeforeValidator(lambda value: "auto" if value is None else str(value).lower().removesuffix("_e4m3")),

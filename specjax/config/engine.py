@@ -71,7 +71,7 @@ class EngineConfig(RequestDefaults):
     dtype: Dtype = "auto"
     """The type of the weights. auto is float16 for a float16 checkpoint, and bfloat16 otherwise."""
     quantization: Quantization = None
-    """Quantise the weights while they load."""
+    """Quantise the weights while they load. awq and gptq only name what a release already has."""
     kv_cache_dtype: CacheDtype = "auto"
     """The type of the keys and values in the KV cache."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"

@@ -130,7 +130,11 @@ class Linear(nnx.Module):
 
     def share(self, x: Array, live: Array, **options: Any) -> Array:
         """Return this device's product, without the bias and before any sum over the devices."""
-        return self.ops.linear(x, self.weight.get_value(), live=live, **options)
+        weight = self.weight.get_value()
+        if weight.order is not None:  # A share of reordered columns has inputs from every device.
+            halves = jnp.split(x, 1 + options.get("gated", False), axis=1)
+            x = jnp.concatenate([self.split.gather(half) for half in halves], axis=1)
+        return self.ops.linear(x, weight, live=live, **options)
 
 
 class Vocabulary(nnx.Module):

@@ -21,7 +21,7 @@ from specjax_kernels.paging import CAUSAL, FP8, KVPages, Mask, Sequences
 from specjax_kernels.reference import attention as reference
 from specjax_kernels.reference import delta, sampling
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
-from specjax_kernels.reference.rows import Norm
+from specjax_kernels.reference.rows import Norm, in_column_order
 from specjax_kernels.reference.sampling import Filters, TopLogprobs
 from specjax_kernels.weights import FORMATS, Weight
 
@@ -79,6 +79,9 @@ def linear(
     With int8 and 4-bit weights the activations are rounded to int8 too, with a scale for every 32 inputs.
     """
     outputs, inputs = weight.shape
+    if weight.order is not None:
+        x = in_column_order(x.reshape(len(x) * (1 + gated), -1), weight).reshape(len(x), -1)
+        norm = norm and Norm(jnp.asarray(norm.weight)[weight.order[0]], norm.eps)
     if x.shape[1] != inputs * (1 + gated):
         raise TypeError(f"rows of width {x.shape[1]} do not fit a weight of shape {weight.shape}")
     scale, eps = norm or (None, 0.0)
@@ -94,7 +97,7 @@ def linear(
 
 
 def grouped_linear(x: Array, weight: Weight, counts: Array) -> Array:
-    result = _floats(len(x), weight.shape[0] // len(counts))
+    result, x = _floats(len(x), weight.shape[0] // len(counts)), in_column_order(x, weight, counts)
     return _call("grouped_linear", result, x, weight.data, weight.scales, counts, format=_format(weight))
 
 

@@ -1,20 +1,21 @@
 """The weight layout that the CPU kernels read (see src/formats.h).
 
-A tile is 16 rows of the matrix, and a block is 32 of its inputs. The data has the axes
+A tile is 16 rows of the matrix, and a block is 32 of its inputs, or 16 in nvfp4. The data has the axes
 `[tile, block, line, row, lane]`: a line holds the tile's 16 rows side by side, each with the few inputs that
-fill one lane of a vector. The scales have the axes `[tile, block, row]`.
+fill one lane of a vector. A tile's scales have the axes `[group, row]`, where a group is the blocks that
+share a scale. In nvfp4 the scales of the tile's rows follow them.
 """
 
 from __future__ import annotations
 
 import math
 import mmap
-from dataclasses import replace
 
 import numpy as np
 
 from specjax_kernels.weights import (
     BLOCK,
+    ENCODINGS,
     NIBBLES,
     Encoded,
     Format,
@@ -31,9 +32,10 @@ TILE_ROWS, STREAMS = 16, 4  # These must equal kTileRows and kStreams in src/ker
 
 def _tile(rows: Matrix, format: Format) -> Encoded:
     """Encode rows in `format`, and rearrange them into tiles."""
-    data, scales = encode(rows, format)
-    tiles, blocks = len(rows) // TILE_ROWS, -(-rows.shape[1] // BLOCK)
-    if format == "int8":
+    (data, *scales), encoding = encode(rows, format), ENCODINGS[format]
+    tiles = len(rows) // TILE_ROWS
+    blocks = encoding.padded(rows.shape[1]) // min(encoding.group or BLOCK, BLOCK)
+    if data.dtype == np.int8:
         data = data.view(np.uint8) ^ 128
     elif format in NIBBLES:  # Low nibbles hold a lane's first four inputs, high nibbles the next four.
         codes = np.stack([data & 15, data >> 4], axis=-1).reshape(-1, 2, 4)
@@ -43,9 +45,10 @@ def _tile(rows: Matrix, format: Format) -> Encoded:
         .reshape(len(rows), -1)
         .view(np.uint16 if format == "float16" else np.uint32)
     )
+    by_tile = (part.reshape(tiles, TILE_ROWS, part.shape[1]).swapaxes(1, 2) for part in scales)
     return (
         lanes.reshape(tiles, TILE_ROWS, blocks, -1).transpose(0, 2, 3, 1),
-        scales.reshape(tiles, TILE_ROWS, scales.shape[1]).swapaxes(1, 2),
+        np.hstack([part.flatten().view(np.uint8).reshape(tiles, part[0].nbytes) for part in by_tile]),
     )
 
 
@@ -72,12 +75,6 @@ def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
             np.pad(by_group, ((0, 0), (0, padding), (0, 0))).reshape(-1, rows.shape[1]) if padding else rows
         )
 
-    padded = (
-        replace(matrix, data=pad(matrix.data), scales=pad(matrix.scales))
-        if isinstance(matrix, Packed)
-        else pad(matrix)
-    )
-    data, scales = on_device(
-        convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)
-    )
-    return Weight(data, scales, format, matrix.shape)
+    padded = matrix.with_arrays(*map(pad, matrix.arrays)) if isinstance(matrix, Packed) else pad(matrix)
+    tiled = convert_in_chunks(padded, lambda rows: _tile(rows, format), _allocate, TILE_ROWS)
+    return on_device(tiled, format, matrix)

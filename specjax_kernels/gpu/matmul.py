@@ -8,6 +8,7 @@ inputs (split-K). Each warp has outputs of its own, so that no weight is widened
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -20,7 +21,8 @@ from specjax_kernels.cards import Card, MatmulTiles
 from specjax_kernels.gpu import nibbles
 from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot, load, padded
 from specjax_kernels.gpu.numbers import from_fp8, narrow, power_of_two
-from specjax_kernels.weights import BLOCK, NIBBLES, Format, Weight
+from specjax_kernels.reference.rows import in_column_order
+from specjax_kernels.weights import BLOCK, ENCODINGS, NIBBLES, Format, Weight, split_zero_points
 
 FEW_ROWS = 64  # Up to this many rows, one tile holds them all.
 _MOST_PARTS = 8
@@ -33,11 +35,18 @@ def _widen(
 
     With 4-bit weights there are two planes, the even inputs and the odd inputs. Otherwise there is one.
     """
+    if format == "int8_channel":
+        return [narrow(card, data.astype(jnp.float32), dtype, exact=True)]
     if scales is None:
         return [data.astype(dtype)]
     if format in NIBBLES:
         return nibbles.widen(data, scales, format, dtype, zero)
-    blocks, exact = data.reshape(*scales.shape, BLOCK), scales.dtype == jnp.uint8
+    blocks, exact = data.reshape(*scales.shape, -1), scales.dtype == jnp.uint8
+    if format.startswith("uint8"):  # Both products are exact, and so is their difference.
+        scales, zero_points = split_zero_points(scales)
+        offsets = zero_points.astype(jnp.float32) * scales
+        values = blocks.astype(jnp.float32) * scales[:, :, None] - offsets[:, :, None]
+        return [narrow(card, values, dtype).reshape(data.shape)]
     values, factor = (blocks.astype(jnp.float32), 1.0) if format == "int8" else from_fp8(card, blocks)
     scales = (power_of_two(scales) if exact else scales.astype(jnp.float32)) * factor
     return [narrow(card, values * scales[:, :, None], dtype, exact).reshape(data.shape)]
@@ -57,7 +66,7 @@ def _find_tile(counts_ref: Any, tile: Array, rows: int) -> tuple[Array, Array, A
 
 
 def _kernel(*refs: Any, target: Target, format: Format, rows: int, tiles: MatmulTiles) -> None:
-    x_ref, row_scales_ref, counts_ref, data_ref, scales_ref, out_ref = refs
+    x_ref, row_scales_ref, counts_ref, data_ref, scales_ref, output_scales_ref, out_ref = refs
     (parts, _, outputs), (planes, count, inputs) = out_ref.shape, x_ref.shape
     # The tiles of rows are the grid's first axis, so that programs which run together read the same weights.
     tile, column, part = (pl.program_id(axis) for axis in range(3))
@@ -74,10 +83,15 @@ def _kernel(*refs: Any, target: Target, format: Format, rows: int, tiles: Matmul
                 return (step * width + jnp.arange(width))[None, :]
 
             at = columns_of(tiles.depth // planes)
-            scales = None if scales_ref is None else scales_ref[matrix_rows, columns_of(tiles.depth // BLOCK)]
-            for plane, matrix in enumerate(
-                _widen(target.card, data_ref[matrix_rows, at], scales, format, x_ref.dtype, end >> 31)
-            ):
+            scales, shared = None, ENCODINGS[format].group
+            if scales_ref is not None and shared:
+                # A scale that covers several steps is read twice. With a single column of scales, Triton
+                # would let several warps widen the same weights.
+                run = shared if shared <= tiles.depth else tiles.depth // 2
+                scales = scales_ref[matrix_rows, columns_of(tiles.depth // run) // (shared // run)]
+            zero = end >> 30  # LLVM knows that `end` is positive, but not that it is small.
+            matrices = _widen(target.card, data_ref[matrix_rows, at], scales, format, x_ref.dtype, zero)
+            for plane, matrix in enumerate(matrices):
                 total += dot(x_ref[plane, x_rows, at], matrix.T)
             return total
 
@@ -85,6 +99,8 @@ def _kernel(*refs: Any, target: Target, format: Format, rows: int, tiles: Matmul
         total = jax.lax.fori_loop(part * steps, (part + 1) * steps, visit, blank)
         if row_scales_ref is not None:
             total *= row_scales_ref[x_rows]
+        if output_scales_ref is not None:
+            total *= output_scales_ref[matrix_rows.reshape(1, -1), 0]
         inside = (own_rows < end)[:, None] & (columns < outputs)[None, :]
         target.store(out_ref, (part, own_rows[:, None], columns[None, :]), total, inside)
 
@@ -102,8 +118,10 @@ def tiles_for(card: Card, rows: int) -> MatmulTiles:
 def _multiply(target: Target, x: Array, weight: Weight, counts: Array, dtype: Any, **before: Any) -> Array:
     """Choose the tile sizes, launch the kernel, and add up the results of the parts of the inputs."""
     card, groups, count = target.card, len(counts), len(x)
+    if groups > 1 or weight.format not in NIBBLES:  # Otherwise `prepare_rows` reorders the inputs.
+        x, weight = in_column_order(x, weight, counts if groups > 1 else None), replace(weight, order=None)
     if weight.format in NIBBLES:
-        x, row_scales = nibbles.prepare_rows(target, x, weight.format, **before)
+        x, row_scales = nibbles.prepare_rows(target, x, weight, **before)
     else:
         x, row_scales = jnp.pad(x, ((0, 0), (0, -x.shape[1] % BLOCK)))[None], None
     inputs, outputs, each = x.size // count, weight.shape[0] // groups, pl.cdiv(count, groups)
@@ -115,12 +133,14 @@ def _multiply(target: Target, x: Array, weight: Weight, counts: Array, dtype: An
     columns = pl.cdiv(outputs, tiles.outputs)
     wanted = tiles.programs_per_unit * card.units // (columns * busy * pl.cdiv(each, tiles.rows))
     parts = max(n for n in range(1, min(max(wanted, 1), _MOST_PARTS) + 1) if inputs // tiles.depth % n == 0)
+    # A scale that holds for a whole row of the matrix is applied once, to the sum.
+    scales = (weight.scales, weight.row_scales) if ENCODINGS[weight.format].group else (None, weight.scales)
     out = target.launch(
         f"matmul_{weight.format}",
         functools.partial(_kernel, target=target, format=weight.format, rows=rows, tiles=tiles),
         (busy + (count - busy) // rows, columns, parts),
         Shape((parts, count, outputs), dtype if parts == 1 else jnp.float32),
-        [x, row_scales, counts, weight.data, weight.scales],
+        [x, row_scales, counts, weight.data, *scales],
         warps=tiles.warps,
         stages=tiles.stages,
     )

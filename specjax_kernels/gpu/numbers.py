@@ -24,8 +24,12 @@ def from_fp8(card: Card, codes: Array) -> tuple[Array, float]:
     """
     if card.widens_fp8:
         return bitcast(codes, jnp.float8_e4m3fn).astype(jnp.float32), 1.0
-    fields = bitcast(codes, jnp.int8).astype(jnp.int16) << 7 & jnp.int16(0x3F80 - 0x8000)
-    return bitcast(fields, jnp.float16).astype(jnp.float32), 2.0**8
+    return fp8_as_half(codes).astype(jnp.float32), 2.0**8
+
+
+def fp8_as_half(codes: Array) -> Array:
+    """Move the bits of e4m3fn bytes into float16 values, which are too small by a factor of 2**8."""
+    return bitcast(bitcast(codes, jnp.int8).astype(jnp.int16) << 7 & jnp.int16(0x3F80 - 0x8000), jnp.float16)
 
 
 def to_fp8(x: Array) -> Array:

@@ -30,6 +30,7 @@ from specjax_kernels.weights import Format, Weight
 Case = tuple[Callable[..., Any], tuple[Any, ...]]
 
 _QUANTISED: list[Format] = ["int8", "fp8", "fp8_scaled", "int4", "mxfp4"]
+_QUANTISED += ["int8_channel", "uint4_g128", "uint8_g128", "nvfp4"]
 # A timed call runs on this many copies of its inputs, so that they do not all stay in the GPU's cache.
 _COPIES = 4
 _QUEUED = 8  # The calls launched between two waits, since a wait takes longer than most kernels.

@@ -41,13 +41,25 @@ def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
 
     For `grouped_linear`, `groups` is the number of matrices that are stacked in `matrix`.
     """
-    data, scales = on_device(convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty))
-    return Weight(data, scales, format, matrix.shape)
+    return on_device(convert_in_chunks(matrix, lambda rows: encode(rows, format), np.empty), format, matrix)
+
+
+def _values(weight: Weight) -> Array:
+    return decode(weight.data, weight.scales, weight.format, weight.shape[1], weight.row_scales)
+
+
+def in_column_order(x: Float[Array, "T D"], weight: Weight, counts: Array | None = None) -> Array:
+    """Return the inputs that the weight's columns multiply. `counts` is as for `grouped_linear`."""
+    if weight.order is None:
+        return x
+    if counts is None:
+        return x.at[:, weight.order[0]].get(mode="promise_in_bounds")
+    groups = (jnp.arange(len(x))[:, None] >= jnp.cumsum(counts)[:-1]).sum(axis=1)
+    return jnp.take_along_axis(x, weight.order[groups], axis=1, mode="promise_in_bounds")
 
 
 def embed(tokens: Int[Array, " T"], table: Weight, dtype: DTypeLike, *, live: Array) -> Float[Array, "T D"]:
-    scales = None if table.scales is None else table.scales[tokens]
-    return decode(table.data[tokens], scales, table.format, table.shape[1]).astype(dtype)
+    return _values(jax.tree.map(lambda array: array[tokens], table)).astype(dtype)
 
 
 def rms_norm(x: Float[Array, "T D"], norm: Norm, *, live: Array) -> Float[Array, "T D"]:
@@ -73,7 +85,7 @@ def product(
     x: Float[Array, "T D"], weight: Weight, live: Array, dtype: DTypeLike = jnp.float32
 ) -> Float[Array, "T O"]:
     """Return `x @ weight.T`, accumulated in float32."""
-    return _product(x, decode(weight.data, weight.scales, weight.format, weight.shape[1]), dtype)
+    return _product(in_column_order(x, weight), _values(weight), dtype)
 
 
 def grouped_linear(x: Float[Array, "T D"], weight: Weight, counts: Int[Array, " G"]) -> Float[Array, "T O"]:
@@ -82,8 +94,8 @@ def grouped_linear(x: Float[Array, "T D"], weight: Weight, counts: Int[Array, " 
     `weight` is G matrices stacked along the outputs. The first `counts[0]` rows are multiplied by the first
     matrix, the next `counts[1]` by the second, and so on. Rows past the sum of the counts are padding.
     """
-    matrices = decode(weight.data, weight.scales, weight.format, weight.shape[1]).astype(x.dtype)
-    matrices = matrices.reshape(len(counts), -1, x.shape[1]).swapaxes(1, 2)
+    x = in_column_order(x, weight, counts)
+    matrices = _values(weight).astype(x.dtype).reshape(len(counts), -1, x.shape[1]).swapaxes(1, 2)
     precision = "highest" if x.dtype == jnp.float32 else None
     return jax.lax.ragged_dot(x, matrices, counts, precision, jnp.float32).astype(x.dtype)
 

@@ -108,6 +108,30 @@ def test_a_quantised_release_stays_as_it_is(run, tmp_path):
     assert_comes_back(run, source, tmp_path / "out", "--to", "hf")
 
 
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("awq", {"bits": 4, "group_size": 32}),
+        ("gptq", {"bits": 8, "group_size": 32, "desc_act": True}),
+        ("modelopt", {"quant_algo": "NVFP4"}),
+    ],
+)
+def test_zero_points_orders_and_global_scales_stay_as_they_are(run, tmp_path, target, method, settings):
+    source, _ = quantisers.with_random_codes(
+        tiny.save_model(tmp_path / "a"), tmp_path / "b", method, **settings
+    )
+    run("convert", source, tmp_path / "out")
+    assert_same_models({"model": source}, {"model": tmp_path / "out"})
+    assert_comes_back(run, source, tmp_path / "out", "--to", "hf")
+    run("convert", source, tmp_path / "cast", "--to", "hf", "--dtype", "bfloat16")
+    before, after = tensors_in(source), tensors_in(tmp_path / "cast")
+    assert {name for name in before if before[name] != after[name]} == {
+        "lm_head.weight",
+        "model.embed_tokens.weight",
+    }
+    assert "cannot quantise to it" in run("convert", target, tmp_path / "no", "-q", "awq", status=2).err
+
+
 @pytest.mark.parametrize("kind", ["native", "assistant"])
 def test_mtp_is_converted_too(run, tmp_path, kind):
     if kind == "native":

@@ -50,10 +50,15 @@ std::vector<uint8_t> random_bytes(size_t count, int unit, int high) {
   return bytes;
 }
 
-void check_weights(Format format, int block_bytes, int unit, int scale_bytes) {
-  const int outputs = 70, inputs = 75, tiles = 8, blocks = 3, count = tiles * blocks * kTileRows;
-  const auto data = random_bytes(count * block_bytes, unit, 0x3e);
-  auto scales = random_bytes(count * scale_bytes, 2, 0x24);
+// A row has `blocks` blocks of `block_bytes`, and `groups` scales of `scale_bytes`.
+void check_weights(Format format, int block_bytes, int unit, int scale_bytes, int blocks = 3, int groups = 3) {
+  const int outputs = 70, inputs = 75, tiles = 8, height = tiles * kTileRows;
+  const auto data = random_bytes(height * blocks * block_bytes, unit, 0x3e);
+  auto scales = random_bytes(height * groups * scale_bytes, std::max(scale_bytes, 2), scale_bytes == 4 ? 0x3c : 0x24);
+  if (format == Format::kUint4G128) {
+    for (size_t i = 0; i < scales.size(); i += 4) scales[i] %= 16;  // A zero point is one of the codes.
+  }
+  if (format == Format::kNvfp4) scales = random_bytes(height * (groups + sizeof(float)), 4, 0x3c);
   if (format == Format::kMxfp4 || format == Format::kFp8) std::generate(scales.begin(), scales.end(), [] { return 120 + rng() % 8; });
   const Matrix weight{format, data.data(), scales.data(), tiles, blocks, outputs, inputs};
   for (int rows : {1, 2, 3, 5, 53}) {
@@ -151,6 +156,10 @@ int main() {
   check_weights(Format::kMxfp4, 16, 0, 1);
   check_weights(Format::kInt4, 16, 0, 2);
   check_weights(Format::kFp8, 32, 0, 1);
+  check_weights(Format::kInt8Channel, 32, 0, 4, 3, 1);
+  check_weights(Format::kUint4G128, 16, 0, 4, 4, 1);
+  check_weights(Format::kUint8, 32, 0, 4);
+  check_weights(Format::kNvfp4, 8, 0, 1, 6, 6);
   check_latent();
   check_delta();
   for (int dim : {16, 80}) check_attention(false, dim), check_attention(true, dim);

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pretend import pallas
 
-from specjax_kernels import CARDS, Backend, Norm, abstract_weight
+from specjax_kernels import CARDS, Backend, Norm, Packed, abstract_weight, encode
 from specjax_kernels.gpu import numbers
 from specjax_kernels.gpu.launch import addressable
 from specjax_kernels.weights import decode
@@ -25,17 +25,27 @@ def weight_and_values(outputs, inputs, format):
     weight = Backend.load_weight(
         normal(outputs, inputs) * np.logspace(-2, 0, inputs, dtype=np.float32), format
     )
-    return weight, np.asarray(decode(weight.data, weight.scales, format, inputs), np.float32)
+    return weight, np.asarray(
+        decode(weight.data, weight.scales, format, inputs, weight.row_scales), np.float32
+    )
 
 
-@pytest.mark.parametrize("format", QUANTISED)
+PRODUCTS = [
+    ("mi300x", 3, 70, 41, "float32", 1e-5),
+    ("mi355x", 70, 128, 768, "float32", 1e-5),
+    ("r9700", 8, 130, 320, "bfloat16", 1e-2),
+    ("mi300x", 300, 200, 192, "bfloat16", 1e-2),
+]
+
+
 @pytest.mark.parametrize(
-    ("card", "rows", "outputs", "inputs", "dtype", "tolerance"),
+    ("format", "card", "rows", "outputs", "inputs", "dtype", "tolerance"),
     [
-        ("mi300x", 3, 70, 41, "float32", 1e-5),
-        ("mi355x", 70, 128, 768, "float32", 1e-5),
-        ("r9700", 8, 130, 320, "bfloat16", 1e-2),
-        ("mi300x", 300, 200, 192, "bfloat16", 1e-2),
+        *((format, *case) for format in QUANTISED for case in PRODUCTS),
+        *((format, *case) for format in ("int8_channel", "uint8", "nvfp4") for case in PRODUCTS[::2]),
+        # A step of the loop covers a quarter of a group, and then two groups.
+        ("uint4_g128", "mi355x", 70, 128, 768, "float32", 1e-5),
+        ("uint4_g128", "r9700", 8, 70, 512, "float16", 2e-3),
     ],
 )
 def test_quantised_products(format, card, rows, outputs, inputs, dtype, tolerance):
@@ -47,7 +57,7 @@ def test_quantised_products(format, card, rows, outputs, inputs, dtype, toleranc
     assert np.linalg.norm(actual[:live] - expected) < tolerance * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("format", ["int4", "mxfp4"])
+@pytest.mark.parametrize("format", ["int4", "mxfp4", "nvfp4"])
 def test_rows_beyond_float16s_range_meet_four_bit_weights(format):
     weight, values = weight_and_values(64, 96, format)
     x = jnp.asarray(normal(5, 96) * np.array([1e30, 1e6, 1, 1e-20, 0])[:, None], jnp.bfloat16)
@@ -66,7 +76,7 @@ def test_the_norm_gate_bias_and_residual_go_round_the_kernel(format):
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", *QUANTISED])
+@pytest.mark.parametrize("format", ["bfloat16", *QUANTISED, "uint4", "nvfp4"])
 def test_experts_read_only_the_chosen_matrices(format):
     counts, outputs, inputs = np.array([0, 1, 19, 0, 0, 16, 2, 0], np.int32), 70, 96
     (weight, values), x = (
@@ -79,21 +89,37 @@ def test_experts_read_only_the_chosen_matrices(format):
         Backend.grouped_linear(jnp.asarray(x), weight, counts)[:-3], expected, atol=1e-4
     )
 
-    name = "data" if weight.scales is None else "scales"
+    name = next(name for name in ("row_scales", "scales", "data") if getattr(weight, name) is not None)
     array, unused = getattr(weight, name), (counts == 0).repeat(outputs)[:, None]
-    poisoned = dataclasses.replace(
-        weight, **{name: jnp.where(unused, 255 if array.dtype == np.uint8 else np.nan, array)}
-    )
+    nan = np.iinfo(array.dtype).max if array.dtype.kind == "u" else np.nan
+    poisoned = dataclasses.replace(weight, **{name: jnp.where(unused, np.array(nan, array.dtype), array)})
     np.testing.assert_allclose(pallas().grouped_linear(x, poisoned, counts)[:-3], expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("format", ["bfloat16", "int4", "fp8"])
+@pytest.mark.parametrize("format", ["bfloat16", "int4", "fp8", "uint4_g128", "nvfp4"])
 def test_each_group_on_the_cpu_has_the_bits_of_a_plain_product(native, format):
     matrices, x, counts = normal(3, 70, 41), jnp.asarray(normal(6, 41)), jnp.array([2, 0, 3])
     actual = native.grouped_linear(x, native.load_weight(matrices.reshape(-1, 41), format, 3), counts)
     for group, rows in ((0, slice(0, 2)), (2, slice(2, 5))):
         alone = native.linear(x, native.load_weight(matrices[group], format), live=jnp.int32(6))
         np.testing.assert_array_equal(actual[rows], alone[rows])
+
+
+@pytest.mark.parametrize("format", ["uint4_g128", "uint8_g128"])
+def test_reordered_columns_meet_their_own_inputs(native, format):
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(256, dtype=np.int32), (2, 1)), axis=1)
+    both = Packed(*encode(normal(80, 256), format), format, 256, order=orders)
+    first, second = (dataclasses.replace(both[40 * i : 40 * i + 40], order=orders[i : i + 1]) for i in (0, 1))
+    x, counts = jnp.asarray(normal(5, 512)), jnp.array([2, 3])
+    options = {"live": jnp.int32(5), "gated": True, "norm": Norm(normal(256), 0.1)}
+    plain = Backend.linear(x, Backend.load_weight(first.values(), "float32"), **options)
+    grouped = np.concatenate([x[:2, :256] @ first.values().T, x[2:, :256] @ second.values().T])
+    for ops, tolerance in ((Backend(), 1e-5), (pallas(), 1e-5), (native, 2e-2)):
+        for actual, expected in (
+            (ops.linear(x, ops.load_weight(first, format), **options), plain),
+            (ops.grouped_linear(x[:, :256], ops.load_weight(both, format, 2), counts), grouped),
+        ):
+            assert np.linalg.norm(actual - expected) < tolerance * np.linalg.norm(expected)
 
 
 def test_every_fp8_code_widens_without_the_hardware():

@@ -1,5 +1,6 @@
 """The Pallas kernels compile for AMD's GPUs and fit them. This says nothing of their speed."""
 
+import dataclasses
 import functools
 
 import amd
@@ -49,6 +50,9 @@ MATRICES = {  # Experts, outputs and inputs; then rows and format.
     "deepseek-v3-experts": (32, 7168, 2048, 64, "fp8_scaled"),
     "kimi-experts": (384, 4096, 7168, 64, "int4"),
     "minimax-m3-experts": (128, 6144, 6144, 4096, "fp8"),
+    "qwen3-32b-awq-prefill": (None, 5120, 25600, 512, "uint4_g128"),
+    "qwen3.6-35b-nvfp4-experts": (256, 2048, 512, 32768, "nvfp4"),
+    "qwen2.5-32b-desc-act": (None, 5120, 27648, 32, "uint4_g128"),
 }
 
 
@@ -80,6 +84,7 @@ def test_matmul_compiles_and_fits(card, case, tmp_path):
         return ops.grouped_linear(x, weight, counts) if experts else ops.linear(x, weight, live=counts[0])
 
     weight = abstract_weight(((experts or 1) * outputs, inputs), format)
+    weight = dataclasses.replace(weight, order=Shape((1, inputs), jnp.int32) if "desc-act" in case else None)
     check(
         card,
         multiply,
@@ -91,11 +96,9 @@ def test_matmul_compiles_and_fits(card, case, tmp_path):
 @pytest.mark.parametrize("card", amd.NAMES)
 @pytest.mark.parametrize("format", inner_loops.FORMATS)
 def test_the_matmuls_inner_loop_keeps_up_with_the_memory(card, format, tmp_path):
-    """Four bits on an Instinct card leave less time than any way of widening them takes."""
     args = Shape((8, 4096), jnp.bfloat16), abstract_weight(inner_loops.MATRIX, format), Shape((), jnp.int32)
     code = check(card, lambda ops, x, weight, live: ops.linear(x, weight, live=live), args, tmp_path)
-    most = 4.3 if format in ("int4", "mxfp4") and card != "r9700" else inner_loops.budget(card, format)
-    assert 1 < inner_loops.operations_a_weight(card, 8, code.assembly) <= most
+    assert 1 < inner_loops.operations_a_weight(card, 8, code.assembly) <= inner_loops.budget(card, format)
 
 
 @pytest.mark.parametrize("card", amd.NAMES)

@@ -7,6 +7,7 @@ from specjax_kernels import Backend, Norm, stored_bytes
 from specjax_kernels.weights import FORMATS, decode, encode
 
 REFERENCE = Backend()
+ROUND_ACTIVATIONS = [format for format in FORMATS if "int" in format or "fp4" in format]
 
 
 def normal(*shape, seed=0):
@@ -28,13 +29,17 @@ def relative_error(actual, expected):
         ("int4", 0.1),
         ("fp8", 0.03),
         ("fp8_scaled", 0.03),
+        ("int8_channel", 7e-3),
+        ("uint4_g128", 0.11),
+        ("uint8", 6e-3),
+        ("nvfp4", 0.1),
     ],
 )
 def test_a_format_keeps_its_precision_and_size(format, error):
     matrix = normal(40, 96) * np.logspace(-2, 2, 40, dtype=np.float32)[:, None]
     matrix[3] = 0
     weight = REFERENCE.load_weight(matrix, format)
-    values = np.asarray(decode(weight.data, weight.scales, format, 96), np.float32)
+    values = np.asarray(decode(weight.data, weight.scales, format, 96, weight.row_scales), np.float32)
     assert relative_error(values, matrix) <= error
     assert not values[3].any()
     assert sum(part.nbytes for part in encode(matrix, format)) == stored_bytes(matrix.shape, format)
@@ -65,13 +70,13 @@ def test_linear_matches_the_reference(native, format, outputs, inputs):
             ops.linear(normal(56, width), ops.load_weight(matrix, format), live=live, **options)[:53]
             for ops in (native, REFERENCE)
         )
-        assert relative_error(actual, expected) < (0.01 if format in ("int8", "int4", "mxfp4") else 5e-6)
+        assert relative_error(actual, expected) < (0.01 if format in ROUND_ACTIVATIONS else 5e-6)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", "mxfp4"])
+@pytest.mark.parametrize("format", ROUND_ACTIVATIONS)
 def test_quantised_linear_is_exact_on_activations_that_need_no_rounding(native, format):
     x = np.random.default_rng(0).integers(-63, 64, (5, 64)).astype(np.float32)
-    x[:, ::32], x[:, 1::32] = 127, -127  # No two neighbours add up to more, which AVX2 would scale for.
+    x[:, ::16], x[:, 1::16] = 127, -127  # No two neighbours add up to more, which AVX2 would scale for.
     actual, expected = (
         ops.linear(x, ops.load_weight(normal(64, 64), format), live=jnp.int32(5))
         for ops in (native, REFERENCE)

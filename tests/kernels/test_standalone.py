@@ -40,7 +40,7 @@ def compare_with_portable(folder, compiler, name, isa_flags, flags, launcher=())
         "compare",
     )
     result = subprocess.run([*launcher, folder / "compare"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("ok ")) == (0, 49), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count("ok ")) == (0, 73), result.stdout + result.stderr
 
 
 def test_neon_agrees_with_the_portable_kernels(tmp_path):

@@ -159,6 +159,7 @@ def model_spec(
         files = Checkpoint.open(config.model, dummy=dummy)
     files = files.with_overrides(config.hf_overrides)
     family, speculative = family_of(files), config.speculative_config
+    files.check_quantization(config.quantization)
     tokenizer_files, defaults = open_tokenizer_files(config, files), sampling_defaults(config, files)
     if speculative is not None:
         prepare_drafter = prepare_drafter or find_method(speculative, dummy)

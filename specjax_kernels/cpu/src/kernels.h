@@ -10,11 +10,14 @@ namespace specjax {
 
 constexpr int kTileRows = 16;  // The rows of a weight matrix that are interleaved in memory, as one tile.
 constexpr int kStreams = 4;    // The tiles read at once, since one stream cannot fill the memory bus.
-constexpr int kBlock = 32;     // The inputs that share a quantisation scale.
+constexpr int kBlock = 32;     // The inputs of a row that the matmul reads at a time.
 constexpr int kPage = 16;      // The positions in a page of the KV cache.
 
 // The order must match FORMATS in weights.py.
-enum class Format : int32_t { kFloat32, kFloat16, kBfloat16, kInt8, kMxfp4, kInt4, kFp8, kFp8Scaled };
+enum class Format : int32_t {
+  kFloat32, kFloat16, kBfloat16, kInt8, kMxfp4, kInt4, kFp8, kFp8Scaled,
+  kInt8Channel, kUint4, kUint4G128, kUint8, kUint8G128, kNvfp4
+};
 
 // A weight matrix as laid out by tiling.py.
 struct Matrix {

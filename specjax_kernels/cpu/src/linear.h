@@ -32,37 +32,40 @@ struct FloatInputs {
 };
 
 // The same activations rounded to int8, for the quantised formats.
+template <int N>
 struct QuantisedInputs {
-  int8_t values[kBlock];
+  int8_t values[N];
   float scale;
-  int32_t offset;  // Cancels the weights' offset of 128.
+  int32_t offset;  // -128 times the sum of the values, which cancels the weights' offset of 128.
 };
 
 template <class Fmt>
-using Inputs = std::conditional_t<Fmt::kQuantised, QuantisedInputs, FloatInputs>;
+using Inputs = std::conditional_t<Fmt::kQuantised, QuantisedInputs<Fmt::kInputs>, FloatInputs>;
 
 INLINE void convert(const float* x, FloatInputs& to) { std::memcpy(to.values, x, sizeof to); }
 
-INLINE void convert(const float* x, QuantisedInputs& to) {
+template <int N>
+INLINE void convert(const float* x, QuantisedInputs<N>& to) {
   F sizes{}, sum{};
-  UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+  UNROLL for (int i = 0; i < N; i += kLanes) {
     const F v = load<F>(x + i);
     sizes = max(sizes, max((F)((U)v & 0x7fffffffu), (F)((U)(v + neighbour(v)) & 0x7fffffffu)));
   }
   const float peak = max_lanes(sizes), inverse = peak > 1e-30f ? 127 / peak : 0;
-  UNROLL for (int i = 0; i < kBlock; i += kLanes) {
+  UNROLL for (int i = 0; i < N; i += kLanes) {
     const I steps = round_to_int(load<F>(x + i) * inverse);
     store(to.values + i, __builtin_convertvector(steps, LaneBytes));
     sum += to_float(steps);
   }
   to.scale = peak / 127;
-  to.offset = Dot::kKeepsOffset ? -128 * static_cast<int32_t>(sum_lanes(sum)) : 0;
+  to.offset = -128 * static_cast<int32_t>(sum_lanes(sum));
 }
 
 // Applies the gate and the norm to a row, converts it, and writes its blocks `stride` apart.
 template <class In>
 void prepare_row(const LinearArgs& a, int row, In* to, int stride) {
-  const int width = a.weight.inputs, padded = a.weight.blocks * kBlock;
+  constexpr int kInputs = sizeof to->values / sizeof to->values[0];
+  const int width = a.weight.inputs, padded = a.weight.blocks * kInputs;
   auto* ready = static_cast<float*>(scratch(Scope::kItem, padded * sizeof(float)));
   const float* x = a.x + int64_t{row} * width * (a.gated ? 2 : 1);
   if (a.gated) {
@@ -75,7 +78,7 @@ void prepare_row(const LinearArgs& a, int row, In* to, int stride) {
   }
   if (a.norm) normalise(ready, a.norm, a.eps, width, ready);
   std::memset(ready + width, 0, (padded - width) * sizeof(float));
-  for (int block = 0; block < a.weight.blocks; ++block) convert(ready + block * kBlock, to[block * stride]);
+  for (int block = 0; block < a.weight.blocks; ++block) convert(ready + block * kInputs, to[block * stride]);
 }
 
 // The address of one block of weights, for kColumns vectors of outputs.
@@ -133,10 +136,16 @@ INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*
   }
   UNROLL for (int c = 0; c < kColumns; ++c) {
     if constexpr (Fmt::kQuantised) {
-      const F scales = Fmt::scales(Columns::at<Fmt::kScaleBytes>(w.scales, w.scale_gap, c));
+      const uint8_t* stored = Columns::at<Fmt::kScaleBytes>(w.scales, w.scale_gap, c);
+      const F scales = Fmt::scales(stored);
+      [[maybe_unused]] F shortfalls;
+      if constexpr (Fmt::kZeroPoints) shortfalls = Fmt::shortfalls(stored) * (-1.0f / 128);
       UNROLL for (int t = 0; t < T; ++t) {
         float* sum = &sums[t][first + c * kLanes];
-        store(sum, fma(to_float(tile[t][c]), scales * inputs[t].scale, load<F>(sum)));
+        F products = to_float(tile[t][c]);
+        // Every term here is an integer below 2 ** 24, so nothing is rounded.
+        if constexpr (Fmt::kZeroPoints) products = fma(shortfalls, to_float(splat(inputs[t].offset)), products);
+        store(sum, fma(products, scales * inputs[t].scale, load<F>(sum)));
       }
     } else {
       UNROLL for (int t = 0; t < T; ++t) store(&sums[t][first + c * kLanes], tile[t][c]);
@@ -149,7 +158,7 @@ INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*
 template <class Fmt>
 void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Inputs<Fmt>* inputs) {
   const Matrix& m = a.weight;
-  constexpr int kScaleStep = Fmt::kScaleBytes * kTileRows;
+  const Scales<Fmt> scales(m);
   const int64_t stream_tiles = m.tiles / kStreams, stream_blocks = stream_tiles * m.blocks;
   alignas(64) float sums[kPanelTokens][kPanelWidth];
   std::memset(sums, 0, tokens * sizeof sums[0]);
@@ -159,13 +168,12 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const In
   const int ahead = prefetch_bytes(groups), ahead_step = divide_up(kLineBytes<Fmt>, groups);
   for (int block = 0; block < m.blocks; ++block, inputs += tokens) {
     for (int first = 0; first < kPanelWidth; first += kColumns * kLanes) {
-      const int64_t index = first / kTileRows * stream_blocks + int64_t{tile} * m.blocks + block;
-      Columns w{m.data + index * kBlockBytes<Fmt>, m.scales + index * kScaleStep,
-                stream_blocks * kBlockBytes<Fmt>,  stream_blocks * kScaleStep,
-                ahead,                             ahead_step};
+      const int64_t own_tile = first / kTileRows * stream_tiles + tile;
+      Columns w{m.data + (own_tile * m.blocks + block) * kBlockBytes<Fmt>, scales.of_block(own_tile, block),
+                stream_blocks * kBlockBytes<Fmt>, stream_tiles * scales.tile_bytes, ahead, ahead_step};
       if constexpr (Fmt::kScaleBytes > 0) {
         UNROLL for (int s = 0; s < kColumns * kLanes / kTileRows; ++s) {
-          __builtin_prefetch(w.scales + s * w.scale_gap + 8 * kScaleStep);
+          __builtin_prefetch(w.scales + s * w.scale_gap + 8 * scales.kGroupBytes);
         }
       }
       for (int t = 0; t < tokens; t += group_size, w.ahead += ahead_step * Fmt::kLines) {
@@ -182,6 +190,7 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const In
       const int left = m.outputs - output;
       const int64_t at = int64_t{row + t} * m.outputs + output;
       F y = load<F>(&sums[t][first]);
+      if constexpr (Fmt::kRowScales) y *= scales.of_rows(output / kTileRows, first % kTileRows);
       if (a.bias) y += load_first(a.bias + output, left);
       if (a.residual) y += load_first(a.residual + at, left);
       store_first(a.out + at, left, y);

@@ -21,10 +21,11 @@ void for_rows(int rows, const Body& body) {
 template <class Fmt>
 void read_row(const Matrix& m, int row, float* out) {
   const int lane = row % kLanes, first = row % kTileRows - lane;
-  constexpr int kLineInputs = kBlock / Fmt::kLines;
+  constexpr int kInputs = Fmt::kInputs, kLineInputs = kInputs / Fmt::kLines;
+  const Scales<Fmt> scales(m);
   for (int input = 0; input < m.inputs; ++input) {
-    const int64_t block = int64_t{row / kTileRows} * m.blocks + input / kBlock;
-    const uint8_t* line = m.data + block * kBlockBytes<Fmt> + input % kBlock / kLineInputs * kLineBytes<Fmt> +
+    const int64_t block = int64_t{row / kTileRows} * m.blocks + input / kInputs;
+    const uint8_t* line = m.data + block * kBlockBytes<Fmt> + input % kInputs / kLineInputs * kLineBytes<Fmt> +
                           first * Fmt::kLaneBytes;
     if constexpr (Fmt::kQuantised) {
       const int stored = Fmt::weights(line, input % kLineInputs / 4)[lane] >> (input % 4 * 8) & 0xff;
@@ -33,7 +34,11 @@ void read_row(const Matrix& m, int row, float* out) {
       out[input] = Fmt::weights(line, input % kLineInputs)[lane];
     }
     if constexpr (Fmt::kScaleBytes > 0) {
-      out[input] *= Fmt::scales(m.scales + (block * kTileRows + first) * Fmt::kScaleBytes)[lane];
+      const uint8_t* stored = scales.of_block(row / kTileRows, input / kInputs) + first * Fmt::kScaleBytes;
+      F scale = Fmt::scales(stored);
+      if constexpr (Fmt::kZeroPoints) out[input] += Fmt::shortfalls(stored)[lane];
+      if constexpr (Fmt::kRowScales) scale *= scales.of_rows(row / kTileRows, first);
+      out[input] *= scale[lane];
     }
   }
 }
