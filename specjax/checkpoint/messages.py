@@ -16,6 +16,7 @@ from typing import Any
 
 import pydantic_core
 
+from specjax.checkpoint.mistral_messages import is_mistral_template, render_for_mistral
 from specjax.errors import InputError
 
 log = logging.getLogger("specjax")
@@ -38,6 +39,8 @@ def render_all(messages: list[TextMessage], template: str, render: Render) -> st
         messages = _with_one_system_message(messages)  # As vLLM does.
     if any(message.get("tool_calls") for message in messages):
         render = functools.partial(_render_calls, render)
+    if is_mistral_template(template):
+        render = functools.partial(render_for_mistral, render, template)
     try:
         return _render_or_refuse(messages, render)
     except InputError:

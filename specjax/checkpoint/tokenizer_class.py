@@ -16,10 +16,15 @@ from typing import Any
 
 import xxhash
 
+from specjax.checkpoint.default_templates import with_default_template
 from specjax.checkpoint.files import cache_folder
 
 
 def open_tokenizer(folder: Path) -> Any:
+    return with_default_template(_open(folder), folder)
+
+
+def _open(folder: Path) -> Any:
     import transformers
 
     settings = [

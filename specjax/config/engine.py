@@ -17,11 +17,13 @@ from specjax.errors import InputError
 # "auto" picks a format from the chat template, and "none" turns parsing off. Each other name is a format in
 # `specjax.replies`.
 ReasoningParser = Literal[
-    "auto", "none", "deepseek_r1", "deepseek_v3", "gemma4", "kimi_k2", "minimax_m2", "minimax_m3", "qwen3"
-]
+    "auto", "none", "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "kimi_k2", "minimax_m2",
+    "minimax_m3", "mistral", "qwen3",
+]  # fmt: skip
 ToolCallParser = Literal[
-    "auto", "none", "deepseek_v3", "deepseek_v31", "gemma4", "hermes", "kimi_k2", "llama3_json",
-    "llama4_json", "minimax_m2", "minimax_m3", "pythonic", "qwen3_coder", "qwen3_xml",
+    "auto", "none", "deepseek_v3", "deepseek_v31", "deepseek_v32", "gemma4", "glm45", "glm47", "hermes",
+    "kimi_k2", "llama3_json", "llama4_json", "minimax_m2", "minimax_m3", "mistral", "pythonic", "qwen3_coder",
+    "qwen3_xml",
 ]  # fmt: skip
 # vLLM's other names for those parsers.
 PARSER_ALIASES = {"reasoning_parser": {"step5": "deepseek_r1"}, "tool_call_parser": {"qwen3_json": "hermes"}}

@@ -146,7 +146,10 @@ ENGINE_RULES = {
     ),
     **_ignore("It never runs a checkpoint's code.", "code_revision= trust_remote_code"),
     **_ignore("Set HF_HUB_CACHE to choose where downloads go.", "download_dir="),
-    **_ignore("It always uses the Hugging Face tokenizer and its chat template.", "tokenizer_mode=hf"),
+    **_ignore(
+        "It always uses the Hugging Face tokenizer, and has its own chat template for DeepSeek-V3.2.",
+        "tokenizer_mode=hf|deepseek_v32",
+    ),
     **_ignore("It keeps the model's windows. max_model_len caps the context.", "disable_sliding_window"),
     **_ignore("reasoning_parser chooses the marks around thinking.", "reasoning_config="),
     **_ignore(

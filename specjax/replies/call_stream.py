@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from specjax.replies.formats.base import CallFormat, PartialCall
 from specjax.replies.formats.cursor import Cursor, Steps
-from specjax.replies.formats.unmarked import UnmarkedFormat, skip_brackets
+from specjax.replies.formats.unmarked import UnmarkedFormat
 from specjax.replies.grammar import Json
 
 
@@ -49,5 +49,4 @@ class CallStream:
             with suppress(ValueError):
                 yield from format.stream(self.cursor, self.call)
             self.cursor.seek(self.start)
-            yield from self.cursor.accept(format.around[0])
-            yield from skip_brackets(self.cursor)
+            yield from format.skip(self.cursor)

@@ -73,10 +73,13 @@ class Grammar:
 
     def until(self, marker: str, *banned: str, unlike: str = "") -> str:
         """Return a fragment that matches any text, without `banned` strings, through the first `marker`."""
-        rule = f"{self.free(marker, *banned, unlike=unlike)} {self.text(marker)}"
-        # A marker that is plain text must be in the same terminal as the text before it. Otherwise the first
-        # terminal would consume the start of the marker, and never give it back.
-        return self._terminal(rule) if self._markers.get(marker) is None else rule
+        free = self.free(marker, *banned, unlike=unlike)
+        controls = (text for text, id in self._markers.items() if id is not None and text in marker)
+        at = min(map(marker.find, controls), default=len(marker))
+        # The marker's plain text up to any control token must be in the same terminal as the text before it.
+        # Otherwise the first terminal would consume the start of the marker, and never give it back.
+        start = self._terminal(f"{free} {self.text(marker[:at])}") if at else free
+        return f"{start} {self.text(marker[at:])}"
 
     def separated(self, members: Sequence[tuple[str, bool]], comma: str) -> str:
         """Return a fragment for a list with commas. Each member is a fragment, and whether it is required."""

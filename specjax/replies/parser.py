@@ -126,7 +126,7 @@ class ReplyParser:
 
     def _ends_with_call(self, thought: str) -> bool:
         format = self._format
-        ends = format and tuple(filter(None, (format.close, format.section[1])))
+        ends = format and (tuple(filter(None, (format.close, format.section[1]))) or format.punctuation)
         return bool(format and ends and format.opening in thought and thought.rstrip().endswith(ends))
 
     def _gap(self) -> bool:
@@ -138,9 +138,10 @@ class ReplyParser:
     def _answer(self) -> bool:
         """Look at the answer's beginning, which may rule out calls, or be a call without a marker."""
         if self._format and self.parser_config.calls_or_content:
-            if self._may_become(self._text, self._format.opening):
+            openings = self._format.opening, self._format.gap + self._format.opening
+            if any(self._may_become(self._text, opening) for opening in openings):
                 return False
-            if not self._text.startswith(self._format.opening):
+            if not self._text.startswith(openings):
                 self._format = None
         elif isinstance(self._format, UnmarkedFormat):
             if not (text := self._text.lstrip()) and not self._final:
@@ -212,7 +213,9 @@ class ReplyParser:
         endings = [(len(self._text[:at].removesuffix(self._format.between)), at) for at in sorted(found)[:1]]
         if end >= 0:
             endings.insert(0, (end, end + len(close)))
-        elif self._complete and not self._format.section[0]:
+        elif self._complete and self._format.may_end_reply(
+            self._text[self._call_at :], self.parser_config.schemas
+        ):
             endings.insert(0, (stop, stop))
         for at, after in endings:
             try:

@@ -175,4 +175,6 @@ class ReplyFormats:
 def _choose(formats: Mapping[str, Format], name: str, template: str) -> str:
     """Return `name`, or for "auto" the first format whose hints are all in the chat template."""
     fitting = (name for name, format in formats.items() if all(hint in template for hint in format.hints))
-    return next(fitting, "none") if name == "auto" else name
+    detected = next(fitting, "none")
+    # The first Magistral writes <think> and not [THINK], and vLLM's parser `mistral` reads that too.
+    return detected if name == "auto" or (name, detected) == ("mistral", "qwen3") else name

@@ -49,6 +49,7 @@ class Thinking:
 
 _QWEN = Thinking("<think>", "</think>", ("<think>",), gap="\n\n")
 _KIMI = Thinking("<think>", "</think>", ("<think>", "<|im_assistant|>"))
+_GLM = Thinking("<think>", "</think>", ("<think>", "[gMASK]"))
 
 # The values of a request's `reasoning_effort`.
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
@@ -59,8 +60,11 @@ THINKING = {  # A model gets the first format whose hints are all in its chat te
     "gemma4": Thinking("<|channel>", "<channel|>", ("<channel|>",), label="thought\n"),
     "minimax_m3": Thinking("<mm:think>", "</mm:think>", ("<mm:think>",)),
     "kimi_k2": _KIMI,
+    "glm45": _GLM,
+    "glm47": _GLM,
+    "mistral": Thinking("[THINK]", "[/THINK]", ("[THINK]",)),
+    "deepseek_v3": Thinking("<think>", "</think>", ("<think>", "DSML")),
     "qwen3": _QWEN,
     "minimax_m2": _QWEN,
     "deepseek_r1": _QWEN,
-    "deepseek_v3": _KIMI,
 }

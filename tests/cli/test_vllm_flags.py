@@ -149,13 +149,29 @@ def test_a_misspelt_flag(flag, advice):
 def test_automatic_tool_choice_needs_its_parser(caplog, tmp_path):
     (tmp_path / "c.yaml").write_text("enable-auto-tool-choice: true")
     for flag in ("--enable-auto-tool-choice", f"--config {tmp_path}/c.yaml"):
-        with pytest.raises(InputError, match="no tool call parser 'glm45', which --enable-auto-tool-choice"):
-            parse(f"M --tool-call-parser glm45 {flag}")
+        with pytest.raises(
+            InputError, match="no tool call parser 'granite', which --enable-auto-tool-choice"
+        ):
+            parse(f"M --tool-call-parser granite {flag}")
     for rest in ("", "--enable-auto-tool-choice --no-enable-auto-tool-choice"):
-        assert outcome(f"M --tool-call-parser glm45 {rest}", caplog) == "notice"
-    assert outcome("M --enable-auto-tool-choice --reasoning-parser glm45", caplog) == "notice"
-    for name in ("llama3_json", "llama4_json", "pythonic", "deepseek_v3", "deepseek_v31"):
+        assert outcome(f"M --tool-call-parser granite {rest}", caplog) == "notice"
+    assert outcome("M --enable-auto-tool-choice --reasoning-parser granite", caplog) == "notice"
+    for name in (
+        "llama3_json",
+        "llama4_json",
+        "pythonic",
+        "deepseek_v3",
+        "deepseek_v31",
+        "deepseek_v32",
+        "glm45",
+        "glm47",
+        "mistral",
+    ):
         assert parse(f"M --enable-auto-tool-choice --tool-call-parser {name}")["tool_call_parser"] == name
+
+
+def test_deepseeks_tokenizer_mode_is_accepted(caplog):
+    assert outcome("M --tokenizer-mode deepseek_v32", caplog) == "notice"
 
 
 def test_every_key_of_the_speculative_config(caplog):

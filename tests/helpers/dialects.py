@@ -84,6 +84,16 @@ def deepseek(text):
     return re.sub("~(.*?)~", lambda found: f"<\uff5c{found[1]}\uff5c>".replace(" ", "\u2581"), text)
 
 
+def bare(value):
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def dsml_parameter(key, value):
+    is_string = json.dumps(isinstance(value, str))
+    return f'<{DSML}parameter name="{key}" string="{is_string}">{bare(value)}</{DSML}parameter>\n'
+
+
+DSML = "\uff5cDSML\uff5c"
 _DEEPSEEK_SECTION = deepseek("~tool calls begin~"), deepseek("~tool calls end~")
 _CITY, _ROWS, _THINK = CALLS[0][1]["city"], json.dumps(CALLS[1][1]["rows"]), f"<think>{THOUGHT}</think>"
 _JSON = [json.dumps(arguments, ensure_ascii=False) for _, arguments in CALLS]
@@ -178,6 +188,36 @@ WRITTEN = {
             for (name, _), text in zip(CALLS, _JSON, strict=True)
         ],
         section=_DEEPSEEK_SECTION,
+    ),
+    "deepseek_v32": Written(
+        "deepseek_v3",
+        _THINK,
+        [
+            f'<{DSML}invoke name="{name}">\n'
+            + "".join(dsml_parameter(key, value) for key, value in arguments.items())
+            + f"</{DSML}invoke>"
+            for name, arguments in CALLS
+        ],
+        "\n",
+        (f"<{DSML}function_calls>\n", f"\n</{DSML}function_calls>"),
+    ),
+    "glm47": Written(
+        "glm45",
+        _THINK,
+        [
+            f"<tool_call>{name}"
+            + "".join(
+                f"<arg_key>{key}</arg_key><arg_value>{bare(value)}</arg_value>"
+                for key, value in arguments.items()
+            )
+            + "</tool_call>"
+            for name, arguments in CALLS
+        ],
+    ),
+    "mistral": Written(
+        "mistral",
+        f"[THINK]{THOUGHT}[/THINK]",
+        [f"[TOOL_CALLS]weather[ARGS]{_JSON[0]}", f"[TOOL_CALLS]add.all[CALL_ID]a1B2c4D5e[ARGS]{_JSON[1]}"],
     ),
 }
 # The formats whose calls have no markers. Such calls cannot follow text, so they have tests of their own.

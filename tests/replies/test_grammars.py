@@ -11,6 +11,7 @@ import pytest
 from dialects import (
     ALL_WRITTEN,
     CALLS,
+    DSML,
     EOS,
     MARKINGS,
     SAID,
@@ -45,6 +46,7 @@ def ramble(speaker, rng, **options):
     ends = [
         speaker.encode(text) for text in ("</think>", "</parameter>", "</mm:think>", "<channel|>", '<|"|>')
     ]
+    ends += [speaker.encode(text) for text in ("[/THINK]", "</arg_value>", f"</{DSML}")]
     ends += [speaker.encode(text) for text in ("]<]minimax[>[", '"', "]", "}")] + [[EOS]] * 6
     while tokens[-1:] != [EOS] and not matcher.is_stopped():
         step = rng.choice(ends)

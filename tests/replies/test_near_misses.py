@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from dialects import CALLS, SAID, THOUGHT, WRITTEN, Speaker, declare, deepseek, parts
+from dialects import CALLS, DSML, SAID, THOUGHT, WRITTEN, Speaker, declare, deepseek, parts
 
 from specjax.replies.formats import CALL_FORMATS
 
@@ -49,6 +49,24 @@ SHORT = {
         "@": deepseek("~tool sep~"),
         "JSON": JSON,
     },
+    "deepseek_v32": {
+        "[[": '<~function_calls>\n<~invoke name="write">\n',
+        "]]": "</~invoke>\n</~function_calls>",
+        "<p=": "<~parameter name=",
+        "</p>": "</~parameter>",
+        "=T": ' string="true">',
+        "=F": ' string="false">',
+        "~": DSML,
+        "JSON": JSON,
+    },
+    "glm47": {
+        "[[": "<tool_call>",
+        "]]": "</tool_call>",
+        "<p=": "<arg_key>",
+        "@": "</arg_key><arg_value>",
+        "</p>": "</arg_value>",
+    },
+    "mistral": {"^": "[TOOL_CALLS]", "@": "[ARGS]", "JSON": JSON},
     "llama3_json": {"JSON": JSON, "^": "<|python_tag|>"},
     "pythonic": {"ARGS": 'path="a.txt", text="hello"', "^": "<|python_tag|>"},
 }
@@ -127,6 +145,41 @@ READ = {
         ("[[write@```json\nJSON\n```]]", [WRITE]),
         ("[[function@wait]]", [WAIT]),
     ],
+    "deepseek_v32": [
+        ('[[<p="path">a.txt</p>\n<p=text string=true>hello</p>\n]]', [WRITE]),
+        ('[[<p="path"=Ta.txt\n<p="text"=Thello\n]]', [WRITE]),
+        ('[[<p="path"=Fa.txt</p><p="text"=F"hello"</p>]]', [WRITE]),
+        ('[[<p="path"=F12</p><p="append"=Ttrue</p>]]', [("write", {"path": "12", "append": True})]),
+        (
+            '[[<p="a"=T12</p><p="b"=F12</p><p="text"=Tnull</p>]]',
+            [("write", {"a": "12", "b": 12, "text": "null"})],
+        ),
+        ('[[<p="arguments"=FJSON</p>\n]]', [WRITE]),
+        ('[[<p="input"=TJSON</p>\n]]', [WRITE]),
+        ('[[<p="input"=F{"a": 1}</p>\n]]', [("write", {"input": {"a": 1}})]),
+        ("[[JSON\n]]", [WRITE]),
+        ('<~invoke name="wait">\n\n</~invoke>', [WAIT]),
+    ],
+    "glm47": [
+        (
+            "[[write\n<p=path</arg_key>\n<arg_value>a.txt</p>\n<p=text@hello</p>\n]]\n[[wait\n]]",
+            [WRITE, WAIT],
+        ),
+        ("[[ write<p=path@a.txt<p=text@hello</p></p>]]", [WRITE]),
+        ("[[write<p=path@a.txt</p><p=text@hello]]", [WRITE]),
+        ("[[write<p=path@a.txt</p><p=text@hello]][[write<p=path@b</p>]]", [WRITE, ("write", {"path": "b"})]),
+        ("[[write<p=path@a.txt</p><p=text@hello</p>", [WRITE]),
+        ("[[write<p=text@a\n]]\n[[b</p>]]", [("write", {"text": "a\n</tool_call>\n<tool_call>b"})]),
+        ("[[wait[[wait]]", [WAIT, WAIT]),
+    ],
+    "mistral": [
+        ("^writeJSON^ wait @ {}", [WRITE, WAIT]),
+        ("^write[CALL_ID]1JSON}\n^wait@{}", [WRITE, WAIT]),
+        ('^write@{"a": {"b": 1}^wait@{}', [("write", {"a": {"b": 1}}), WAIT]),
+        ('^ [{"name": "write", "arguments": JSON},\n {"name": "wait"},]', [WRITE, WAIT]),
+        ('^[{"arguments": JSON, "name": "write"}', [WRITE]),
+        ('^{"name": "write", "parameters": JSON}^[{"name": "wait", "arguments": "{}"}]', [WRITE, WAIT]),
+    ],
     "llama3_json": [
         ('\n {"name":"write","arguments":JSON}\n', [WRITE]),
         ('^{"type": "function", "name": "write", "parameters": JSON}', [WRITE]),
@@ -192,6 +245,22 @@ DOUBTFUL = {
         "[[call_1@JSON$]]",
     ],
     "deepseek_v3": ['[[function@write\n```json\n{"path": "a.txt", "text": "hel', "[[function@JSON]]"],
+    "deepseek_v32": ['[[<p="path"=Ta.txt</p>\n<p="text"=Thel', '[[<p="path"=Ta</p>\n<p="path"=Tb</p>\n]]'],
+    "glm47": [
+        "[[write",
+        "[[write<p=path@a.txt</p>",
+        "[[write<p=path@a.txt</p><p=text@hel\n",
+        "[[write<p=path</arg_key>a.txt</p>]]",
+        "[[write a.txt]]",
+    ],
+    "mistral": [
+        '^write@{"path": "a.txt", "text": "hel',
+        "^write@",
+        "^erase@JSON",
+        '^[{"name": "write", "arguments": {"path": "a.txt"',
+        '[{"name": "write", "arguments": JSON}]',
+        "write@JSON",
+    ],
     "llama3_json": [
         '{"name": "write", "parameters": {"path": "a.txt", "text": "hel',
         '{"name": "write"}',

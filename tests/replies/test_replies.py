@@ -53,6 +53,8 @@ def test_a_garbled_call_is_text_and_the_next_still_counts(name, damage):
     bad = written.calls[0].replace(*damage, 1)
     if name in ("hermes", "kimi_k2", "deepseek_v3", "deepseek_v31") and damage[0] == "city":
         bad = written.calls[0].replace('city"', "city", 1)
+    if name == "mistral" and damage[0] != "weather":  # After a stray quote, the next marker is in a string.
+        bad = written.calls[0].replace(f'"{damage[0]}"', damage[0], 1)
     if name == "qwen3_xml" and damage[0] == "days":
         bad = written.calls[0].replace("<parameter=days>", "")
     done = Speaker(name).say(written.block(bad, written.calls[1]), random.Random(0))
@@ -152,6 +154,11 @@ def test_nonsense_schemas_still_read_calls(name):
         ("<mm:think>]<]minimax[>[<tool_call>arguments", ("minimax_m3", "minimax_m3")),
         (deepseek("<think>~tool calls begin~~tool sep~```json"), ("qwen3", "deepseek_v3")),
         (deepseek("<think>~tool calls begin~~tool sep~"), ("qwen3", "deepseek_v31")),
+        ("[gMASK]<think><tool_call><arg_key></arg_key><arg_value>arguments", ("glm45", "glm47")),
+        ("[gMASK]<think><tool_call><arg_key></arg_key>\n<arg_value>arguments", ("glm45", "glm45")),
+        ("[INST][TOOL_CALLS]arguments", ("none", "mistral")),
+        ("[INST][THINK][TOOL_CALLS][ARGS]arguments", ("mistral", "mistral")),
+        ("<|im_start|><tool_call>arguments", ("none", "hermes")),
         ('Respond in the format {"name": function name, "parameters": dict', ("none", "llama3_json")),
         ("Respond in the format [func_name1(params_name1=params_value1", ("none", "pythonic")),
         ("<|start_header_id|>", ("none", "none")),
@@ -170,7 +177,7 @@ def test_the_settings_name_every_format():
     assert set(get_args(ReasoningParser)) == {"auto", "none", *THINKING}
     assert set(get_args(ToolCallParser)) == {"auto", "none", *CALL_FORMATS}
     with pytest.raises(InputError, match="hermes"):
-        Speaker(tool_call_parser="mistral")
+        Speaker(tool_call_parser="hermez")
 
 
 def test_an_effort_that_the_template_would_ignore_is_refused():

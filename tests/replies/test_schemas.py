@@ -135,6 +135,7 @@ def call(name, **texts):
             "</function>\n</tool_call>",
         ),
         "minimax_m2": ('<invoke name="f">\n', '<parameter name="{0}">{1}</parameter>\n', "</invoke>"),
+        "glm47": ("<tool_call>f", "<arg_key>{0}</arg_key><arg_value>{1}</arg_value>", "</tool_call>"),
         "minimax_m3": ('~<invoke name="f">', "~<{0}>{1}~</{0}>", "~</invoke>"),
     }[name]
     text = head + "".join(member.format(*pair) for pair in texts.items()) + foot
@@ -164,7 +165,7 @@ TYPED = {
 }
 
 
-@pytest.mark.parametrize("name", ["qwen3_xml", "minimax_m2", "minimax_m3"])
+@pytest.mark.parametrize("name", ["qwen3_xml", "minimax_m2", "minimax_m3", "glm47"])
 def test_a_bare_argument_has_its_schemas_type(name):
     speaker, found = Speaker(name), {}
     for case, (schema, text, value) in TYPED.items():
@@ -180,7 +181,7 @@ def test_the_items_of_a_tuple_have_their_own_types():
     assert parts(done)[2] == [("f", {"a": ["1", 1]})]
 
 
-@pytest.mark.parametrize("name", ["qwen3_xml", "minimax_m2", "minimax_m3"])
+@pytest.mark.parametrize("name", ["qwen3_xml", "minimax_m2", "minimax_m3", "glm47"])
 def test_a_forced_call_of_a_composed_schema_keeps_the_models_format(name):
     first = record(a={"allOf": [{"$ref": "#/$defs/id"}], "deprecated": True, "format": "slug"})
     schema = {"allOf": [first, record(b=WHOLE | {"nullable": True})], "x-order": 1} | ID

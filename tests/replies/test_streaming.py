@@ -12,9 +12,11 @@ from dialects import (
     THOUGHT,
     UNMARKED,
     Speaker,
+    bare,
     check_pieces,
     declare,
     deepseek,
+    dsml_parameter,
     parts,
 )
 
@@ -23,7 +25,7 @@ from specjax.replies.formats.cursor import Cursor
 from specjax.replies.parser import ParserConfig, ReplyParser
 
 each_format = pytest.mark.parametrize("name", ALL_WRITTEN)
-BARE = ("qwen3_xml", "minimax_m2", "minimax_m3")  # Their strings have no quotes.
+BARE = ("qwen3_xml", "minimax_m2", "minimax_m3", "glm47", "deepseek_v32")  # Their strings have no quotes.
 MARK, QUOTE = "]<]minimax[>[", '<|"|>'
 FILE = "def f(a, b):\n    return {\"é\": [a < b, '\\n']}  # 😀 </div>\n"
 FRAGMENTS = [*"ab1 \n\t\r\\\"'<>/{}[](),:=é😀\x00\x7f\u2028", "null", "12", "```", "\\u00e9", '"""', "</par"]
@@ -43,10 +45,6 @@ def gemma(value):
     if isinstance(value, list):
         return f"[{','.join(map(gemma, value))}]"
     return QUOTE + value + QUOTE if isinstance(value, str) else json.dumps(value)
-
-
-def bare(value):
-    return value if isinstance(value, str) else json.dumps(value)
 
 
 def elements(value):
@@ -72,6 +70,9 @@ def write(name, pairs, **style):
         "minimax_m3": ' name="f">' + each(MARK + "<{0}>{1}" + MARK + "</{0}>", elements),
         "deepseek_v3": deepseek("function~tool sep~f\n") + f"```json\n{text}\n```",
         "deepseek_v31": deepseek("f~tool sep~") + text,
+        "deepseek_v32": ' name="f">\n' + "".join(dsml_parameter(*pair) for pair in pairs),
+        "glm47": "f" + each("<arg_key>{}</arg_key><arg_value>{}</arg_value>", bare),
+        "mistral": f"f[ARGS]{text}",
         "llama3_json": f'{{"name": "f", "parameters": {text}}}',
         "pythonic": f"f({each('{}={}', ascii if style.get('ensure_ascii') else repr, ', ')})",
     }[name]
@@ -154,7 +155,7 @@ def test_a_file_streams_while_it_is_written(name, schema):
     assert max(len(piece.arguments) for piece in pieces) < 24
 
 
-@pytest.mark.parametrize("name", [name for name in ALL_WRITTEN if name not in ("qwen3_xml", "minimax_m2")])
+@pytest.mark.parametrize("name", [name for name in ALL_WRITTEN if name not in BARE or name == "minimax_m3"])
 def test_a_nested_string_streams_too(name):
     arguments = {"edits": [{"old": FILE * 5, "new": FILE * 5}]}
     whole, pieces, _ = stream(name, write(name, arguments.items()), schema_of(arguments), size=4)

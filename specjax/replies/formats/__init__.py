@@ -3,7 +3,19 @@
 To add a format, write a file that defines a `CallFormat`, and add a line here.
 """
 
-from specjax.replies.formats import deepseek, gemma4, hermes, kimi, llama, minimax, pythonic, tagged
+from specjax.replies.formats import (
+    deepseek,
+    dsml,
+    gemma4,
+    glm,
+    hermes,
+    kimi,
+    llama,
+    minimax,
+    mistral,
+    pythonic,
+    tagged,
+)
 from specjax.replies.formats.base import CallFormat
 
 # A model gets the first format whose hints are all in its chat template.
@@ -12,6 +24,10 @@ CALL_FORMATS: dict[str, CallFormat] = {
     "kimi_k2": kimi.FORMAT,
     "minimax_m3": minimax.FORMAT,
     "minimax_m2": tagged.MINIMAX_M2,
+    "glm47": glm.GLM47,
+    "glm45": glm.GLM45,
+    "mistral": mistral.FORMAT,
+    "deepseek_v32": dsml.FORMAT,
     "qwen3_xml": tagged.QWEN,
     "qwen3_coder": tagged.QWEN,
     "hermes": hermes.FORMAT,

@@ -95,12 +95,13 @@ class CallFormat:
         rule: Returns the grammar fragment for a body, given a tool's name and schema. It raises `Inexact` if
             the format cannot enforce that schema.
         hints: A chat template that contains all of these texts uses this format.
-        markers: The texts that may be tokens of their own. The first is the one that begins the calls.
+        markers: The texts that may be tokens of their own, starting with the one that the calls have first.
         opening: The text that real calls begin with, which tells them from a mention of their marker.
         between: The text between two calls.
         section: The texts before and after all the calls of a reply, if the format has such.
         padding: The text between those texts and the calls.
         punctuation: The texts that are skipped after a call.
+        gap: Whitespace that a grammar allows before the calls, and between them if `between` is empty.
     """
 
     open: str
@@ -115,19 +116,25 @@ class CallFormat:
     section: tuple[str, str] = ("", "")
     padding: str = ""
     punctuation: tuple[str, ...] = ()
+    gap: str = ""
+
+    def may_end_reply(self, body: str, schemas: Mapping[str, Json]) -> bool:
+        """Whether a body that `read` accepts is a call if the reply stops without any closing marker."""
+        return not self.section[0]
 
     def calls(self, grammar: Grammar, schemas: Mapping[str, Json], parallel: bool, setting: Setting) -> str:
         """Return the grammar fragment for all of a reply's calls."""
         options = " | ".join(self.rule(grammar, name, schema) for name, schema in schemas.items())
         call = grammar.rule(f"({options}) {grammar.text(self.close)}")
         first = self.section[0] + self.padding + self.open
-        between = grammar.text(self.between)
+        gap = f"({grammar.text(self.gap)})?" if self.gap else ""
+        between = grammar.text(self.between) or gap
         rest = f"{call} ({between} {grammar.text(self.open)} {call})*" if parallel else call
         if self.section[1]:
             rest += f" {grammar.text(self.padding)} {grammar.text(self.section[1])}"
         if setting != "after_text":
-            return f"{grammar.text(first)} {rest}"
-        lead = self.markers[0]
+            return f"{gap} {grammar.text(first)} {rest}"
+        lead = "".join(first.partition(self.markers[0])[:2])
         return f"{grammar.free(lead)} | {grammar.until(lead)} {grammar.text(first.removeprefix(lead))} {rest}"
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from specjax.replies.formats import hermes
 from specjax.replies.formats.base import Call
 from specjax.replies.formats.cursor import Cursor, Steps
-from specjax.replies.formats.unmarked import SPACE, TAG, UnmarkedFormat
+from specjax.replies.formats.unmarked import SPACE, TAG, LlamaFormat
 from specjax.replies.grammar import Grammar, Json
 
 
@@ -29,7 +29,7 @@ def _rule(grammar: Grammar, name: str, schema: Json) -> str:
     return f'{grammar.json(schema)} "}}"'
 
 
-FORMAT = UnmarkedFormat(
+FORMAT = LlamaFormat(
     TAG,
     "",
     _read,

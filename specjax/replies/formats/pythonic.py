@@ -13,7 +13,7 @@ from typing import Any
 from specjax.replies.formats.base import NAME, Call, PartialCall, dump
 from specjax.replies.formats.cursor import Cursor, Sink, Steps
 from specjax.replies.formats.shapes import shape_of
-from specjax.replies.formats.unmarked import QUOTES, TAG, UnmarkedFormat
+from specjax.replies.formats.unmarked import QUOTES, TAG, LlamaFormat
 from specjax.replies.formats.values import Syntax
 from specjax.replies.grammar import Grammar, Json
 
@@ -101,7 +101,7 @@ def _rule(grammar: Grammar, name: str, schema: Json) -> str:
     return f'{grammar.separated(members, ", ")} ")"'
 
 
-FORMAT = UnmarkedFormat(
+FORMAT = LlamaFormat(
     TAG,
     "",
     _read,

@@ -168,7 +168,7 @@ class Shape:
         words = values_of(self.schema)
         if not words or not all(isinstance(word, str) and "<" not in word for word in words):
             raise Inexact
-        words = words + ["null", "None"] * (self.nullable and bool(around))
+        words = words + (["null", "None"] if around else ["null"]) * self.nullable
         return f"({' | '.join(grammar.text(around + word + around + end) for word in words)})"
 
     def python_words(self) -> list[str]:

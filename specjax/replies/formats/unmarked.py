@@ -1,7 +1,7 @@
-"""What the formats have in common whose calls need no markers, as Llama's do not.
+"""What the formats have in common whose calls have no markers around them, as Llama's and Mistral's do not.
 
-Such a call stands at the start of the answer, after another call, or after Llama's `<|python_tag|>`. It is
-recognised by its first few words, and it ends where its brackets close.
+Such a call stands at the start of the answer, after another call, or after an opening marker such as Llama's
+`<|python_tag|>`. It is recognised by its first few words, and it ends where its brackets close.
 """
 
 from __future__ import annotations
@@ -23,22 +23,36 @@ _PLAIN = re.compile(r"""[^][(){}"']*""")
 
 @dataclass(frozen=True, kw_only=True)
 class UnmarkedFormat(CallFormat):
-    """A format whose `open` marker is optional, and which has no `close` marker.
+    """A format in which a call may lack the `open` marker, and which has no `close` marker.
 
     Attributes:
-        bracket: The first character of an answer that consists of calls.
+        bracket: The beginning of an answer that consists of calls.
         recognise: Reads the first words of a text, and returns whether they begin a call of one of the tools.
-        recognised: A regex for the beginnings of the answers that `recognise` takes for calls.
-        head: A regex for the first words of a call that is held to a schema. `rule` gives the remainder.
-            In both regexes, NAME stands for a tool's name.
-        around: The texts before and after all the calls that are held to schemas.
+        around: The texts before and after a list of calls.
     """
 
     bracket: str
     recognise: Callable[[Cursor, Collection[str]], Steps[bool]]
+    around: tuple[str, str] = ("", "")
+
+    def skip(self, cursor: Cursor) -> Steps[None]:
+        """Read from the start of a call that has been recognised to its end."""
+        yield from cursor.accept(self.around[0])
+        yield from skip_brackets(cursor)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaFormat(UnmarkedFormat):
+    """A format in which even the first call needs no marker.
+
+    Attributes:
+        recognised: A regex for the beginnings of the answers that `recognise` takes for calls.
+        head: A regex for the first words of a call that is held to a schema. `rule` gives the remainder.
+            In both regexes, NAME stands for a tool's name.
+    """
+
     recognised: str
     head: str
-    around: tuple[str, str] = ("", "")
 
     def calls(self, grammar: Grammar, schemas: Mapping[str, Json], parallel: bool, setting: Setting) -> str:
         """Return the grammar fragment for all of a reply's calls.
@@ -61,11 +75,17 @@ class UnmarkedFormat(CallFormat):
         return f"{grammar.free(TAG, unlike=start)} | ({grammar.until(TAG, unlike=start)})? {calls}"
 
 
-def skip_brackets(cursor: Cursor) -> Steps[None]:
-    """Read through the next opening bracket and the bracket that closes it, ignoring those in strings."""
+def skip_brackets(cursor: Cursor, marker: str = "") -> Steps[None]:
+    """Read through the next opening bracket and the bracket that closes it, ignoring those in strings.
+
+    Reading stops early before a `marker`, which begins with a bracket, if it is outside the strings.
+    """
     depth = 0
     while True:
         yield from cursor.span(_PLAIN)
+        if (yield from cursor.take(marker)):
+            cursor.seek(cursor.position - len(marker))
+            return
         if quote := (yield from cursor.take(*QUOTES)):
             found = ""
             while found != quote:
