@@ -12,6 +12,7 @@ from typing import Any
 import jinja2
 import pydantic_core
 
+from specjax.checkpoint.harmony import fit_chat, is_harmony
 from specjax.checkpoint.messages import Message, TextMessage, as_text, render_all, warn_if_tools_are_hidden
 from specjax.checkpoint.source import Checkpoint, read_json
 from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
@@ -125,6 +126,8 @@ class Tokenizer:
         starts_reply = not options.get("continue_final_message")
         options = {"add_generation_prompt": starts_reply, **options, "tokenize": False}
         whose = "The given" if template else "The model's"
+        if is_harmony(source := template or self._inner.chat_template):
+            conversation, options, template = fit_chat(conversation, options, source)
 
         def render(fitted: list[TextMessage]) -> str:
             try:  # The template runs in Jinja's sandbox.

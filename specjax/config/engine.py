@@ -18,12 +18,12 @@ from specjax.errors import InputError
 # `specjax.replies`.
 ReasoningParser = Literal[
     "auto", "none", "deepseek_r1", "deepseek_v3", "gemma4", "glm45", "glm47", "kimi_k2", "minimax_m2",
-    "minimax_m3", "mistral", "qwen3",
+    "minimax_m3", "mistral", "openai_gptoss", "qwen3",
 ]  # fmt: skip
 ToolCallParser = Literal[
     "auto", "none", "deepseek_v3", "deepseek_v31", "deepseek_v32", "gemma4", "glm45", "glm47", "hermes",
-    "kimi_k2", "llama3_json", "llama4_json", "minimax_m2", "minimax_m3", "mistral", "pythonic", "qwen3_coder",
-    "qwen3_xml",
+    "kimi_k2", "llama3_json", "llama4_json", "minimax_m2", "minimax_m3", "mistral", "openai", "pythonic",
+    "qwen3_coder", "qwen3_xml",
 ]  # fmt: skip
 # vLLM's other names for those parsers.
 PARSER_ALIASES = {"reasoning_parser": {"step5": "deepseek_r1"}, "tool_call_parser": {"qwen3_json": "hermes"}}

@@ -6,4 +6,5 @@ reasoning, content and tool calls. A marker is a fixed text that delimits one of
 
 Each of the `formats` of tool calls has two parsers. A lenient one reads a whole call, and alone decides what
 it means. A strict one, which `call_stream` runs, gives out the arguments while they are being written.
+gpt-oss's format, `harmony`, covers thinking and calls at once, and has its own parser and grammar.
 """

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from specjax.outputs import ToolCall, ToolCallDelta
 from specjax.replies.call_stream import CallStream
-from specjax.replies.formats.base import CallFormat, Unfinished, dump
+from specjax.replies.formats.base import Call, CallFormat, Unfinished, dump
 from specjax.replies.formats.unmarked import UnmarkedFormat
 from specjax.replies.grammar import Json
 from specjax.replies.thinking import Start, Thinking
@@ -32,6 +32,10 @@ class ParserConfig:
     calls_or_content: bool = False
     # The text of each marker that the detokeniser skips as a special token, by token id.
     markers: Mapping[int, str] = field(default_factory=dict)
+
+    def new_parser(self) -> ReplyParser:
+        """Return a parser for one reply."""
+        return ReplyParser(self)
 
 
 @dataclass
@@ -245,7 +249,11 @@ class ReplyParser:
 
     def _add_call(self, format: CallFormat, body: str) -> None:
         """Parse a call's body and record the call. This raises ValueError if it is not a valid call."""
-        name, arguments, given = format.read(body, self.parser_config.schemas)
+        self._record(format.read(body, self.parser_config.schemas))
+
+    def _record(self, parsed: Call) -> None:
+        """Record a call, and give out its last piece. This raises ValueError if it is not a valid call."""
+        name, arguments, given = parsed
         if (
             not isinstance(name, str)
             or name not in self.parser_config.schemas

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from llguidance import LLMatcher, LLTokenizer
 
 from specjax.checkpoint import Tokenizer
+from specjax.checkpoint.harmony import CALL, END, MARKERS, RETURN, is_harmony
 from specjax.config import EngineConfig, SamplingParams, StructuredOutputsParams
 from specjax.errors import InputError
+from specjax.replies import harmony
 from specjax.replies.compiler import Compiler
 from specjax.replies.formats import CALL_FORMATS, CallFormat
 from specjax.replies.formats.base import Setting
 from specjax.replies.formats.shapes import Inexact
 from specjax.replies.grammar import MAX_SIZE, Grammar
+from specjax.replies.harmony.grammar import reply_matcher
+from specjax.replies.harmony.headers import Opening
+from specjax.replies.harmony.parser import HarmonyConfig
 from specjax.replies.parser import ParserConfig
-from specjax.replies.schemas import close_objects
 from specjax.replies.thinking import EFFORTS, SWITCHES, THINKING, Start, Thinking
 from specjax.replies.tools import Tools
 
@@ -30,15 +33,24 @@ class ReplyFormats:
     """The formats in which one model writes its thinking and its tool calls.
 
     `reasoning_parser` and `tool_call_parser` are the formats' names, as in vLLM, or "none". The settings of
-    the same names choose them, and "auto" detects them from the chat template.
+    the same names choose them, and "auto" detects them from the chat template. `eos_ids` are the tokens that
+    end a reply.
     """
 
     def __init__(
         self, config: EngineConfig, tokenizer: Tokenizer, vocab_size: int, eos_ids: Collection[int]
     ) -> None:
-        self._tokenizer, self.compiler = tokenizer, Compiler(tokenizer, vocab_size, eos_ids)
-        self.reasoning_parser = _choose(THINKING, config.reasoning_parser, tokenizer.chat_template)
-        self.tool_call_parser = _choose(CALL_FORMATS, config.tool_call_parser, tokenizer.chat_template)
+        self._tokenizer, self.eos_ids = tokenizer, frozenset(eos_ids)
+        if _uses_harmony(config, tokenizer):
+            self.reasoning_parser = "none" if config.reasoning_parser == "none" else harmony.REASONING_PARSER
+            self.tool_call_parser = "none" if config.tool_call_parser == "none" else harmony.TOOL_CALL_PARSER
+            # Some copies of gpt-oss do not list CALL as an end of text, and would make up the tool's result.
+            ends = {id for marker in (CALL, RETURN) if (id := tokenizer.controls[marker]) < vocab_size}
+            self.eos_ids = (self.eos_ids | ends) - {tokenizer.controls[END]}
+        else:
+            self.reasoning_parser = _choose(THINKING, config.reasoning_parser, tokenizer.chat_template)
+            self.tool_call_parser = _choose(CALL_FORMATS, config.tool_call_parser, tokenizer.chat_template)
+        self.compiler = Compiler(tokenizer, vocab_size, self.eos_ids)
 
     def plan(
         self, prompt: Sequence[int], params: SamplingParams, tools: Tools | None, may_think: bool = True
@@ -49,12 +61,9 @@ class ReplyFormats:
         reply is content. With `may_think` false, the grammar applies from the first token and no thinking is
         parsed.
         """
-        thinking = THINKING.get(self.reasoning_parser) if may_think else None
-        start = thinking.start(self._tokenizer, prompt) if thinking else "closed"
-        thinking = None if start == "closed" else thinking
-        tools = None if tools and tools.choice == "none" else tools
-        format = CALL_FORMATS.get(self.tool_call_parser) if tools else None
-        if tools and not format and not tools.forced:
+        forbids_calls = bool(tools and tools.choice == "none")
+        tools = None if forbids_calls else tools
+        if tools and self.tool_call_parser == "none" and not tools.forced:
             raise InputError(
                 "This model has no known format for calling tools by its own choice. Set tool_call_parser "
                 '(--tool-call-parser), or set tool_choice to "required" or to one tool.',
@@ -63,12 +72,16 @@ class ReplyFormats:
         constraint = None if tools and tools.forced else params.structured_outputs
         if constraint:
             self._refuse_control_tokens(constraint)
-        matcher = None
+        if may_think and _names_harmony(self.reasoning_parser, self.tool_call_parser):
+            return self._plan_harmony(prompt, params, constraint, tools, forbids_calls)
+        thinking = THINKING.get(self.reasoning_parser) if may_think else None
+        start = thinking.start(self._tokenizer, prompt) if thinking else "closed"
+        thinking = None if start == "closed" else thinking
+        matcher, format = None, CALL_FORMATS.get(self.tool_call_parser) if tools else None
         if constraint or (tools and (tools.forced or tools.strict)):
             matcher, format = self._matcher(thinking, start, constraint, tools, format)
         if not thinking and not format:
             return matcher, None
-        markers = self._markers(thinking, format) if params.skip_special_tokens else {}
         return matcher, ParserConfig(
             thinking,
             start,
@@ -76,11 +89,7 @@ class ReplyFormats:
             tools.schemas if tools else {},
             one_call=bool(tools and not tools.parallel and not matcher),
             calls_or_content=constraint is not None,
-            markers={
-                id: text
-                for text, id in markers.items()
-                if id is not None and not self._tokenizer.decode([id], True)
-            },
+            markers=self._skipped(self._markers(thinking, format), params),
         )
 
     def options_for(self, effort: str) -> dict[str, object]:
@@ -117,6 +126,41 @@ class ReplyFormats:
         except InputError:
             return None
 
+    def _plan_harmony(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        constraint: StructuredOutputsParams | None,
+        tools: Tools | None,
+        forbids_calls: bool,
+    ) -> tuple[LLMatcher | None, ParserConfig]:
+        """Do the work of `plan` for gpt-oss."""
+        # A call would leave the reply without an answer, so a grammar enforces a `tool_choice` of none,
+        # unless the request sets its own end, which a grammar would override.
+        must_answer = forbids_calls and not (params.min_tokens or params.ignore_eos)
+        has_grammar = bool(constraint or must_answer or (tools and (tools.forced or tools.strict)))
+        config = HarmonyConfig(
+            schemas=tools.schemas if tools else {},
+            one_call=bool(tools and not tools.parallel and not has_grammar),
+            calls_or_content=constraint is not None,
+            markers=self._skipped(MARKERS, params),
+            opening=Opening.of(self._tokenizer, prompt),
+            has_reasoning=self.reasoning_parser != "none",
+        )
+        if not has_grammar:
+            return None, config
+        try:
+            return reply_matcher(self.compiler, self._tokenizer, config, constraint, tools), config
+        except InputError as error:
+            raise _unusable(error, constraint, tools) from None
+
+    def _skipped(self, markers: Iterable[str], params: SamplingParams) -> dict[int, str]:
+        """Return the markers that the detokeniser leaves out of a request's text, by token id."""
+        ids = {text: self._tokenizer.controls.get(text) for text in markers if params.skip_special_tokens}
+        return {
+            id: text for text, id in ids.items() if id is not None and not self._tokenizer.decode([id], True)
+        }
+
     def _matcher(
         self,
         thinking: Thinking | None,
@@ -131,9 +175,7 @@ class ReplyFormats:
         they are in the hermes format, which is JSON. If free text may come before the calls, only the model's
         own format is tried, and if that fails the reply is left unconstrained.
         """
-        schemas = copy.deepcopy(tools.schemas) if tools else {}
-        for schema in schemas.values():
-            close_objects(schema)
+        schemas = tools.closed_schemas() if tools else {}
         after_text = bool(tools and not tools.forced and not constraint)
         setting: Setting = "after_text" if after_text else "beside_constraint" if constraint else "alone"
         formats = [own] if after_text or not tools else [*filter(None, [own]), CALL_FORMATS["hermes"]]
@@ -149,8 +191,7 @@ class ReplyFormats:
             except Inexact:
                 continue
             except InputError as error:
-                names = ["structured_outputs"] * bool(constraint) + ["tools"] * bool(tools)
-                raise InputError(f"Cannot use {' with '.join(names)}: {error}.", names[0]) from None
+                raise _unusable(error, constraint, tools) from None
         return None, own
 
     def _refuse_control_tokens(self, constraint: StructuredOutputsParams) -> None:
@@ -170,6 +211,41 @@ class ReplyFormats:
         """Return the formats' markers, each with its id if it is a control token, and else with None."""
         markers = ((thinking.open, thinking.close) if thinking else ()) + (format.markers if format else ())
         return {text: self._tokenizer.controls.get(text) for text in markers}
+
+
+def _unusable(
+    error: InputError, constraint: StructuredOutputsParams | None, tools: Tools | None
+) -> InputError:
+    """Return the error for a grammar that cannot be compiled, which names the fields that it came from."""
+    names = ["structured_outputs"] * bool(constraint) + ["tools"] * bool(tools or not constraint)
+    return InputError(f"Cannot use {' with '.join(names)}: {error}.", names[0])
+
+
+def _names_harmony(reasoning_parser: str, tool_call_parser: str) -> bool:
+    return reasoning_parser == harmony.REASONING_PARSER or tool_call_parser == harmony.TOOL_CALL_PARSER
+
+
+def _uses_harmony(config: EngineConfig, tokenizer: Tokenizer) -> bool:
+    """Whether the model writes Harmony, as a setting or its template says. No other parser goes with that."""
+    missing = [marker for marker in MARKERS if marker not in tokenizer.controls]
+    if not _names_harmony(config.reasoning_parser, config.tool_call_parser):
+        if missing or not is_harmony(tokenizer.chat_template):
+            return False
+    elif missing:
+        raise InputError(
+            f"The parsers {harmony.REASONING_PARSER} and {harmony.TOOL_CALL_PARSER} read gpt-oss's Harmony "
+            f"format, and this model's tokenizer has no {missing[0]}. Leave reasoning_parser and "
+            "tool_call_parser out."
+        )
+    own = {"reasoning_parser": harmony.REASONING_PARSER, "tool_call_parser": harmony.TOOL_CALL_PARSER}
+    for setting, name in own.items():
+        if (given := getattr(config, setting)) not in ("auto", "none", name):
+            raise InputError(
+                f"This model writes the Harmony format, which the {setting} {given} cannot read. Set it to "
+                f"{name}, or leave it out.",
+                setting,
+            )
+    return True
 
 
 def _choose(formats: Mapping[str, Format], name: str, template: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from typing import Any
 
 from specjax.errors import InputError, suggest
 from specjax.replies.grammar import Json, read_schema
-from specjax.replies.schemas import listed
+from specjax.replies.schemas import close_objects, listed
 
 MAX_TOOLS = 1024
 
@@ -39,6 +40,13 @@ class Tools:
     def forced(self) -> bool:
         """Whether the reply must be a tool call."""
         return self.choice in ("required", "named")
+
+    def closed_schemas(self) -> dict[str, Json]:
+        """Return the schemas as a grammar enforces them, without the properties that they do not list."""
+        schemas = copy.deepcopy(self.schemas)
+        for schema in schemas.values():
+            close_objects(schema)
+        return schemas
 
     @classmethod
     def parse(cls, tools: Any, choice: Any = None, parallel: bool = True) -> Tools | None:

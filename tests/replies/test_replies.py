@@ -174,8 +174,8 @@ def test_the_chat_template_picks_the_parsers(template, chosen):
 
 
 def test_the_settings_name_every_format():
-    assert set(get_args(ReasoningParser)) == {"auto", "none", *THINKING}
-    assert set(get_args(ToolCallParser)) == {"auto", "none", *CALL_FORMATS}
+    assert set(get_args(ReasoningParser)) == {"auto", "none", "openai_gptoss", *THINKING}
+    assert set(get_args(ToolCallParser)) == {"auto", "none", "openai", *CALL_FORMATS}
     with pytest.raises(InputError, match="hermes"):
         Speaker(tool_call_parser="hermez")
 

@@ -99,7 +99,7 @@ class VllmEngine:
             vocab_size=loaded.layout.vocab_size,
             model_type=config.get("model_type"),
             architectures=config.get("architectures"),
-            eos_token_ids=sorted(loaded.eos_token_ids),
+            eos_token_ids=sorted(model.engine.inputs.eos_ids),
             default_sampling_params_json=json.dumps(
                 {k: v for k, v in model.defaults.items() if k in _ADVERTISED}
             ),

@@ -11,7 +11,7 @@ from numbers import Integral
 from specjax.config import SamplingParams
 from specjax.engine.requests.banned import BannedTokens, encode_bad_words
 from specjax.engine.requests.request import Request, Sample
-from specjax.engine.requests.thinking_budget import ThinkingBudget
+from specjax.engine.requests.thinking_budget import start_budget
 from specjax.engine.startup.loading import LoadedModel
 from specjax.errors import InputError, PromptTooLong
 from specjax.outputs import Delta
@@ -28,10 +28,12 @@ class InputProcessor:
         self.loaded, self.layout = loaded, loaded.layout
         self._seeds = random.Random(loaded.config.seed)
         self.reply_formats: ReplyFormats | None = None
+        self.eos_ids = loaded.eos_token_ids
         if loaded.tokenizer:
             self.reply_formats = ReplyFormats(
                 loaded.config, loaded.tokenizer, self.layout.vocab_size, loaded.eos_token_ids
             )
+            self.eos_ids = self.reply_formats.eos_ids
 
     def prepare(
         self,
@@ -75,7 +77,7 @@ class InputProcessor:
                 "min_tokens",
             )
         if not params.ignore_eos or matcher:
-            stop_ids |= self.loaded.eos_token_ids
+            stop_ids |= self.eos_ids
         max_length = min(len(tokens) + (params.max_tokens or max_len), max_len)
         cap = params.max_speculative_tokens
         max_drafts = self.layout.max_drafts if cap is None else min(cap, self.layout.max_drafts)
@@ -94,15 +96,8 @@ class InputProcessor:
             salt=_digest_salt(cache_salt),
             priority=self._checked_priority(priority),
         )
-        if (
-            params.thinking_token_budget is not None
-            and tokenizer
-            and parser_config
-            and parser_config.thinking
-        ):
-            request.thinking_budget = ThinkingBudget.start(
-                tokenizer, parser_config.thinking, parser_config.start, tokens, params.thinking_token_budget
-            )
+        if (budget := params.thinking_token_budget) is not None and tokenizer and parser_config:
+            request.thinking_budget = start_budget(tokenizer, parser_config, tokens, budget)
         seed = self._seeds.getrandbits(64) if params.seed is None else params.seed
         request.samples = [Sample(request, index, seed, self.layout.max_drafts) for index in range(params.n)]
         return request

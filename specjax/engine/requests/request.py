@@ -24,7 +24,7 @@ from specjax.outputs import (
     RequestOutput,
     SpeculationStats,
 )
-from specjax.replies.parser import ParsedReply, ParserConfig, ReplyParser
+from specjax.replies.parser import ParsedReply, ParserConfig
 from specjax_kernels import TopLogprobs
 
 
@@ -95,7 +95,7 @@ class Sample:
         self.first_scheduled: float | None = None  # When it first ran, on the clock of `time.monotonic`.
         self.thinking_budget = request.thinking_budget  # It becomes None when the thinking is over.
         self._text = Detokenizer(request.tokenizer, request.params, request.prompt)
-        self._parser = request.parser_config and ReplyParser(request.parser_config)
+        self._parser = request.parser_config and request.parser_config.new_parser()
         self._logprobs: list[Logprobs] | None = None if request.params.logprobs is None else []
         self._drafts, self._draft_tokens, self._accepted = 0, 0, [0] * max_drafts
 
