@@ -15,7 +15,7 @@ import typer
 from specjax.cli.options import Json, Model, Raw, TemplateOptions, json_object, split_flags, with_settings
 from specjax.config import EngineConfig
 from specjax.errors import InputError
-from specjax.outputs import Delta, RequestOutput, SpeculationStats
+from specjax.outputs import Completion, Delta, RequestOutput, SpeculationStats
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -25,16 +25,29 @@ class Printer:
 
     def __init__(self, silent: bool, color: bool) -> None:
         self._silent, self._color = silent, color
+        # Whether to print the reasoning and the content, for a format whose headers would show in the text.
+        self.in_parts, self._is_thinking = False, False
         self.arrivals: list[tuple[float, int]] = []
 
     def __call__(self, delta: Delta) -> None:
         self.arrivals.append((time.perf_counter(), len(delta.token_ids)))
         if self._silent or delta.index:
             return
+        if self.in_parts:
+            self._is_thinking |= bool(delta.reasoning)
+            gap = "\n\n" * (self._is_thinking and bool(delta.content))
+            self._is_thinking &= not delta.content
+            print(printable(delta.reasoning + gap + delta.content), end="", flush=True)
+            return
         text = printable(delta.text)
         for start, end in reversed(delta.draft_spans if self._color else []):
             text = text[:start] + typer.style(text[start:end], fg="green") + text[end:]
         print(text, end="", flush=True)
+
+    def whole(self, done: Completion) -> str:
+        """The text to print for a sample that was not streamed."""
+        parts = (done.reasoning, done.content) if self.in_parts else (done.text,)
+        return printable("\n\n".join(filter(None, parts)))
 
 
 def printable(text: str) -> str:
@@ -74,6 +87,7 @@ def generate(
 
     from specjax.bench import measure
     from specjax.engine import Engine, encode_prompt, load_model, resolve_target
+    from specjax.replies.harmony.parser import HarmonyConfig
 
     config = resolve_target(config)
     if compare and config.speculative_config is None:
@@ -87,6 +101,7 @@ def generate(
     printer = Printer(as_json, color)
     request = engine.prepare(encoded.token_ids, params, printer)
     request.prompt_text = encoded.text
+    printer.in_parts = isinstance(request.parser_config, HarmonyConfig) and not raw
     engine.submit(request)
     while not request.finished:
         engine.step()
@@ -94,7 +109,7 @@ def generate(
     result = request.result()
     if not as_json:
         print(
-            *(f"\n\n--- sample {done.index + 1} ---\n{printable(done.text)}" for done in result.outputs[1:]),
+            *(f"\n\n--- sample {done.index + 1} ---\n{printer.whole(done)}" for done in result.outputs[1:]),
             sep="",
         )
         print(_summary(result, printer), file=sys.stderr)

@@ -169,3 +169,10 @@ def test_an_effort_reaches_the_prompt_or_is_refused(server):
     assert reply["prompt_text"].endswith(spell("[channel]analysis[message][next]"))
     status, _, reply = server.request("/v1/chat/completions", body | {"reasoning_effort": "hihg"})
     assert (status, reply["error"]["param"]) == (400, "reasoning_effort")
+
+
+def test_the_command_prints_no_headers(run, target, folder, sampling):
+    asked = sampling | {"structured_outputs": {"choice": ["Oslo"]}, "max_tokens": 60}
+    flags = [f"--{key.replace('_', '-')}={json.dumps(value)}" for key, value in asked.items()]
+    out = run("generate", target, "Hi", "--tokenizer", folder, "-n", 2, *flags).out
+    assert out == f"{THOUGHT}\n\nOslo\n\n--- sample 2 ---\n{THOUGHT}\n\nOslo\n"
