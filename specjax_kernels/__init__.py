@@ -12,6 +12,7 @@ from specjax_kernels.paging import CAUSAL, PAGE_SIZE, KVPages, Mask, Sequences
 from specjax_kernels.platforms import PlatformError, select_backend, simulate_card
 from specjax_kernels.quantisers import with_zero_points
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
+from specjax_kernels.reference.latent import Chosen, LatentSizes, locate_rows, rows_within
 from specjax_kernels.reference.routing import Sorting
 from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, top_k, uniform
@@ -38,12 +39,14 @@ __all__ = [
     "PAGE_SIZE",
     "WHOLE",
     "Backend",
+    "Chosen",
     "DeltaParams",
     "DeltaState",
     "Filters",
     "Format",
     "Heads",
     "KVPages",
+    "LatentSizes",
     "Mask",
     "Matrix",
     "Norm",
@@ -61,6 +64,8 @@ __all__ = [
     "derive_keys",
     "encode",
     "format_for_width",
+    "locate_rows",
+    "rows_within",
     "select_backend",
     "simulate_card",
     "spec_of",

@@ -12,11 +12,14 @@ import psutil
 from jax import Array
 
 from specjax_kernels.environment import pool_fraction
-from specjax_kernels.paging import FP8, KVPages
-from specjax_kernels.reference import attention, delta, lookup, routing, rows, sampling
+from specjax_kernels.paging import FP8, KVPages, Sequences
+from specjax_kernels.reference import attention, delta, latent, lookup, routing, rows, sampling
+from specjax_kernels.reference.latent import Chosen, LatentSizes
 from specjax_kernels.reference.rows import Heads
 
 Result = TypeVar("Result")
+
+_ROWS_TOGETHER = 64  # For the references in `latent`, on a GPU.
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Backend:
     write_cache = staticmethod(attention.write_cache)
     paged_attention = staticmethod(attention.paged_attention)
     block_scores = staticmethod(attention.block_scores)
+    expanded_attention = staticmethod(latent.expanded_attention)
     delta_net = staticmethod(delta.delta_net)
     sample = staticmethod(sampling.sample)
     top_logprobs = staticmethod(sampling.top_logprobs)
@@ -83,6 +87,43 @@ class Backend:
                 v.shape
             )
         return q, k, v
+
+    def choose_positions(
+        self, q: Array, weights: Array, cache: KVPages, layer: Array, seqs: Sequences, *, count: int
+    ) -> Array:
+        together = None if self.on_host else _ROWS_TOGETHER
+        return latent.choose_positions(q, weights, cache, layer, seqs, count=count, together=together)
+
+    def chosen_attention(
+        self,
+        q: Array,
+        cache: KVPages,
+        layer: Array,
+        seqs: Sequences,
+        chosen: Chosen,
+        *,
+        scale: float,
+        rank: int,
+    ) -> Array:
+        together = None if self.on_host else _ROWS_TOGETHER
+        return latent.chosen_attention(
+            q, cache, layer, seqs, chosen, scale=scale, rank=rank, together=together
+        )
+
+    def worth_expanding(self, sizes: LatentSizes, seqs: Sequences, tokens: int) -> Array | None:
+        """Return whether each sequence should go to `expanded_attention`, or None if none ever does.
+
+        On a CPU none does, because a row's bits would then depend on how its prompt was cut into chunks.
+        """
+        return None
+
+    def expansion_bytes(self, sizes: LatentSizes, tokens: int, max_len: int, itemsize: int) -> int:
+        """Return the temporary memory of `expanded_attention` in a pass of `tokens` rows."""
+        return 0
+
+    def choice_bytes(self, tokens: int, max_len: int, count: int) -> int:
+        """Return the temporary memory of `choose_positions` for `tokens` rows."""
+        return 0
 
     def when(self, needed: Array, work: Callable[[], Result], shortcut: Callable[[], Result]) -> Result:
         """Return `work()`, or the cheaper `shortcut()` if `needed` is false.

@@ -39,6 +39,10 @@ class Tiles(NamedTuple):
     stages: int = 1  # The stages of Triton's software pipeline in attention's loop.
     # Up to this many rows, unquantised weights go to the matmul kernel and not to the vendor's GEMM.
     dense_rows: int = 0
+    # The fewest rows of a sequence for which latent attention expands its heads. The pass needs four times as
+    # many, so that the small passes of decoding launch nothing for it.
+    expanded_rows: int = 64
+    index_scores: int = 2**28  # The most scores that an indexer holds at a time.
 
 
 class Card(NamedTuple):

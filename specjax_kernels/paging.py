@@ -48,8 +48,8 @@ class KVPages(NamedTuple):
 class Sequences(NamedTuple):
     """The sequences of a ragged batch: their pages, and the rows that belong to each.
 
-    The `counts[s]` rows from `starts[s]` on are the last positions of sequence `s`. The sequences are packed
-    in order, without gaps.
+    The `counts[s]` rows from `starts[s]` on are the last positions of sequence `s`. The sequences are in
+    order. Attention allows rows between them, and treats those as padding.
     """
 
     table: Int[Array, "S table_width"]  # Each sequence's pages, in order (vLLM's block table).

@@ -6,6 +6,9 @@ each step takes the drafter's own output from the step before.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -16,16 +19,21 @@ from specjax.layers.cache import CachePass
 from specjax.layers.dense import BlockPass, TextPass, Texts
 from specjax.layers.ragged import Ragged
 from specjax.models import Tables
+from specjax_kernels import Chosen
+
+
+class Carry(NamedTuple):
+    """What a step hands to the next, with a row for each slot."""
+
+    state: Array  # First the state of the row with the anchor, and then each step's output.
+    chosen: Chosen | None  # The positions that an indexer chose in the first step, if later steps keep them.
 
 
 class Chain(Stepwise, Tapped):
-    """A drafter whose steps feed on their own output.
-
-    Its carry is the state that the next step takes: first that of the row with the anchor, and then each
-    step's output.
-    """
+    """A drafter whose steps feed on their own output."""
 
     lookahead = 1
+    kept_positions = 0  # The number of positions in `Carry.chosen`.
 
     def fuse(self, features: Array, live: Array) -> Array:
         """Turn a row's taps into the state that the row takes as input."""
@@ -41,8 +49,12 @@ class Chain(Stepwise, Tapped):
         """The logits, and the state that stands in for the target's at the next step."""
         raise NotImplementedError
 
-    def new_carry(self, num_slots: int) -> Array:
-        return jnp.zeros((num_slots, self.config.body.hidden_size), self.dtype)
+    def new_carry(self, num_slots: int) -> Carry:
+        state = jnp.zeros((num_slots, self.config.body.hidden_size), self.dtype)
+        chosen = Chosen(
+            jnp.zeros((num_slots, self.kept_positions), jnp.int32), jnp.zeros(num_slots, jnp.int32)
+        )
+        return Carry(state, chosen if self.kept_positions else None)
 
     def observe(self, memory: Memory, context: Context, seen: Observed) -> Memory:
         """Store the keys and values of the committed rows, which costs far less than a full pass.
@@ -53,7 +65,8 @@ class Chain(Stepwise, Tapped):
         step, features, following = self.kept_rows(memory, context, seen)
         rows, states = step.rows, self.fuse(features, step.live)
         self.forward(context.target.tables, following, states, step, as_context=True)
-        return Memory(step.commit(rows.counts), rows.last_of(states, rows.counts, memory.carry))
+        last = rows.last_of(states, rows.counts, memory.carry.state)
+        return Memory(step.commit(rows.counts), memory.carry._replace(state=last))
 
     def step(
         self, memory: Memory, context: Context, draft: Draft, pick: Pick, width: int, index: Array
@@ -67,9 +80,12 @@ class Chain(Stepwise, Tapped):
         draft = self.within_context(context, draft)
         rows = Ragged.pack(draft.counts > index, width)
         step = CachePass(self.ops, memory.cache._replace(length=length - 1 + index), rows)
-        x = self.forward(tables, context.newest(draft, index)[rows.slots], memory.carry[rows.slots], step)
+        state, chosen = jax.tree.map(lambda each: each[rows.slots], memory.carry)
+        step.chosen = chosen and chosen._replace(counts=chosen.counts * (index > 0))
+        x = self.forward(tables, context.newest(draft, index)[rows.slots], state, step)
         logits, state = self.predict(tables, x, rows.live)
-        carry = memory.carry.at[rows.owners].set(state, mode="drop")
+        new = Carry(state, chosen and step.chosen)
+        carry = jax.tree.map(lambda each, own: each.at[rows.owners].set(own, mode="drop"), memory.carry, new)
         memory = Memory(step.commit(rows.counts)._replace(length=length), carry)
         return pick(draft, index, self.widen(logits, rows), rows), memory
 

@@ -51,6 +51,8 @@ class Mtp(Chain):
         self.state_norm = RMSNorm(scope / names.state_norm, width, eps)
         self.fc = Linear(scope, 2 * width, {names.fc: width})
         self.norm = RMSNorm(scope / names.norm, width, eps)
+        if getattr(target.config, "index_share_for_mtp_iteration", False):
+            self.kept_positions = target.config.index_topk
 
     def reads(self, tables: Tables, num_drafts: int) -> list[object]:
         return super().reads(tables, num_drafts) * num_drafts

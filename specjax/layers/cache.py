@@ -19,6 +19,7 @@ from specjax_kernels import (
     CAUSAL,
     PAGE_SIZE,
     Backend,
+    Chosen,
     DeltaParams,
     DeltaState,
     Heads,
@@ -89,6 +90,7 @@ class CachePass:
         lengths = cache.length + rows.counts
         settles = jnp.where(rows.counts > 0, lengths if settles is None else settles, cache.settled)
         self._steps = Steps(rows.starts, rows.counts, lengths, cache.settled, settles)
+        self.chosen: Chosen | None = None  # The latest choice of an indexer, which later layers may share.
 
     def view(self, place: Place) -> tuple[KVPages, Array, Sequences]:
         """Return the pages, the layer index and the sequences that an attention op takes for this layer."""

@@ -7,6 +7,7 @@ from specjax.errors import CheckpointError
 from specjax.layers.basic import Scope
 from specjax.models.base import FINAL, Hidden, MtpNames, Tables, Target
 from specjax.models.deepseek import Deepseek
+from specjax.models.deepseek_v32 import DeepseekV32, Glm
 from specjax.models.gemma4 import Gemma4
 from specjax.models.llama import Llama
 from specjax.models.minimax import Minimax
@@ -24,6 +25,8 @@ FAMILIES: dict[str, type[Target]] = {
     "qwen3_5_moe": Qwen35,
     "gemma4": Gemma4,
     "deepseek_v3": Deepseek,
+    "deepseek_v32": DeepseekV32,
+    "glm_moe_dsa": Glm,
     "kimi_k2": Deepseek,
     "kimi_k25": Deepseek,
     "minimax_m3_vl": Minimax,

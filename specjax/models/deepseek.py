@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from pydantic import NonNegativeInt, PositiveInt
 
 from specjax.layers.basic import Scope
@@ -19,7 +21,7 @@ class DeepseekConfig(LatentConfig, ExpertsConfig):
         "scoring_func": ["sigmoid"],
         "topk_method": ["noaux_tc"],
         "moe_layer_freq": [1],
-        "index_topk": [None],  # A value would ask for V3.2's sparse attention.
+        "index_topk": [None],  # Sparse attention belongs to the type deepseek_v32.
     }
 
     moe_intermediate_size: PositiveInt = 2048
@@ -28,7 +30,12 @@ class DeepseekConfig(LatentConfig, ExpertsConfig):
     topk_group: PositiveInt = 4
     n_shared_experts: NonNegativeInt = 1
     first_k_dense_replace: NonNegativeInt = 3
+    mlp_layer_types: tuple[Literal["dense", "sparse"], ...] = ()  # This overrides first_k_dense_replace.
     num_nextn_predict_layers: NonNegativeInt | None = None
+
+    def has_experts(self, layer: int) -> bool:
+        kinds = self.mlp_layer_types[: self.num_hidden_layers]
+        return kinds[layer] == "sparse" if layer < len(kinds) else layer >= self.first_k_dense_replace
 
     @property
     def divided(self) -> dict[str, int]:
@@ -40,10 +47,13 @@ class DeepseekConfig(LatentConfig, ExpertsConfig):
 class Deepseek(Target):
     config_class = DeepseekConfig
 
+    def attention(self, scope: Scope, claims: CacheClaims, index: int) -> LatentAttention:
+        return LatentAttention(scope, self.config, claims)
+
     def layer(self, scope: Scope, claims: CacheClaims, index: int) -> DecoderLayer:
         config = self.config
-        attention = LatentAttention(scope / "self_attn", config, claims)
-        if index < config.first_k_dense_replace or not config.num_experts:
+        attention = self.attention(scope / "self_attn", claims, index)
+        if not (config.num_experts and config.has_experts(index)):
             return DecoderLayer(scope, config, attention, GatedMLP(scope / "mlp", config))
         width = config.n_shared_experts * config.moe_intermediate_size
         shared = GatedMLP(scope / "mlp" / "shared_experts", config, width) if width else None

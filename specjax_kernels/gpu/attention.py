@@ -212,16 +212,20 @@ def paged_attention(
         ],
         stages=card.tiles.stages,
     )
-    if mass:
-        out = target.launch(
-            "join_parts",
-            functools.partial(_join_kernel, target=target),
-            (tokens * heads,),
-            Shape((tokens * heads, value_dim), q.dtype),
-            [out.reshape(-1, parts, value_dim), mass[0].reshape(-1, parts)],
-            warps=4,
-        )
-    return out.reshape(tokens, heads, value_dim)
+    return (join_parts(target, out, mass[0], q.dtype) if mass else out).reshape(tokens, heads, value_dim)
+
+
+def join_parts(target: Target, out: Array, mass: Array, dtype: Any) -> Array:
+    """Combine the results in `out`, whose last two axes are the parts and the columns, into a row a query."""
+    parts, dim = out.shape[-2:]
+    return target.launch(
+        "join_parts",
+        functools.partial(_join_kernel, target=target),
+        (mass.size // parts,),
+        Shape((mass.size // parts, dim), dtype),
+        [out.reshape(-1, parts, dim), mass.reshape(-1, parts)],
+        warps=4,
+    )
 
 
 def _block_kernel(*refs: Any, target: Target, block: int, parts: int) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,12 +16,24 @@ from jax import Array
 from specjax_kernels import environment
 from specjax_kernels.backend import Backend
 from specjax_kernels.cards import CARDS, Card
-from specjax_kernels.gpu import attention, delta, lookup, matmul, projections, routing, sampling
+from specjax_kernels.gpu import (
+    attention,
+    chosen,
+    delta,
+    expanded,
+    indexer,
+    lookup,
+    matmul,
+    projections,
+    routing,
+    sampling,
+)
 from specjax_kernels.gpu.launch import Target, addressable
 from specjax_kernels.mesh import WHOLE, Split
 from specjax_kernels.paging import CAUSAL, KVPages, Mask, Sequences
 from specjax_kernels.reference import rows
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
+from specjax_kernels.reference.latent import LatentSizes
 from specjax_kernels.reference.routing import Sorting
 from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Best, Filters, TopLogprobs, best_logits, score_tokens
@@ -145,6 +158,34 @@ class PallasBackend(Backend):
         return self._run_op(
             "grouped matmul", matmul.grouped_linear, Backend.grouped_linear, x, weight, counts
         )
+
+    def choose_positions(
+        self, q: Array, weights: Array, cache: KVPages, layer: Array, seqs: Sequences, *, count: int
+    ) -> Array:
+        kernels = indexer.choose_positions, super().choose_positions
+        return self._run_op("indexer", *kernels, q, weights, cache, layer, seqs, count=count)
+
+    def chosen_attention(self, *arrays: Any, **options: Any) -> Array:
+        kernels = chosen.chosen_attention, super().chosen_attention
+        return self._run_op("sparse attention", *kernels, *arrays, **options)
+
+    def expanded_attention(self, *arrays: Any, **options: Any) -> Array:
+        kernels = expanded.expanded_attention, Backend.expanded_attention
+        return self._run_op("expanded attention", *kernels, *arrays, **options)
+
+    def worth_expanding(self, sizes: LatentSizes, seqs: Sequences, tokens: int) -> Array | None:
+        if "expanded attention" in self.dropped:
+            return None
+        return expanded.worth_expanding(self.card, sizes, seqs, tokens)
+
+    def expansion_bytes(self, sizes: LatentSizes, tokens: int, max_len: int, itemsize: int) -> int:
+        shapes = expanded.workspace_shapes(sizes, expanded.room(self.card, sizes, tokens, max_len))
+        return itemsize * sum(map(math.prod, shapes))
+
+    def choice_bytes(self, tokens: int, max_len: int, count: int) -> int:
+        _, width = indexer.buffer_shape(self.card, tokens, max_len, count)
+        # A smaller pass may fill the buffer better than this one, whose rows take turns.
+        return 4 * min(tokens * width, max(self.card.tiles.index_scores, width))
 
     def best_few(self, scores: Array, count: int) -> tuple[Array, Array]:
         if scores.shape[-1] > _WIDEST_CHOICE:

@@ -22,6 +22,7 @@ from specjax_kernels.cards import Tiles
 from specjax_kernels.gpu.backend import PallasBackend
 from specjax_kernels.paging import FP8, PAGE_SIZE, KVPages, Sequences
 from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
+from specjax_kernels.reference.latent import Chosen, LatentSizes
 from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Filters
 from specjax_kernels.weights import Format, Weight
@@ -125,6 +126,33 @@ def _block_scores(shrink: int) -> list[Case]:
             (_normal(8, 4, 128), *_pages(1, 8, 1024, 1, 64, 64)),
         )
     ]
+
+
+def _indexer(shrink: int) -> list[Case]:
+    cache, *rest = _pages(2, 4, 32768 // shrink, 1, 128, PAGE_SIZE)
+    # Whole numbers make the scores exact, so that no rounding can change a choice.
+    inputs = jax.tree.map(jnp.rint, (_normal(8, 64, 128), _normal(8, 64, dtype=np.float32), cache))
+    return [(lambda ops, *args: ops.choose_positions(*args, count=2048 // shrink), (*inputs, *rest))]
+
+
+def _sparse_attention(shrink: int) -> list[Case]:
+    def run(ops: Backend, *args: Any) -> Array:
+        return ops.chosen_attention(*args, scale=0.05, rank=512)
+
+    count = max(2048 // shrink, 128)
+    chosen = Chosen(3 * jnp.arange(count) + jnp.arange(4)[:, None], count - jnp.arange(4))
+    return [(run, (_normal(4, 16, 576), *_pages(1, 4, 4 * count, 1, 1, 576), chosen))]
+
+
+def _expanded_attention(shrink: int) -> list[Case]:
+    heads, rows = max(16 // shrink, 1), max(1024 // shrink, 256)
+
+    def run(ops: Backend, *args: Any) -> Array:
+        return ops.expanded_attention(*args, scale=0.05, sizes=LatentSizes(heads, 512, 64, 128, 128))
+
+    shapes = (heads * 512, 128), (heads * 128, 512)
+    matrices = [Backend.load_weight(np.asarray(_normal(*shape)) / 16, "bfloat16") for shape in shapes]
+    return [(run, (_normal(rows, heads, 192), *_pages(1, rows, rows + 80, 1, 64, 512), *matrices))]
 
 
 def _cache_writes(shrink: int) -> list[Case]:
@@ -233,6 +261,9 @@ TRIALS = {
     "attention": Trial(("attention",), _attention, _attention_tilings),
     "DeltaNet": Trial(("DeltaNet",), _delta_net, lambda tiles: [{"state_columns": 48 - tiles.state_columns}]),
     "block scoring": Trial(("block scoring",), _block_scores),
+    "indexer": Trial(("indexer",), _indexer),
+    "sparse attention": Trial(("sparse attention",), _sparse_attention),
+    "expanded attention": Trial(("expanded attention",), _expanded_attention),
     "cache writes": Trial(("cache write", "heads"), _cache_writes),
     "routing": Trial(("routing",), _routing),
     "lookup": Trial(("lookup",), _lookup),

@@ -65,7 +65,7 @@ def broken_budgets(counts, launches):
         ("Qwen3.5-27B", "dflash", "r9700", AUTO, compile_pairs.ONE_CARD, 295),
         ("Qwen3.6-35B-A3B", "mtp", "mi300x", {}, {}, 610),
         ("gemma-4-26B-A4B", "assistant", "mi355x", AUTO, {}, 600),
-        ("DeepSeek-V3", "mtp", "mi300x", {}, {}, 770),
+        ("DeepSeek-V3.2", "mtp", "mi300x", {}, {}, 800),
         ("Kimi-K2.5", "eagle3", "mi355x", {}, {}, 600),
         ("MiniMax-M3", "ngram", "mi355x", {}, {}, 215),
     ],

@@ -19,6 +19,7 @@ from specjax_kernels.gpu import PallasBackend
 NAMES = AMD_TARGETS
 MARKS = [pytest.mark.rocm, pytest.mark.skipif(sys.platform != "linux", reason="Triton needs Linux")]
 _WITH_PRODUCTS = "paged_attention", "block_scores", "delta_net", "matmul"
+_WITH_PRODUCTS += "index_scores", "chosen_attention", "expand_latents", "expanded_attention"
 
 
 def lower(jitted, *args, placement):

@@ -17,8 +17,10 @@ from specjax.bench import hlo_counts
 from specjax.engine.programs import Call
 
 PROMPT = 512
+TARGETS = pairs.TARGETS | pairs.OTHER_TARGETS
 ONE_CARD = {"tensor_parallel_size": 1, "quantization": "mxfp4"}
 CASES = [
+    *((name, "mtp", "mi355x", {}) for name in ("DeepSeek-V3.2", "GLM-5", "GLM-5.2")),
     *((name, method, "mi355x" if name == "MiniMax-M3" else "mi300x", {}) for name, method in pairs.PAIRS),
     ("Qwen3.5-27B", "dflash", "mi355x", ONE_CARD),
     ("Qwen3.5-27B", "dflash", "r9700", ONE_CARD),
@@ -35,7 +37,8 @@ def count(card, settings, rounds=("decoding", "prefill")):
 
 def _count_case(name, method, card, changes):
     """A plain round runs the target alone, so it is compiled with the target's first drafter only."""
-    rounds = ("decoding", "prefill", "plain")[: 2 + (bool(changes) or method == pairs.METHODS[name][0])]
+    is_first = method == pairs.METHODS.get(name, [method])[0]
+    rounds = ("decoding", "prefill", "plain")[: 2 + (bool(changes) or is_first)]
     figures = {}
     with tempfile.TemporaryDirectory() as folder:
         settings = pairs.write(Path(folder), name, method) | changes
@@ -47,7 +50,7 @@ def _count_case(name, method, card, changes):
 
 
 def _row(name, method, card, changes, figures):
-    devices = changes.get("tensor_parallel_size", pairs.TARGETS[name][1])
+    devices = changes.get("tensor_parallel_size", TARGETS[name][1])
     cells = [
         name + " in MXFP4" * bool(changes),
         method,
@@ -62,7 +65,7 @@ def _row(name, method, card, changes, figures):
 def main(path):
     results = json.loads(path.read_text()) if path.exists() else {}
     for name, method, card, changes in CASES:
-        key = json.dumps([pairs.TARGETS[name], method, card, changes])  # Two targets have the same shapes.
+        key = json.dumps([TARGETS[name], method, card, changes])  # Two targets have the same shapes.
         if key not in results:
             results[key] = _count_case(name, method, card, changes)
             path.write_text(json.dumps(results))

@@ -61,6 +61,8 @@ _KIMI = LATENT | {
     "routed_scaling_factor": 2.827,
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
 }
+# With few heads, ReLU would often leave several scores at 0, and transformers breaks ties in no fixed way.
+_INDEXED = _KIMI | {"index_topk": 20, "index_n_heads": 24, "index_head_dim": 32}
 FAMILIES = {  # The text model's type, its wrapper's, and its settings.
     "qwen3-moe": (
         "qwen3_moe",
@@ -101,6 +103,18 @@ FAMILIES = {  # The text model's type, its wrapper's, and its settings.
             "n_shared_experts": 2,
         }
         | {"rope_parameters": _YARN | {"mscale": 0.7, "mscale_all_dim": 1.3}},
+    ),
+    "deepseek-v3.2": (
+        "deepseek_v32",
+        None,
+        _INDEXED | {"rope_parameters": _YARN | {"mscale": 1.3, "mscale_all_dim": 0.7}},
+    ),
+    "glm": (
+        "glm_moe_dsa",
+        None,
+        _INDEXED
+        | {"kv_lora_rank": 128, "qk_nope_head_dim": 48, "v_head_dim": 16, "rope_parameters": _ROPE}
+        | {"index_topk_pattern": "FS", "mlp_layer_types": ["sparse", "dense"]},
     ),
     "minimax": (
         "minimax_m3_vl_text",
@@ -205,7 +219,7 @@ def save_release(name, model, folder, extra=None):
             tensors[key.replace("gate_up", "gate")], tensors[key.replace("gate_up", "up")] = tensors.pop(
                 key
             ).chunk(2)
-    if name in ("qwen3-moe", "kimi", "deepseek"):
+    if name in ("qwen3-moe", "kimi", "deepseek", "deepseek-v3.2", "glm"):
         tensors = one_by_one(tensors)
     if name in ("kimi", "minimax"):
         tensors = {f"language_model.{key}": x for key, x in tensors.items()} | {

@@ -118,11 +118,20 @@ _V3 = {
     "vocab_size": 129280,
 }
 _V3 |= {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_nextn_predict_layers": 1}
+_V32 = {"model_type": "deepseek_v32", "first_k_dense_replace": 3, "max_position_embeddings": 163840}
+_V32 |= {"rope_scaling": _KIMI["rope_scaling"] | {"factor": 40}, "routed_scaling_factor": 2.5}
+_GLM = _sizes(78, 6144, 64, 64, None, 12288, 154880)
+_GLM |= {"model_type": "glm_moe_dsa", "n_routed_experts": 256, "num_nextn_predict_layers": 1}
+_SHARED_INDEXERS = {"index_topk_freq": 4, "index_skip_topk_offset": 3, "index_share_for_mtp_iteration": True}
+_SHARED_INDEXERS |= {"max_position_embeddings": 1048576}
 _MOE = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 OTHER_TARGETS = {  # Of the families that no published pair has.
     "Llama-3.1-8B": (_sizes(32, 4096, 32, 8, 128, 14336, 128256) | {"model_type": "llama"}, 1),
     "Qwen3-30B-A3B": (_sizes(48, 2048, 32, 4, 128, 6144, 151936) | _MOE | _FP8, 1),
     "DeepSeek-V3": (_KIMI | _V3 | _FP8, 8),
+    "DeepSeek-V3.2": (_KIMI | _V3 | _V32 | _FP8, 8),
+    "GLM-5": (_GLM | _FP8, 8),
+    "GLM-5.2": (_GLM | _SHARED_INDEXERS | _FP8, 8),
 }
 METHODS = {
     "gemma-4-26B-A4B": ["assistant", "eagle3", "dflash"],

@@ -38,8 +38,10 @@ def check(whole, split):
     tiny.assert_all_returned(split)
 
 
-@pytest.mark.parametrize("name", tiny.crossed(SCRIPTED, quick=QUICK))
-def test_with_scripted_drafts(name, tmp_path):
+@pytest.mark.parametrize("name", tiny.crossed([*SCRIPTED, "glm"], quick=QUICK))
+def test_with_scripted_drafts(name, tmp_path, monkeypatch):
+    # The devices divide an indexer's rows, as they do for a long prompt.
+    monkeypatch.setattr("specjax.layers.indexer._DIVIDED_ROWS", 8)
     folder = families.save_release(name, families.build(name), tmp_path)
     whole, split = (
         specjax.LLM(

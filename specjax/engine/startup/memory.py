@@ -12,6 +12,7 @@ from specjax.decoding.state import DraftPolicy, Layout
 from specjax.drafters import DrafterSpec
 from specjax.errors import DeviceError, InputError
 from specjax.layers.cache_spec import pages_for
+from specjax.layers.latent import LatentConfig
 from specjax.models import Target
 from specjax_kernels import PAGE_SIZE, Backend, Placement
 
@@ -186,7 +187,11 @@ def estimate_working_bytes(layout: Layout, target: Target) -> int:
         inner += config.num_experts_per_tok * (2 * config.hidden_size + 3 * config.moe_intermediate_size)
     activations = layout.max_tokens * (inner + 8 * target.config.hidden_size)
     per_slot = layout.max_len + (layout.max_drafts + 1) * layout.vocab_size // 32
-    return 4 * (logit_rows * layout.vocab_size + layout.num_slots * per_slot + activations)
+    total = 4 * (logit_rows * layout.vocab_size + layout.num_slots * per_slot + activations)
+    if isinstance(config, LatentConfig):  # Expanded heads and an indexer's scores grow with the context.
+        sizes = layout.max_tokens, layout.max_len, target.activation_dtype.itemsize
+        total += config.attention_bytes(layout.ops, layout.placement.split.count, *sizes)
+    return total
 
 
 def describe_size(count: float) -> str:
