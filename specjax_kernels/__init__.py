@@ -15,7 +15,7 @@ from specjax_kernels.reference.delta import DeltaParams, DeltaState, Steps
 from specjax_kernels.reference.latent import Chosen, LatentSizes, locate_rows, rows_within
 from specjax_kernels.reference.routing import Sorting
 from specjax_kernels.reference.rows import Heads, Norm
-from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, top_k, uniform
+from specjax_kernels.reference.sampling import Filters, TopLogprobs, derive_keys, sample_among, top_k, uniform
 from specjax_kernels.weights import (
     BLOCK,
     ENCODINGS,
@@ -66,6 +66,7 @@ __all__ = [
     "format_for_width",
     "locate_rows",
     "rows_within",
+    "sample_among",
     "select_backend",
     "simulate_card",
     "spec_of",

@@ -15,8 +15,7 @@ from specjax.decoding.budget import UNGRADED, DraftBudget, grade_confidence, sur
 from specjax.decoding.state import BANNED, GENERATED, STOPS, Layout, Requests
 from specjax.drafters import Candidates, Draft
 from specjax.layers.ragged import Ragged, for_live_rows
-from specjax_kernels import Filters, Split, derive_keys
-from specjax_kernels.reference.sampling import sample_among
+from specjax_kernels import Filters, Split, derive_keys, sample_among
 
 Result = TypeVar("Result")
 

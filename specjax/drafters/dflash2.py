@@ -177,7 +177,7 @@ class DFlash2(dflash.DFlash):
     ) -> Draft:
         logits, split = self.head(context.target.tables, final, outs.live), self.vocab_split
         top = self.ops.top_logprobs(
-            logits, jnp.where(outs.mask, 0, -1), top=self.config.selector_top_k, split=split
+            logits, jnp.where(outs.mask, 0, -1), top=self.config.selector_top_k, split=split, ranks=False
         )
         ids, logprobs = top.ids[:, 1:].clip(0, self.config.body.vocab_size - 1), top.logprobs[:, 1:]
         places = split.local(ids, logits.shape[1])

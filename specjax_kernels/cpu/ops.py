@@ -183,7 +183,9 @@ def sample(
     return tokens, lowest
 
 
-def top_logprobs(logits: Array, tokens: Array, *, top: int, split: Split = WHOLE) -> TopLogprobs:
+def top_logprobs(
+    logits: Array, tokens: Array, *, top: int, split: Split = WHOLE, ranks: bool = True
+) -> TopLogprobs:
     if split.count > 1:
         return sampling.top_logprobs(logits, tokens, top=top, split=split)
     count = len(logits)

@@ -223,8 +223,11 @@ class PallasBackend(Backend):
         tokens, lowest = kernel() if kernel else Backend.sample(*own, live=live)
         return split.gather(tokens)[:count], split.gather(lowest)[:count]
 
-    def top_logprobs(self, logits: Array, tokens: Array, *, top: int, split: Split = WHOLE) -> TopLogprobs:
+    def top_logprobs(
+        self, logits: Array, tokens: Array, *, top: int, split: Split = WHOLE, ranks: bool = True
+    ) -> TopLogprobs:
         def find_best(logits: Array, own: Array, top: int) -> Best:
+            own = own if ranks else jnp.full_like(own, jnp.inf)  # A low token's rank needs the whole row.
             kernel = top and self._kernel("logprobs", sampling.best_logits, logits, tokens, own, top=top)
             return kernel() if kernel else best_logits(logits, own, top)
 

@@ -235,11 +235,16 @@ def score_tokens(
 
 
 def top_logprobs(
-    logits: Float[Array, "R V"], tokens: Int[Array, " R"], *, top: int, split: Split = WHOLE
+    logits: Float[Array, "R V"],
+    tokens: Int[Array, " R"],
+    *,
+    top: int,
+    split: Split = WHOLE,
+    ranks: bool = True,
 ) -> TopLogprobs:
     """Return the log-probabilities of each row's token and of its `top` likeliest tokens.
 
-    A row whose token is negative may be skipped.
+    A row whose token is negative may be skipped. If `ranks` is false, a kernel may return any ranks.
     """
     rows = len(logits)
 

@@ -24,8 +24,7 @@ from specjax.drafters.losses import Truth
 from specjax.engine import load_model
 from specjax.layers.dense import Texts
 from specjax.layers.ragged import Ragged
-from specjax_kernels import Backend, Filters
-from specjax_kernels.reference.sampling import sample_among
+from specjax_kernels import Backend, Filters, sample_among
 
 pytestmark = pytest.mark.usefixtures("one_bucket")
 GREEDY = SamplingParams(temperature=0, max_tokens=REPLY_LENGTH, ignore_eos=True)
