@@ -140,6 +140,11 @@ def of_text(text: str) -> Counts:
         in_place = [array for step in inner if step.op in _IN_PLACE for array in step.results]
         return list((Counter(item.results) - Counter(in_place)).elements())
 
+    def least_copy(item: _Instruction, read: set[int]) -> int:
+        """A lookup of rows in a quantised table is measured against the table, and not against its scales."""
+        gathers = any(step.op == "gather" for name in item.called("calls") for step in computations[name])
+        return min((max(read) if gathers else min(read)) // 2, _ALWAYS_A_COPY)
+
     def count(name: str) -> Counts:
         total = Counts()
         guarded: dict[str, set[int]] = {}  # The sizes of the weights and caches that each value holds.
@@ -169,7 +174,7 @@ def of_text(text: str) -> Counts:
                 total.launches[item.op] += 1
                 arrays = written(item)
                 total.bytes_written += sum(array.elements * array.bits // 8 for array in arrays)
-                if read and any(array.elements >= min(min(read) // 2, _ALWAYS_A_COPY) for array in arrays):
+                if read and any(array.elements >= least_copy(item, read) for array in arrays):
                     total.copies.append(f"{item.name} {item.shape}")
         return total
 

@@ -132,6 +132,12 @@ class Checkpoint:
         if not (self.folder / "config.json").exists():
             if any(self.folder.glob("*.gguf")) or "gguf" in self.name.lower().rpartition("/")[2]:
                 raise CheckpointError(f"{self.name} has GGUF files and no config.json. {_NO_GGUF}")
+            if (self.folder / "params.json").exists():
+                raise CheckpointError(
+                    f"{self.name} has params.json and no config.json, and specjax does not read Mistral's or "
+                    "Meta's own format. Give the model's config.json and model*.safetensors, which Mistral's "
+                    "repositories usually have too."
+                )
             raise CheckpointError(f"{self.name} has no config.json. Give a model in Hugging Face's format.")
         return apply_overrides(read_json(self.folder / "config.json"), self.overrides)
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import functools
+import importlib.util
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -15,9 +17,22 @@ import pydantic_core
 from specjax.checkpoint.harmony import fit_chat, is_harmony
 from specjax.checkpoint.messages import Message, TextMessage, as_text, render_all, warn_if_tools_are_hidden
 from specjax.checkpoint.source import Checkpoint, read_json
+from specjax.checkpoint.tekken import TEKKEN, load_tekken_tokenizer
 from specjax.checkpoint.tiktoken import VOCABULARY, load_kimi_tokenizer
 from specjax.checkpoint.tokenizer_class import open_tokenizer
 from specjax.errors import CheckpointError, InputError
+
+_SENTENCEPIECE = "tokenizer.model"
+# The files that can hold a vocabulary, in order of preference, and what builds a tokenizer from their folder.
+_READERS: dict[str, Callable[[Path], Any]] = {
+    "tokenizer.json": open_tokenizer,
+    TEKKEN: load_tekken_tokenizer,
+    "vocab.json": open_tokenizer,
+    _SENTENCEPIECE: open_tokenizer,
+    VOCABULARY: lambda folder: load_kimi_tokenizer(folder, read_json(folder / "tokenizer_config.json")),
+}
+# The optional packages without which transformers cannot read some of those files.
+_PACKAGES = {_SENTENCEPIECE: "sentencepiece", TEKKEN: "mistral_common"}
 
 
 class Tokenizer:
@@ -27,6 +42,7 @@ class Tokenizer:
         self._inner = inner
         self.eos_token_id: int | None = inner.eos_token_id
         self.default_options: Mapping[str, Any] = {}  # The chat template's variables, unless a call has them.
+        self._template_advice = "Give it plain text instead of messages."
 
     @property
     def has_chat_template(self) -> bool:
@@ -69,18 +85,26 @@ class Tokenizer:
     def load(cls, checkpoint: Checkpoint) -> Tokenizer | None:
         """Load a checkpoint's tokenizer, or return None if it has none."""
         folder = checkpoint.folder
-        usual = any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-        if not usual and not (folder / VOCABULARY).exists():
+        if (file := next((name for name in _READERS if (folder / name).exists()), None)) is None:
             return None
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Else it warns if torch is absent.
         try:
-            if not usual:
-                return cls(load_kimi_tokenizer(folder, read_json(folder / "tokenizer_config.json")))
-            return cls(open_tokenizer(folder))
+            inner = _READERS[file](folder)
         except Exception as error:  # The tokenizers library raises plain Exceptions.
-            raise CheckpointError(
-                f"Cannot read the tokenizer of {checkpoint.name}: {error}. Download its files again."
-            ) from error
+            package, cause = _PACKAGES.get(file), f"{error}. Download its files again."
+            if package and not importlib.util.find_spec(package):
+                cause = (
+                    f"it has no tokenizer.json, and its {file} does not load without the package {package}. "
+                    f"Run `pip install {package}`, or give a tokenizer (--tokenizer) that has tokenizer.json."
+                )
+            raise CheckpointError(f"Cannot read the tokenizer of {checkpoint.name}: {cause}") from error
+        # A multimodal release may keep its template only in the file of its image processor.
+        if not inner.chat_template and (path := folder / "chat_template.json").exists():
+            inner.chat_template = read_json(path).get("chat_template")
+        tokenizer = cls(inner)
+        if file == TEKKEN:
+            tokenizer._template_advice = "Install mistral-common, which makes one, or give --chat-template."
+        return tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -113,7 +137,7 @@ class Tokenizer:
     ) -> str:
         """Apply the model's chat template, or the Jinja source `template`. `options` are its variables."""
         if not template and not self.has_chat_template:
-            raise InputError("This model has no chat template. Give it plain text instead of messages.")
+            raise InputError(f"This model has no chat template. {self._template_advice}")
         conversation = [as_text(message) for message in messages]
         if not any(message["content"] or message.get("tool_calls") for message in conversation):
             raise InputError("The prompt is empty. Give at least one message with some text.")

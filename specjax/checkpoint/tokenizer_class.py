@@ -18,6 +18,7 @@ import xxhash
 
 from specjax.checkpoint.default_templates import with_default_template
 from specjax.checkpoint.files import cache_folder
+from specjax.checkpoint.tekken import TEKKEN
 
 
 def open_tokenizer(folder: Path) -> Any:
@@ -32,15 +33,18 @@ def _open(folder: Path) -> Any:
         for path in (folder / "config.json", folder / "tokenizer_config.json")
         if path.is_file()
     ]
+    # In some of Mistral's releases, tokenizer.json splits words differently from tekken.json, which is right.
+    options = {"trust_remote_code": False, "fix_mistral_regex": (folder / TEKKEN).exists()}
     entry = cache_folder() / "tokenizers" / _digest(transformers.__version__, *settings)
     with suppress(Exception):  # If the entry is absent or stale, `AutoTokenizer` works or gives the error.
         name, digest = entry.read_text().split()
         kind = getattr(transformers, name)
         if issubclass(kind, transformers.PreTrainedTokenizerBase):
-            tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+            tokenizer = kind.from_pretrained(folder, **options)
             if _fingerprint(tokenizer) == digest:
                 return tokenizer
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    # With mistral-common installed, `AutoTokenizer` would pick a class that has no Jinja template or backend.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, mistral_format=False, **options)
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
         entry.write_text(f"{type(tokenizer).__name__} {_fingerprint(tokenizer)}")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from specjax.config.base import CacheDtype, Dtype, ModelName, Positive, Quantization
+from specjax.config.base import CacheDtype, Dtype, ModelName, Positive, Quantization, log
 from specjax.config.defaults import RequestDefaults
 from specjax.config.speculative import SpeculativeConfig
 from specjax.config.vllm_settings import KEYWORD_RULES, names_of
@@ -122,6 +122,9 @@ class EngineConfig(RequestDefaults):
     @classmethod
     def _same_files(cls, value: Any) -> Any:
         """Some of vLLM's formats are only other ways to read the same safetensors files."""
+        if value == "mistral":
+            log.warning("load_format='mistral' has no effect in specjax. It reads the Hugging Face files.")
+            return "auto"
         is_reader = str(value).endswith(("safetensors", "streamer")) or value in ("hf", "instanttensor")
         return "auto" if is_reader else value
 

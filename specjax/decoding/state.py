@@ -100,7 +100,8 @@ class Layout:
     def _pages_in(self, spec: CacheSpec, group: Group) -> int:
         """Return the size of a group's pool. A sliding window needs fewer pages than a whole context."""
         pages, least = self.num_pages, pages_for(self.max_len)
-        if group.window:
+        # If every layer has a window, no other pool needs the memory.
+        if group.window and not all(other.window for cache in self.caches for other in cache.groups):
             decoding = pages_for(group.window + 2 * (self.max_drafts + 1)) + 1
             least = decoding + pages_for(self.max_tokens)
             share = decoding / pages_for(min(self.max_len, _TYPICAL_LENGTH))

@@ -1,12 +1,16 @@
-"""Drafting with a smaller language model of the same vocabulary."""
+"""Drafting with a smaller language model that has the target's tokenizer."""
 
 from __future__ import annotations
+
+import logging
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from specjax.checkpoint import load_weights
+from specjax.checkpoint.vocabulary import vocabulary_mismatch
 from specjax.drafters import base
 from specjax.drafters.base import Context, Draft, Drafter, DrafterSpec, Memory, Observed, Pick, Setup
 from specjax.drafters.method import Method
@@ -20,6 +24,8 @@ from specjax_kernels import Backend
 _CATCH_UP_ROWS = 128  # A pass that catches up has room for at least this many rows.
 # On a GPU a step is padded to this many rows anyway, so a small batch makes up a short lag at no cost.
 _STEP_ROWS = 32
+
+log = logging.getLogger("specjax")
 
 
 class DraftModel(base.Stepwise, Drafter):
@@ -65,8 +71,15 @@ class DraftModel(base.Stepwise, Drafter):
         step = CachePass(self.ops, cache, rows, settles=context.length)
         tokens = context.token_at(draft, rows.slots, step.positions)
         final = self.model(tokens, step).final[(rows.starts + rows.counts - 1)[outs.slots]]
-        draft = pick(draft, index, self.model.logits(final, outs.live), outs)
+        draft = pick(draft, index, self._logits(final, outs.live), outs)
         return draft, Memory(step.commit(rows.counts), None)
+
+    def _logits(self, final: Array, live: Array) -> Array:
+        """The logits over the target's ids. Those for which the checkpoint has no row get -inf."""
+        logits, head = self.model.logits(final, live), self.model.tables.head
+        if (own := self.model.config.vocab_size) >= head.size:
+            return logits
+        return jnp.where(head.split.ids(logits.shape[1]) < own, logits, -jnp.inf)
 
     def _missing(self, memory: Memory, context: Context, follows: Array) -> Array:
         """How many positions each slot must catch up on. A lag of one token is left to the next step."""
@@ -79,17 +92,20 @@ class DraftModel(base.Stepwise, Drafter):
 
 def prepare(setup: Setup) -> DrafterSpec:
     if setup.config.model is None:
-        raise InputError('The draft_model method needs a "model": a smaller one with the same vocabulary.')
+        raise InputError('The draft_model method needs a "model": a smaller one with the same tokenizer.')
     checkpoint = setup.open(setup.config.model)
     precision = setup.precision(checkpoint.dtype, checkpoint)
-    sizes = build_model(checkpoint, Scope(setup.ops, precision.dtype)).config.parallel_sizes
-    model = build_model(checkpoint, setup.scope(precision, sizes))
-    ours, theirs = model.config.vocab_size, setup.target.config.vocab_size
-    if ours != theirs:
-        raise InputError(
-            f"The drafter {checkpoint.name} has vocab_size {ours}, but the target has {theirs}. "
-            'Choose a drafter from the same family, or "method": "ngram".'
-        )
+    config = build_model(checkpoint, Scope(setup.ops, precision.dtype)).config
+    ours, theirs = config.vocab_size, setup.target.config.vocab_size
+    if mismatch := vocabulary_mismatch(checkpoint, ours, setup.files, theirs):
+        advice = 'Choose a drafter from the same family, or "method": "ngram".'
+        message = f"The drafter {checkpoint.name} {mismatch}. {advice}"
+        if ours != theirs:
+            raise InputError(message)
+        log.warning(message)  # Such a pair runs, as in vLLM, and the text is still the target's.
+    # With the target's number of rows, a token has the same place in both models' logits on every device.
+    rows = None if ours == theirs else theirs
+    model = build_model(checkpoint, replace(setup.scope(precision, config.parallel_sizes), vocab_rows=rows))
     max_len = min(model.cache_spec.max_len, setup.config.max_model_len or model.cache_spec.max_len)
     drafter = DraftModel(model, setup.ops, max_len)
 

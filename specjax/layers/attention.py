@@ -75,7 +75,11 @@ class Attention(nnx.Module):
 
         self.projections = nnx.List(map(projection, projections))
         self.o_proj = Linear(
-            scope, config.num_attention_heads * dim, {"o_proj": config.hidden_size}, bias, sums=True
+            scope,
+            config.num_attention_heads * dim,
+            {"o_proj": config.hidden_size},
+            config.output_bias,
+            sums=True,
         )
         self.q_norm = RMSNorm(scope / "q_norm", dim, config.rms_norm_eps) if qk_norm else None
         self.k_norm = (

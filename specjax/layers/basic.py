@@ -37,6 +37,7 @@ class Scope:
     vocab_split: Split = WHOLE
     prefix: str = ""
     centred_norms: bool = False  # Whether the checkpoint stores each norm's weight minus 1.
+    vocab_rows: int | None = None  # The target's vocab_size, for a draft model whose own is another.
 
     def __truediv__(self, name: str | int) -> Scope:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -140,13 +141,17 @@ class Linear(nnx.Module):
 class Vocabulary(nnx.Module):
     """A matrix with a row for each token: an embedding table, an output head, or both.
 
-    Each device holds a contiguous shard of the tokens.
+    Each device holds a contiguous shard of the tokens. With `scope.vocab_rows`, the checkpoint's `size` rows
+    are cut to that number, or padded to it with zeros, as they load.
     """
 
     def __init__(self, scope: Scope, size: int, width: int) -> None:
         self.ops, self.dtype = scope.ops, scope.ops.activation_dtype(scope.dtype)
-        self.size, self.split = size, scope.vocab_split
-        self.weight = scope.param("vocabulary", {"weight": (size, width)}, Cut(0, (self.split.count,)))
+        self.size, self.split = scope.vocab_rows or size, scope.vocab_split
+        cut = Cut(0, (self.split.count,))
+        self.weight = scope.param("vocabulary", {"weight": (size, width)}, cut)
+        if self.size != size:  # A section that runs past the tensor's end is padded, as the last shard is.
+            self.weight.set_value(replace(self.weight.get_value(), cut=cut._replace(sections=(self.size,))))
 
     def embed(self, tokens: Array, live: Array) -> Array:
         table = self.weight.get_value()

@@ -64,6 +64,11 @@ class DecoderConfig(BaseModel):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @property
+    def output_bias(self) -> bool:
+        """Whether the output projection of attention has a bias, as its other projections may."""
+        return self.attention_bias
+
+    @property
     def context_length(self) -> int:
         return max(self.max_position_embeddings, self.rope.stretched_length)
 
@@ -83,6 +88,10 @@ class DecoderConfig(BaseModel):
         common = math.gcd(*self.divided.values())
         even = (n for n in range(1, common + 1) if common % n == 0)
         return [n for n in even if all(count % n == 0 or n % count == 0 for count in self.kv_head_counts)]
+
+    def window(self, index: int) -> int | None:
+        """Return the sliding window of layer `index`, or None if it has full attention."""
+        return None
 
     def kv_heads_on(self, devices: int) -> int:
         """Return the number of KV heads that each of `devices` devices holds."""
@@ -143,7 +152,8 @@ class DecoderConfig(BaseModel):
         }
         for key, values in cls.implemented.items():
             if values and (value := {**given, **rope}.get(key, values[0])) not in values:
-                raise ValueError(f"{key}={value!r} is not implemented, only {values[0]!r}.")
+                only = "" if values[0] is None else f", only {values[0]!r}"
+                raise ValueError(f"{key}={value!r} is not implemented{only}.")
         return {**given, "rope": rope}
 
     @model_validator(mode="after")
@@ -152,3 +162,27 @@ class DecoderConfig(BaseModel):
         for problem in filter(problems.__getitem__, problems):
             raise ValueError(f"{problem}.")
         return self
+
+
+class SlidingConfig(DecoderConfig):
+    """The config of a decoder whose layers may have a sliding window. By default all of them have it."""
+
+    implemented = DecoderConfig.implemented | {"use_sliding_window": [], "is_causal": [True]}
+    layer_kinds = "full_attention", "sliding_attention"
+    keeps_null = frozenset({"sliding_window"})
+
+    sliding_window: PositiveInt | None = 4096
+
+    def slides(self, index: int) -> bool:
+        """Whether `sliding_window` applies to layer `index`."""
+        return not self.layer_types or self.layer_types[index] == "sliding_attention"
+
+    def window(self, index: int) -> int | None:
+        """A window that holds the whole context counts as none, and an MTP layer never has one."""
+        if index >= self.num_hidden_layers or (self.sliding_window or math.inf) >= self.context_length:
+            return None
+        return self.sliding_window if self.slides(index) else None
+
+    def problems(self) -> dict[str, bool]:
+        lacks = "sliding_attention" in self.layer_types and self.sliding_window is None
+        return super().problems() | {"layer_types has sliding_attention, but no window is in use": lacks}

@@ -11,6 +11,8 @@ from specjax.models.deepseek_v32 import DeepseekV32, Glm
 from specjax.models.gemma4 import Gemma4
 from specjax.models.llama import Llama
 from specjax.models.minimax import Minimax
+from specjax.models.mistral import Mistral
+from specjax.models.qwen2 import Qwen2
 from specjax.models.qwen3 import Qwen3, Qwen3Moe
 from specjax.models.qwen3_5 import Qwen35
 
@@ -23,6 +25,10 @@ FAMILIES: dict[str, type[Target]] = {
     "qwen3_moe": Qwen3Moe,
     "qwen3_5": Qwen35,
     "qwen3_5_moe": Qwen35,
+    "qwen2": Qwen2,
+    "mistral": Mistral,
+    "ministral": Mistral,
+    "mistral3": Mistral,
     "gemma4": Gemma4,
     "deepseek_v3": Deepseek,
     "deepseek_v32": DeepseekV32,

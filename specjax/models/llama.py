@@ -8,10 +8,12 @@ from specjax.layers.cache_spec import CacheClaims
 from specjax.layers.decoder import DecoderLayer
 from specjax.layers.mlp import GatedMLP
 from specjax.models.base import Target
+from specjax_kernels import Mask
 
 
 class Llama(Target):
     def layer(self, scope: Scope, claims: CacheClaims, index: int) -> DecoderLayer:
-        config, place = self.config, claims.claim(pages_of(scope, self.config))
-        attention = Attention(scope / "self_attn", config, place, qk_norm=False)
+        config, window = self.config, self.config.window(index)
+        place = claims.claim(pages_of(scope, config, window))
+        attention = Attention(scope / "self_attn", config, place, Mask(window=window), qk_norm=False)
         return DecoderLayer(scope, config, attention, GatedMLP(scope / "mlp", config))

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6, dense and MoE: Gated DeltaNet, with gated attention in every fourth layer."""
+"""Qwen3.5, 3.6 and 3.8, dense and MoE: Gated DeltaNet, with gated attention in every fourth layer."""
 
 from __future__ import annotations
 
@@ -26,6 +26,9 @@ class Qwen35Config(DeltaConfig, ExpertsConfig):
         "output_gate_type": ["swish", "silu"],
         "mlp_only_layers": [[]],
         "norm_topk_prob": [True],
+        "is_causal": [True],
+        "layer_scale": [False],
+        "qkv_bias": [False],
     }
     layer_kinds = "full_attention", "linear_attention"
 

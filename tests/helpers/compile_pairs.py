@@ -24,6 +24,10 @@ CASES = [
     *((name, method, "mi355x" if name == "MiniMax-M3" else "mi300x", {}) for name, method in pairs.PAIRS),
     ("Qwen3.5-27B", "dflash", "mi355x", ONE_CARD),
     ("Qwen3.5-27B", "dflash", "r9700", ONE_CARD),
+    *(("Qwen2.5-7B", "draft_model", card, {}) for card in ("mi355x", "r9700")),
+    *(("Mistral-7B-v0.3", "eagle3", card, {}) for card in ("mi355x", "r9700")),
+    ("Mistral-7B-v0.1", "eagle3", "r9700", {}),
+    ("Qwen3.8-2.4T-A95B", "mtp", "mi355x", {"quantization": "mxfp4"}),
 ]
 
 

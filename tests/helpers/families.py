@@ -64,6 +64,12 @@ _KIMI = LATENT | {
 # With few heads, ReLU would often leave several scores at 0, and transformers breaks ties in no fixed way.
 _INDEXED = _KIMI | {"index_topk": 20, "index_n_heads": 24, "index_head_dim": 32}
 FAMILIES = {  # The text model's type, its wrapper's, and its settings.
+    "qwen2": (
+        "qwen2",
+        None,
+        {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1, "rope_parameters": _YARN},
+    ),
+    "mistral": ("mistral", None, {"head_dim": 32, "sliding_window": 20, "rope_parameters": _ROPE}),
     "qwen3-moe": (
         "qwen3_moe",
         None,

@@ -133,6 +133,17 @@ OTHER_TARGETS = {  # Of the families that no published pair has.
     "GLM-5": (_GLM | _FP8, 8),
     "GLM-5.2": (_GLM | _SHARED_INDEXERS | _FP8, 8),
 }
+_LONG = {"rope_theta": 1e6, "max_position_embeddings": 32768}
+_QWEN2 = _LONG | {"model_type": "qwen2"}
+_MISTRAL = _LONG | {"model_type": "mistral", "sliding_window": None}
+_QWEN38_MOE = _qwen35(92, 8192, 64, 4, 128, 2048, 512)["text_config"] | {"num_experts_per_tok": 10}
+OTHER_TARGETS |= {
+    "Qwen2.5-7B": (_sizes(28, 3584, 28, 4, None, 18944, 152064) | _QWEN2, 1),
+    "Mistral-7B-v0.1": (_sizes(32, 4096, 32, 8, None, 14336, 32000) | _MISTRAL | {"sliding_window": 4096}, 1),
+    "Mistral-7B-v0.3": (_sizes(32, 4096, 32, 8, None, 14336, 32768) | _MISTRAL, 1),
+    "Qwen3.8-27B": (_qwen35(64, 5120, 24, 4, 48, 17408), 1),
+    "Qwen3.8-2.4T-A95B": (_QWEN38_MOE | {"model_type": "qwen3_5_moe_text"}, 8),
+}
 METHODS = {
     "gemma-4-26B-A4B": ["assistant", "eagle3", "dflash"],
     "gemma-4-31B": ["assistant", "eagle3", "dflash", "dspark"],
@@ -164,6 +175,10 @@ def _drafter(name, target, method):
             "enable_moe_block": False,
         }
         return {"model_type": "gemma4_assistant", "backbone_hidden_size": width, "text_config": text | own}
+    if (name, method) == ("Qwen2.5-7B", "draft_model"):  # Qwen2.5-0.5B, which has fewer padding rows.
+        return (
+            _sizes(min(layers, 24), 896, 14, 2, None, 4864, 151936) | _QWEN2 | {"tie_word_embeddings": True}
+        )
     if method == "draft_model":  # Qwen3-0.6B's width.
         return _sizes(layers, 1024, 16, 8, 128, 3072, vocab) | {"model_type": "qwen3"}
     if (name, method) == ("Kimi-K2.5", "eagle3"):

@@ -63,6 +63,7 @@ def test_minimaxs_router_tells_apart_what_bfloat16_would_not(tmp_path, quantizat
     ("name", "changes", "says"),
     [
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate=False is not implemented"),
+        ("qwen3.5", {"layer_scale": True}, "layer_scale=True is not implemented"),
         ("qwen3.5", {"layer_types": ["mamba"] * 3}, "layer_types other than"),
         ("qwen3.5", {"layer_types": ["full_attention"]}, "an entry for each layer"),
         ("qwen3-moe", {"num_experts_per_tok": 9}, "exceeds the 8 experts"),

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.usefixtures("one_bucket")
 THREE = {"num_speculative_tokens": 3}
 SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
 # The other families are split below, with drafters of their own: the dense Qwen3.5 on two devices.
-SCRIPTED = ["qwen3-moe", "qwen3.5-moe", "gemma4-moe", "kimi", "minimax"]
+SCRIPTED = ["qwen2", "mistral", "qwen3-moe", "qwen3.5-moe", "gemma4-moe", "kimi", "minimax"]
 QUICK = [("qwen3.5-moe",), ("kimi",)]
 
 

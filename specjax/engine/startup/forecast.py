@@ -95,6 +95,7 @@ def forecast(plan: ModelSpec, context: int) -> Forecast:
         )
         return min(paged, layout.num_slots) if layout.state_bytes else paged
 
+    limiting = [pool for pool in layout.pools if not pool.group.window] or layout.pools
     return Forecast(
         _sizes(plan),
         budget.usable,
@@ -102,7 +103,7 @@ def forecast(plan: ModelSpec, context: int) -> Forecast:
         num_drafts,
         layout.max_len,
         layout.num_slots,
-        min(pool.pages for pool in layout.pools if not pool.group.window) * PAGE_SIZE,
+        min(pool.pages for pool in limiting) * PAGE_SIZE,
         context,
         sequences(context),
         sequences(layout.max_len),

@@ -124,8 +124,9 @@ def test_a_checkpoints_code_is_never_run(folder, tmp_path):
 
 
 def test_a_drafter_with_another_vocabulary(target, tmp_path):
-    drafter = {"model": tiny.edited(target, tmp_path, vocab_size=300)}
-    refused(target, "has vocab_size 300, but the target has 260", InputError, speculative_config=drafter)
+    drafter = {"model": tiny.edited(target, tmp_path, vocab_size=3000)}
+    (tmp_path / "tokenizer.json").unlink()
+    refused(target, "has vocab_size 3000, but the target has 260", InputError, speculative_config=drafter)
 
 
 def test_a_model_that_will_not_fit_is_refused_from_its_config_alone(target, tmp_path):
