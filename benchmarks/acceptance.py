@@ -81,6 +81,8 @@ def main() -> None:
             "ngram:3",
         ],
     )
+    parser.add_argument("--head", help="draft_lm_head_quantization")
+    parser.add_argument("--prompts", type=int, help="how many to take from each set; all by default")
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--checked", type=int, default=4, help="prompts that also run on the real target")
@@ -88,19 +90,20 @@ def main() -> None:
 
     field: dict[str, LoadedModel] = {}
     for name, _, depths in (entry.rpartition(":") for entry in args.drafters):
+        config = {"model": name, "num_speculative_tokens": max(map(int, depths.split(",")))}
         loaded = load(
             args.model,
             quantization="int8",
             max_model_len=1024,
             max_num_seqs=8,
-            speculative_config={"model": name, "num_speculative_tokens": max(map(int, depths.split(",")))},
+            speculative_config=config | {"draft_lm_head_quantization": args.head},
         )
         for num_drafts in map(int, depths.split(",")):
             field[f"{name.rpartition('-')[2]} | {num_drafts}"] = replace(
                 loaded, layout=replace(loaded.layout, max_drafts=num_drafts)
             )
     taps = sorted({0, *(tap for p in field.values() if p.models.drafter for tap in p.models.drafter.taps)})
-    sets = encode_sets(loaded, args.datasets, None)
+    sets = encode_sets(loaded, args.datasets, args.prompts)
     names = [name for name, prompts in sets.items() for _ in prompts]
     plain = loaded.config.model_copy(
         update={"speculative_config": None, "max_num_seqs": 48, "enable_prefix_caching": True}

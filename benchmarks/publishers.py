@@ -39,7 +39,8 @@ def with_dflash(folder: str, loaded: LoadedModel, target: Any, prompts: list[lis
     from dflash import model as package
 
     package._cuda_time = time.perf_counter  # Its statistics wait for a GPU.
-    drafter = package.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32)
+    [architecture] = Checkpoint.open(folder).config["architectures"]
+    drafter = getattr(package, architecture).from_pretrained(folder, dtype=torch.float32)
     engine, same, lengths = Engine(loaded), 0, []
     for prompt in prompts:
         ours = blocks_of(engine, prompt)
@@ -75,6 +76,10 @@ def speculators_logits(
             logits = logits + head.block_bias(
                 prev_token_ids=ids[:, anchor : anchor + num_drafts], hidden_states=final
             )
+        if selector := getattr(drafter, "candidate_selector", None):
+            candidates, previous = logits.topk(selector.top_k).indices, ids[:, anchor : anchor + num_drafts]
+            scores = selector.score_candidates(logits, final, previous, candidates)
+            logits = torch.full_like(logits, -torch.inf).scatter(2, candidates, scores)
         results.append(logits[0])
     return torch.stack(results).numpy()
 
@@ -96,7 +101,7 @@ def with_speculators(folder: str, loaded: LoadedModel, target: Any, prompts: lis
             speculators_logits(drafter, states, text, anchors, num_drafts),
         )
         ours = ours if drafter.t2d is None else ours[..., drafter.t2d.numpy()]
-        errors.append(np.abs(ours - theirs).max())
+        errors.append(np.abs(ours.clip(-1e9) - theirs.clip(-1e9)).max())  # What is no candidate has -inf.
         same += (ours.argmax(2) == theirs.argmax(2)).ravel().tolist()
     print(
         f"{folder}: logits differ by at most {max(errors):.1e}; "

@@ -55,6 +55,7 @@ class Stored:
     arrange: Callable[[Any], Any] | None = None  # Turns a device's share into the weight. JAX may trace it.
     groups: int = 1  # The number of matrices that the weight stacks, for `grouped_linear`.
     usage: float = 1.0  # The chance that a token needs a given one of those matrices.
+    format: Format | None = None  # A format that overrides the checkpoint's and the settings'.
 
     @functools.cached_property
     def share_shape(self) -> tuple[int, ...]:
@@ -105,6 +106,8 @@ class Precision(NamedTuple):
     packing: Packing | None = None  # The formats of the checkpoint's quantised tensors, which are kept.
 
     def format(self, stored: Stored) -> Format:
+        if stored.format:
+            return stored.format
         if self.packing and stored.can_stay_packed:
             declared = set(map(self.packing, stored.parts))
             formats = {format and format_for_width(format, stored.shape[1]) for format in declared}

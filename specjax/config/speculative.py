@@ -30,6 +30,8 @@ class SpeculativeConfig(Settings):
     num_speculative_tokens: Annotated[int, Field(ge=1, le=63)] | None = None
     quantization: Quantization = None  # If this is left out, the drafter takes the target's.
     kv_cache_dtype: CacheDtype = "auto"  # If this is left out, the drafter takes the target's.
+    # The format of a head that only the drafter reads. vLLM has the first two.
+    draft_lm_head_quantization: Literal["fp8", "nvfp4", "int8", "int4", "mxfp4"] | None = None
     max_model_len: Positive | None = None  # Past this length the drafter stops, but the lookup goes on.
     draft_tensor_parallel_size: Positive | None = None
     draft_sample_method: Literal["coupled", "greedy", "probabilistic"] = "coupled"

@@ -277,7 +277,7 @@ SPECULATIVE_RULES = {
     **_ignore(
         "It chooses how to load and run the drafter, and that cannot change the output.",
         """attention_backend= code_revision= disable_padded_drafter_batch draft_decode_context_parallel_size=1
-        draft_enable_eplb draft_lm_head_quantization= draft_load_config= enforce_eager
+        draft_enable_eplb draft_load_config= enforce_eager
         index_share_for_mtp_iteration moe_backend= parallel_drafting suffix_decoding_max_spec_factor=
         suffix_decoding_min_token_prob= use_local_argmax_reduction""",
     ),

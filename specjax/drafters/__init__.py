@@ -5,6 +5,7 @@ A new method is one file that ends in a `Method`, and one line in `METHODS`.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 
 from specjax.checkpoint import Checkpoint
@@ -45,6 +46,8 @@ __all__ = [
     "find_method",
     "target_of",
 ]
+
+log = logging.getLogger("specjax")
 
 # If several methods recognise a checkpoint, the last one wins. So a method comes after any that it refines.
 METHODS = [
@@ -107,6 +110,11 @@ def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Set
     for owner in METHODS:
         if owner.own_setting and getattr(config, owner.own_setting) and owner not in (named, method):
             raise InputError(f"{owner.own_setting} is for {owner.name}, not {method.name}. Remove it.")
+    if config.draft_lm_head_quantization and method.recipe is None:
+        log.warning(
+            f"draft_lm_head_quantization has no effect on this {method.name} drafter, which never reads the "
+            'target\'s head. "quantization" in speculative_config quantises a drafter with its own head.'
+        )
 
     def with_lookup(setup: Setup) -> DrafterSpec:
         drafter_spec = method.prepare(setup)

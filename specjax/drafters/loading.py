@@ -7,12 +7,31 @@ from functools import partial
 
 import numpy as np
 
-from specjax.checkpoint import Checkpoint, TensorInfo, Tensors, check_tensors, load_weights, tensor_shapes
+from specjax.checkpoint import (
+    Checkpoint,
+    Precision,
+    TensorInfo,
+    Tensors,
+    check_tensors,
+    load_weights,
+    tensor_shapes,
+)
+from specjax.checkpoint.placeholders import placeholders
 from specjax.drafters.base import Drafter, DrafterSpec, Setup
 from specjax.drafters.formats import reading
 from specjax.drafters.formats.reading import EMBEDDING, HEAD, DrafterConfig, read_table
 from specjax.drafters.tapped import Extras, Tapped
 from specjax.layers.basic import Scope
+from specjax_kernels import stored_bytes
+
+
+def _copy_pays(setup: Setup) -> bool:
+    """Whether `draft_lm_head_quantization` asks for a head that is clearly smaller than the target's."""
+    if (format := setup.config.draft_lm_head_quantization) is None:
+        return False
+    [head] = placeholders(setup.target.tables.head)
+    precision = Precision(setup.target_scope.dtype, setup.engine.quantization, setup.files.packing)
+    return stored_bytes(head.shape, format) < 0.9 * precision.bytes(head)
 
 
 def build_spec(
@@ -34,8 +53,10 @@ def build_spec(
     else:  # There is only the config, so the drafter borrows whatever it can.
         is_reduced = config.head_rows < config.body.vocab_size
         ids = np.arange(config.head_rows, dtype=np.int32) if is_reduced else None
-    if ids is not None and HEAD not in tensors and not checkpoint.dummy:
-        shape = len(ids), target.config.hidden_size
+    head_format = given.draft_lm_head_quantization
+    copies_head = _copy_pays(setup)
+    if (ids is not None or copies_head) and HEAD not in tensors and not checkpoint.dummy:
+        shape = config.head_rows, target.config.hidden_size
         tensors[HEAD] = TensorInfo(shape, "F32", lambda: read_table(setup.files, target.tables.head, ids))
     max_len = min(target.cache_spec.max_len, given.max_model_len or target.cache_spec.max_len)
     precision = setup.precision(setup.files.dtype, checkpoint)
@@ -44,12 +65,13 @@ def build_spec(
 
     def build() -> Tapped:
         own_embedding = not borrows or EMBEDDING in tensors
-        own_head = not borrows or ids is not None or HEAD in tensors
+        own_head = not borrows or ids is not None or HEAD in tensors or copies_head
         layers = target.config.num_hidden_layers
-        return make(scope, Extras(max_len, layers, own_embedding, own_head, ids, checkpoint, given))
+        extras = Extras(max_len, layers, own_embedding, own_head, ids, checkpoint, given, head_format)
+        return make(scope, extras)
 
     def load() -> Drafter:
-        for tensor, table in zip((EMBEDDING, HEAD), target.tables, strict=True):
+        for tensor, table in zip([EMBEDDING] + [HEAD] * (not copies_head), target.tables, strict=False):
             same_shape = tensor in tensors and [tensors[tensor].shape] == list(tensor_shapes(table).values())
             if same_shape and np.array_equal(tensors[tensor].read(), read_table(setup.files, table)):
                 del tensors[tensor]  # It is a copy of the target's table, which the drafter can borrow.

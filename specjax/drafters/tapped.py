@@ -25,6 +25,7 @@ from specjax.layers.latent import LatentAttention, LatentConfig
 from specjax.layers.mlp import GatedMLP
 from specjax.layers.ragged import Ragged, for_live_rows
 from specjax.models import Tables
+from specjax_kernels import Format
 
 
 class Extras(NamedTuple):
@@ -37,6 +38,14 @@ class Extras(NamedTuple):
     token_ids: np.ndarray | None = None  # The target's id for each row of a reduced head.
     checkpoint: Checkpoint | None = None  # The drafter's files, if it is being loaded from them.
     settings: SpeculativeConfig = SpeculativeConfig()
+    head_format: Format | None = None  # The format of its own head, if that differs from its other tables'.
+
+
+class Selection(NamedTuple):
+    """The C candidates that a selector chooses from, for each of A anchors."""
+
+    ids: Int[Array, "A C"]  # The tokens with the highest logits, best first.
+    score: Callable[[Int[Array, "A C"]], Float[Array, "A C"]]  # The selector's logits for any such tokens.
 
 
 class Guess(NamedTuple):
@@ -72,7 +81,8 @@ class Tapped(Drafter):
         self.embed_tokens = (
             Vocabulary(scope / "embed_tokens", body.vocab_size, width) if extras.own_embedding else None
         )
-        self.lm_head = Vocabulary(scope / "lm_head", config.head_rows, width) if extras.own_head else None
+        head = scope / "lm_head", config.head_rows, width, extras.head_format
+        self.lm_head = Vocabulary(*head) if extras.own_head else None
         self.token_ids = None if extras.token_ids is None else nnx.Variable[Any](extras.token_ids)
 
     def add_layers(self, scope: Scope, first_inputs: int) -> None:

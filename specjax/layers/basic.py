@@ -19,7 +19,7 @@ from flax import nnx
 from jax import Array
 
 from specjax.checkpoint import Cut, Role, Stored
-from specjax_kernels import WHOLE, Backend, Norm, Split
+from specjax_kernels import WHOLE, Backend, Format, Norm, Split
 
 
 @dataclass(frozen=True)
@@ -145,11 +145,11 @@ class Vocabulary(nnx.Module):
     are cut to that number, or padded to it with zeros, as they load.
     """
 
-    def __init__(self, scope: Scope, size: int, width: int) -> None:
+    def __init__(self, scope: Scope, size: int, width: int, format: Format | None = None) -> None:
         self.ops, self.dtype = scope.ops, scope.ops.activation_dtype(scope.dtype)
         self.size, self.split = scope.vocab_rows or size, scope.vocab_split
         cut = Cut(0, (self.split.count,))
-        self.weight = scope.param("vocabulary", {"weight": (size, width)}, cut)
+        self.weight = scope.param("vocabulary", {"weight": (size, width)}, cut, format=format)
         if self.size != size:  # A section that runs past the tensor's end is padded, as the last shard is.
             self.weight.set_value(replace(self.weight.get_value(), cut=cut._replace(sections=(self.size,))))
 

@@ -83,6 +83,7 @@ def test_the_gpus_round_with_automatic_n_and_a_draft_model(run):
 @pytest.mark.parametrize(
     ("drafter", "spec", "split"),
     [
+        ("dflash2", {"draft_lm_head_quantization": "int4"}, {}),
         ("dspark", {"dspark_draft_topk": 40}, {"draft_tensor_parallel_size": 1}),
         ("draft_model", {"draft_sample_method": "probabilistic"}, {}),
     ],
