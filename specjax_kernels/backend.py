@@ -74,6 +74,8 @@ class Backend:
         The updated cache is the second result. `places` is as for `write_cache`.
         """
         q, k, v = self.heads_of(qkv, positions, heads, live=live)
+        if heads.cache_scales is not None:
+            k, v = jnp.stack([k, v]) * (1 / heads.cache_scales[:, None, :, None])
         return q, self.write_cache(cache, layer, k, v, places)
 
     def heads_of(

@@ -176,6 +176,8 @@ def abstract_weight(shape: tuple[int, int], format: Format) -> Weight:
     """Return a weight in the layout that `encode` gives, with shapes in place of its arrays."""
     row = encode(np.zeros((1, shape[1]), np.float32), format)
     arrays: list[Any] = [jax.ShapeDtypeStruct((shape[0], part.shape[1]), part.dtype) for part in row]
+    if format == "mxfp4":  # A GPU adds the rows' scales as it loads the matrix.
+        arrays.append(jax.ShapeDtypeStruct((shape[0], 1), np.float32))
     return Weight(arrays[0], arrays[1] if arrays[1].size else None, format, shape, *arrays[2:])
 
 
@@ -205,10 +207,11 @@ def decode(
         scales, zero_points = split_zero_points(scales)
         groups -= zero_points[..., None].astype(jnp.float32)
     elif format == "nvfp4":
-        assert row_scales is not None
-        scales = scales.view(jnp.float8_e4m3fn).astype(jnp.float32) * row_scales
+        scales = scales.view(jnp.float8_e4m3fn).astype(jnp.float32)
     elif scales.dtype == jnp.uint8:
         scales = bitcast(scales.astype(jnp.uint32) << 23, jnp.float32)
+    if row_scales is not None:
+        scales *= row_scales
     return (groups * scales[..., None].astype(jnp.float32)).reshape(len(groups), -1)[:, :inputs]
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from specjax.checkpoint import Checkpoint, Precision, Tensors, check_tensors
 from specjax.checkpoint.converted import MANIFEST
-from specjax.checkpoint.layouts import in_plain_layout
+from specjax.checkpoint.layouts import in_plain_layout, transposed_stacks
 from specjax.checkpoint.placeholders import placeholders, tensor_shapes
 from specjax.checkpoint.source import QUANT_CONFIGS
 from specjax.checkpoint.tensors import FLOATS
@@ -70,7 +70,7 @@ def _expanded(source: Checkpoint, stored: Tensors) -> Tensors:
     tensors = dict(stored)
     for name in ours:
         tensors[name] = expand(stored[name], tensors.pop(f"{name}_scale"))
-    return tensors
+    return tensors | {name: info for name, info in transposed_stacks(tensors).items() if name in ours}
 
 
 def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
@@ -113,7 +113,9 @@ def make_plan(settings: ConvertConfig, source: Checkpoint) -> Plan:
         stored = _expanded(source, stored)
     if settings.dtype != "auto":
         config = _with_dtype(config or source.config, settings.dtype)
-    formats = _formats(contents, stored, settings.quantize)
+    by_output = transposed_stacks(stored)  # Codes always have a row for each output.
+    formats = _formats(contents, stored | by_output, settings.quantize)
+    stored = stored | {name: info for name, info in by_output.items() if name in formats}
     wide = {name for x in placeholders(contents.modules) if x.role == "float32" for name in x.parts}
 
     def dtype_of(name: str) -> str:

@@ -28,8 +28,9 @@ _FREE = {
 _IN_PLACE = "scatter", "dynamic-update-slice"
 # The parameters that a program should never copy: the weights and the caches.
 _GUARDED = re.compile(r'op_name="(weights\[|state\.(memory\.)?cache\.(pages|recurrent))')
-# Both sizes are in elements. A parameter below the first, such as a norm or a bias, is not guarded. An op
-# that reads a guarded array copies it if it writes half as many elements, or the second size.
+# Both sizes are in elements. A parameter below the first is not guarded, and neither is a vector, such as the
+# experts' biases. An op that reads a guarded array copies it if it writes half as many elements, or the
+# second size.
 _SMALLEST_GUARDED, _ALWAYS_A_COPY = 1 << 16, 1 << 26
 
 
@@ -151,7 +152,7 @@ def of_text(text: str) -> Counts:
         for item in computations[name]:
             sizes = {array.elements for array in item.results}
             read = set().union(*(guarded.get(operand, ()) for operand in item.operands))
-            if item.op == "parameter" and _GUARDED.search(item.rest):
+            if item.op == "parameter" and _GUARDED.search(item.rest) and "," in item.shape:
                 read = {size for size in sizes if size >= _SMALLEST_GUARDED}
             if item.op == "custom-call":
                 read = set().union(*(guarded.get(operand, ()) for operand in item.updated_in_place))

@@ -1,7 +1,8 @@
 """Translating each publisher's tensor names and shapes into the one layout that specjax's models expect.
 
-In this plain layout, the decoder's tensors are under `model.`, each expert has tensors of its own, and the
-gate and up projections are separate. Tensors for images and sound are left out.
+In this plain layout, the decoder's tensors are under `model.`, each expert has tensors of its own, and a
+matrix has a row for each output. A fused gate-and-up matrix is cut into an upper and a lower half, which are
+named `gate_proj` and `up_proj`. Tensors for images and sound are left out.
 """
 
 from __future__ import annotations
@@ -12,7 +13,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from specjax.checkpoint.tensors import Index, TensorInfo, Tensors
+from specjax.checkpoint.cache_scales import split_off_cache_scales
+from specjax.checkpoint.tensors import FLOATS, Index, TensorInfo, Tensors
 
 _NOT_TEXT = re.compile(
     r"(model\.)?(visual|vision_tower|audio_tower|embed_vision|embed_audio|mm_projector|multi_modal_projector"
@@ -32,7 +34,19 @@ _RENAMES = [
         r"\.indexer\.": ".index_",
     }.items()
 ]
-_FUSED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?(_scale_inv|_scale)?")
+_FUSED_EXPERTS = re.compile(
+    r"(.*\.experts)\.(gate_up|down)_proj(?:\.weight)?(_scale_inv|_scales?|_blocks|_bias)?"
+)
+# For each ending of a stack of experts: its number of axes, and the ending of one expert's tensor.
+_STACKS = {
+    None: (3, "weight"),
+    "_scale": (3, "weight_scale"),
+    "_scale_inv": (3, "weight_scale_inv"),
+    # The rest are gpt-oss's. Its MXFP4 codes have an axis for the blocks of a row, and one for their bytes.
+    "_blocks": (4, "weight"),
+    "_scales": (3, "weight_scale"),
+    "_bias": (2, "bias"),
+}
 _FUSED_MLP = re.compile(r"(.*)\.gate_up_proj\.weight")
 
 
@@ -48,6 +62,18 @@ def is_text(name: str) -> bool:
     return not _NOT_TEXT.match(name)
 
 
+def transposed_stacks(stored: Tensors) -> Tensors:
+    """The transposes of the stacks of experts that transformers stores with a row for each input.
+
+    Those are gpt-oss's unquantised experts. Other families use the same names, but have no biases.
+    """
+    return {
+        name: _transposed(info)
+        for name, info in stored.items()
+        if f"{name}_bias" in stored and len(info.shape) == 3 and info.dtype in FLOATS
+    }
+
+
 def in_plain_layout(stored: Tensors, join_scales: Callable[[Tensors], Tensors] = dict) -> Tensors:
     """Rename the tensors, and split stacked experts and fused gate-and-up matrices, without reading data.
 
@@ -55,15 +81,15 @@ def in_plain_layout(stored: Tensors, join_scales: Callable[[Tensors], Tensors] =
     because a block of rows that share a scale may lie across the middle.
     """
     matrices: Tensors = {}
-    for name, info in ((plain_name(name), info) for name, info in stored.items() if is_text(name)):
-        if len(info.shape) == 3 and (match := _FUSED_EXPERTS.fullmatch(name)):
-            names = (
-                f"{match[1]}.{index}.{match[2]}_proj.weight{match[3] or ''}" for index in range(info.shape[0])
-            )
-            matrices |= {name: _one_of(info, index) for index, name in enumerate(names)}
+    named = {plain_name(name): info for name, info in stored.items() if is_text(name)}
+    for name, info in (named | transposed_stacks(named)).items():
+        if (match := _FUSED_EXPERTS.fullmatch(name)) and len(info.shape) == _STACKS[match[3]][0]:
+            stack, ending = _with_whole_rows(info) if len(info.shape) == 4 else info, _STACKS[match[3]][1]
+            names = (f"{match[1]}.{index}.{match[2]}_proj.{ending}" for index in range(info.shape[0]))
+            matrices |= {name: _one_of(stack, index) for index, name in enumerate(names)}
         else:
             matrices[name] = info
-    tensors: Tensors = {}
+    tensors, matrices = split_off_cache_scales(matrices)
     for name, info in join_scales(matrices).items():
         if len(info.shape) == 2 and info.shape[0] % 2 == 0 and (match := _FUSED_MLP.fullmatch(name)):
             tensors |= {
@@ -80,8 +106,24 @@ def _view(info: TensorInfo, shape: tuple[int, ...], read: Callable[[Index], np.n
     return info._replace(shape=shape, read=whole, read_slices=read)
 
 
+def _transposed(stack: TensorInfo) -> TensorInfo:
+    count, height, width = stack.shape
+    return _view(stack, (count, width, height), lambda at: stack.piece((at[0], at[2], at[1])).swapaxes(1, 2))
+
+
+def _with_whole_rows(stack: TensorInfo) -> TensorInfo:
+    """A stack of matrices whose rows are cut into blocks, with the blocks of each row joined."""
+    count, height, blocks, size = stack.shape
+
+    def read(index: Index) -> np.ndarray:
+        rows = stack.piece((*index[:2], slice(None), slice(None)))
+        return rows.reshape(*rows.shape[:2], blocks * size)[:, :, index[2]]
+
+    return _view(stack, (count, height, blocks * size), read)
+
+
 def _one_of(stack: TensorInfo, which: int) -> TensorInfo:
-    """One expert's matrix, out of a tensor that stacks those of all experts."""
+    """One expert's matrix or bias, out of a tensor that stacks those of all experts."""
     return _view(stack, stack.shape[1:], lambda index: stack.piece((slice(which, which + 1), *index))[0])
 
 

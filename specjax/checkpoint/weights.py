@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.checkpoint.cache_scales import fit_cache_scales
 from specjax.checkpoint.placeholders import Precision, Stored, tensor_shapes, weight_bytes
 from specjax.checkpoint.tensors import FLOATS, Index, Tensors
 from specjax.errors import CheckpointError
@@ -39,6 +40,7 @@ def check_tensors(module: object, name: str, found: Tensors, spare: str) -> None
     Extra tensors are allowed if their names match the regular expression `spare`.
     """
     wanted = tensor_shapes(module)
+    found = fit_cache_scales(name, found, wanted)
     advice = "Check that config.json and the weights come from the same model."
     if missing := [tensor for tensor in wanted if tensor not in found]:
         raise CheckpointError(
@@ -113,6 +115,7 @@ def load_weights(
     placement: Placement,
 ) -> Module:
     """Return `module` with its weights on the devices."""
+    found = fit_cache_scales(name, found, tensor_shapes(module))
     check_tensors(module, name, found, spare)
     if any(info.format for info in found.values()):  # Random weights have no format, and follow the config.
         precision = precision._replace(packing=lambda tensor: found[tensor].format)

@@ -20,7 +20,7 @@ from specjax.errors import CheckpointError, InputError
 from specjax.layers.basic import Linear, RMSNorm, Scope, Vocabulary
 from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheClaims
-from specjax.layers.gemma import GemmaConfig, GemmaLayer
+from specjax.layers.gemma import GemmaConfig, GemmaLayer, scales_by_place
 from specjax.layers.ragged import Ragged
 from specjax.models import Target
 
@@ -105,6 +105,7 @@ class Assistant(base.Stepwise, Drafter):
         draft = draft._replace(counts=draft.counts * (context.length < self.max_len))
         rows = Ragged.pack(draft.counts > index, width)
         step = CachePass(self.ops, context.cache._replace(length=context.cache.length - 1), rows)
+        step.scales = scales_by_place(context.target.layers)
         tokens, live = context.newest(draft, index)[rows.slots], rows.live
         embedded = context.target.tables.embedding.embed(tokens, live) * self.config.backbone_hidden_size**0.5
         x = self.pre_projection(jnp.concatenate([embedded, memory.carry[rows.slots]], axis=1), live)

@@ -48,6 +48,8 @@ class BlockConfig(DrafterConfig):
     def complete(cls, name: str, raw: dict[str, Any], keys: dict[str, Any]) -> dict[str, Any]:
         if keys.get("projector_type", "dspark") != "dspark":
             raise unsupported(name, f"projector_type {keys['projector_type']!r}")
+        if not keys.get("use_aux_hidden_state", True):
+            raise unsupported(name, "use_aux_hidden_state=False")
         anchor_first = "DSpark" in architecture_of(raw) and not keys.get("dspark_bonus_anchor")
         is_speculators = raw.get("speculators_model_type")
         defaults = {"block_size": 8} if is_speculators else {"sample_from_anchor": anchor_first}

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Self
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from pydantic import Field
 
 from specjax.checkpoint import Checkpoint
 from specjax.drafters.chain import Chain
-from specjax.drafters.formats.reading import DrafterConfig, architecture_of, unsupported
+from specjax.drafters.formats.reading import DrafterConfig, architecture_of, as_object, unsupported
 from specjax.drafters.method import Recipe
 from specjax.drafters.published import PublishedFormat
 from specjax.drafters.tapped import Extras
@@ -29,6 +30,9 @@ class Eagle3Config(DrafterConfig):
     norm_before_fc: bool = False  # Whether one norm covers all the taps before they are fused.
     fc_norm: bool = False  # Whether each tap has a norm of its own before they are fused.
     norm_output: bool = False  # Whether the next step gets the state after the final norm.
+    # If this is false, there is no `fc`, and the only tap is the target's state after its final norm.
+    use_aux_hidden_state: bool = Field(True, exclude=True)
+    adds_one: bool = Field(False, exclude=True)  # Whether the taps are the ids in `eagle_config`, plus 1.
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
@@ -44,7 +48,11 @@ class Eagle3Config(DrafterConfig):
         if "ttt_length" in keys and keys["body"].num_hidden_layers > 1:
             raise unsupported(name, "DeepSpec's EAGLE-3 with more than one layer")
         defaults = {"norm_before_residual": bool(raw.get("speculators_model_type"))}  # This follows vLLM.
-        return defaults | keys | {"is_causal": True}
+        ids = as_object(raw.get("eagle_config")).get(cls.taps_key) or ()
+        fixed = {"is_causal": True, "adds_one": keys["taps"] == [layer + 1 for layer in ids]}
+        if not keys.get("use_aux_hidden_state", True):
+            fixed |= {"taps": None, "follows_transformers": True, "norm_before_fc": False, "fc_norm": False}
+        return defaults | keys | fixed
 
     @classmethod
     def training_keys(cls, layout: str, unused_token: int) -> dict[str, Any]:
@@ -52,7 +60,20 @@ class Eagle3Config(DrafterConfig):
         return {"num_hidden_layers": 1, **norms}
 
     def default_taps(self, num_layers: int) -> tuple[int, ...]:
-        return 2, num_layers // 2, num_layers - 3
+        return (2, num_layers // 2, num_layers - 3) if self.use_aux_hidden_state else (num_layers,)
+
+    def with_taps(self, num_layers: int) -> Self:
+        """Ids that include the number of layers cannot name layers, so they are taps already.
+
+        NVIDIA's third drafter for gpt-oss is written that way.
+        """
+        if self.adds_one and self.taps and max(self.taps) == num_layers + 1:
+            return self.model_copy(update={"taps": tuple(tap - 1 for tap in self.taps), "adds_one": False})
+        return super().with_taps(num_layers)
+
+    @property
+    def spare_tensors(self) -> str:
+        return super().spare_tensors + ("" if self.use_aux_hidden_state else r"|(fc|input_norm)\..*")
 
 
 class Eagle3(Chain):
@@ -62,6 +83,8 @@ class Eagle3(Chain):
         super().__init__(config, scope, extras)
         width, eps, count = config.body.hidden_size, config.body.rms_norm_eps, len(self.taps)
         self.add_layers(scope, first_inputs=2 * width)
+        if not config.use_aux_hidden_state:
+            self.fc = None  # type: ignore[assignment]
         self.hidden_norm = RMSNorm(scope / "layers" / 0 / "hidden_norm", width, eps)
         self.input_norm = (
             RMSNorm(scope / "input_norm", count * config.tap_width, eps) if config.norm_before_fc else None
@@ -80,7 +103,7 @@ class Eagle3(Chain):
         if self.config.fc_norm:
             taps = zip(jnp.split(features, len(self.taps), axis=1), self.fc_norm, strict=True)
             features = jnp.concatenate([norm(x, live) for x, norm in taps], axis=1)
-        return self.fc(features, live)
+        return self.fc(features, live) if self.fc else features
 
     def forward(
         self, tables: Tables, tokens: Array, state: Array, step: Pass, as_context: bool = False

@@ -61,7 +61,7 @@ class PublishedFormat(NamedTuple):
                 f"num_speculative_tokens={asked} the later ones will rarely be accepted."
             )
         make = partial(self.module_class, config)
-        return build_spec(setup, checkpoint, config, drafter_tensors(checkpoint), make)
+        return build_spec(setup, checkpoint, config, drafter_tensors(checkpoint), make, config.spare_tensors)
 
     def contents(self, checkpoint: Checkpoint, target: Target | None) -> Contents:
         name = checkpoint.name
@@ -81,7 +81,7 @@ class PublishedFormat(NamedTuple):
             reading.publisher_of(checkpoint.config),
             self.module_class(fitted, reading.SHAPES_ONLY, extras),
             tensors,
-            reading.SPARE,
+            config.spare_tensors,
             {key: value for key, value in needs.items() if value},
             reading.speculators_name,
             partial(writing.in_layout, checkpoint, config),

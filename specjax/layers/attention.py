@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Int
 
+from specjax.checkpoint import Cut
 from specjax.layers.basic import Linear, RMSNorm, Scope
 from specjax.layers.cache_spec import Group, Place
 from specjax.layers.config import DecoderConfig
@@ -41,13 +42,24 @@ def pages_of(scope: Scope, config: DecoderConfig, window: int | None = None) -> 
     return Group(config.kv_heads_on(scope.split.count), config.head_size, config.head_size, window)
 
 
+def cache_scales(scope: Scope, kv_heads: int) -> nnx.Param[Any] | None:
+    """Return a placeholder for an attention layer's FP8 cache scales, or None if the cache has another type.
+
+    The weight has a row for the keys and a row for the values, and a column for each KV head on the device.
+    """
+    if scope.kv_cache_dtype != "fp8":
+        return None
+    shapes, pieces = {"k_scale": (kv_heads,), "v_scale": (kv_heads,)}, min(kv_heads, scope.split.count)
+    return scope.param("vector", shapes, Cut(0, (pieces, pieces)), arrange=lambda x: x.reshape(2, -1))
+
+
 class Attention(nnx.Module):
     """Grouped-query attention over the heads that one device holds.
 
     `projections` says which of q, k and v the layer has, and which of them run as one matrix. For example,
     `("q", "kv")` is one matrix for the queries and another for the keys and values. With `gated`, the
     projection of each head's query is followed by that of a gate on the head's output. `inputs` is the width
-    of the layer's input, if that is not the hidden size.
+    of the layer's input, if that is not the hidden size. `scale` replaces the usual factor on the scores.
     """
 
     def __init__(
@@ -61,11 +73,17 @@ class Attention(nnx.Module):
         gated: bool = False,
         inputs: int | None = None,
         projections: tuple[str, ...] = ("qkv",),
+        scale: float | None = None,
     ) -> None:
         dim, devices, bias = config.head_size, scope.split.count, config.attention_bias
         self.ops, self.rope, self.place, self.mask, self.gated = scope.ops, config.rope, place, mask, gated
-        self.dim, self.scale, self.heads = dim, dim**-0.5, config.num_attention_heads // devices
+        self.dim, self.scale, self.heads = dim, scale or dim**-0.5, config.num_attention_heads // devices
         self.kv_heads = config.kv_heads_on(devices) * ("k" in "".join(projections))
+        self.cache_scales = cache_scales(scope, config.kv_heads) if self.kv_heads else None
+        # YaRN scales the rotated elements. If that is all of them, the attention op does it without a launch.
+        self.rotated_factor = self.rope.score_factor
+        if 2 * len(self.rope.frequencies(dim)) == dim:
+            self.scale, self.rotated_factor = self.scale * self.rotated_factor, 1.0
 
         def projection(kinds: str) -> Linear:
             counts = {kind: config.num_attention_heads if kind == "q" else config.kv_heads for kind in kinds}
@@ -108,18 +126,19 @@ class Attention(nnx.Module):
 
     @property
     def head_layout(self) -> Heads:
-        """How the fused projection is split into heads, normalised and rotated."""
+        """How the fused projection is split into heads, normalised, rotated and scaled for the cache."""
         norms = (self.q_norm.params, (self.k_norm or self.q_norm).params) if self.q_norm else None
-        return Heads(self.dim, self.kv_heads, self.rope.frequencies(self.dim), norms)
+        scales = None if self.cache_scales is None else self.cache_scales.get_value()
+        return Heads(self.dim, self.kv_heads, self.rope.frequencies(self.dim), norms, cache_scales=scales)
 
     def queries(self, fused: Array, step: Pass) -> Array:
-        """Store the keys and values of a fused projection, and return its queries with YaRN's scaling."""
+        """Store the keys and values of a fused projection, and return its queries, which go with `scale`."""
         heads = self.head_layout
         q = step.store_heads(self.place, fused, heads)
-        if self.rope.score_factor == 1:
+        if self.rotated_factor == 1:
             return q
         rotates = np.arange(self.dim) < 2 * len(heads.frequencies)
-        return (q * np.where(rotates, self.rope.score_factor, 1)).astype(q.dtype)
+        return (q * np.where(rotates, self.rotated_factor, 1)).astype(q.dtype)
 
     def _split_gate(self, fused: Array) -> tuple[Array, Array | None]:
         """Separate the output gates from a fused projection. The gates are None unless the layer is gated."""

@@ -78,10 +78,14 @@ class CachePass:
     Each slot's rows follow the positions that `cache` has committed. `settles` is the number of positions in
     each slot that are certain to be kept, which leaves out drafts. Only those positions enter the recurrent
     layers' stored state. By default all positions are certain.
+
+    `scales` holds the scales with which layers have stored their keys and values, for whichever layer reads
+    them.
     """
 
     def __init__(self, ops: Backend, cache: Cache, rows: Ragged, settles: Array | None = None) -> None:
         self._ops, self._cache, self.rows, self.live = ops, cache, rows, rows.live
+        self.scales: dict[Place, Array | None] = {}
         self.positions = jnp.where(rows.mask, cache.length[rows.slots] + rows.offsets, 0)
         pages = [table[rows.slots, self.positions // PAGE_SIZE] for table in cache.tables]
         self._places = [
@@ -106,16 +110,19 @@ class CachePass:
         # A layer with only queries writes nothing, and may read another model's pages.
         if not heads.kv_heads:
             return self._ops.heads_of(fused, self.positions, heads, live=self.live)[0]
-        places = self._places[place.group]
+        places, self.scales[place] = self._places[place.group], heads.cache_scales
         q, pages = self._ops.store_heads(
             *self.view(place)[:2], places, fused, self.positions, heads, live=self.live
         )
         self._replace_pages(place, pages)
         return q
 
-    def read(self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL) -> Array:
-        """Attend from the queries to the keys and values that are in the cache."""
-        return self._ops.paged_attention(q, *self.view(place), scale=scale, mask=mask)
+    def read(
+        self, place: Place, q: Array, scale: float, mask: Mask = CAUSAL, sinks: Array | None = None
+    ) -> Array:
+        """Attend from the queries to the keys and values that are in the cache, and to any `sinks`."""
+        scales = self.scales.get(place)
+        return self._ops.paged_attention(q, *self.view(place), sinks, scales, scale=scale, mask=mask)
 
     def recur(self, layer: int, x: Array, params: DeltaParams) -> Array:
         """Run a DeltaNet layer over the rows, and keep the inputs that the next pass will need."""

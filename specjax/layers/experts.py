@@ -96,9 +96,14 @@ def route_by_sigmoid(
 
 
 class Experts(nnx.Module):
-    """The routed experts that one device holds, as two stacks of matrices for `grouped_linear`."""
+    """The routed experts that one device holds, as two stacks of matrices for `grouped_linear`.
 
-    def __init__(self, scope: Scope, config: ExpertsConfig, gate: Gate | None = None) -> None:
+    With `bias`, each expert adds a bias after both of its matrices.
+    """
+
+    def __init__(
+        self, scope: Scope, config: ExpertsConfig, gate: Gate | None = None, bias: bool = False
+    ) -> None:
         count, width, hidden = config.num_experts, config.hidden_size, config.moe_intermediate_size
         self.ops, self.split, self.gate, self.count = (
             scope.ops,
@@ -106,26 +111,42 @@ class Experts(nnx.Module):
             gate or _swiglu,
             count // scope.split.count,
         )
+        cut, usage = Cut(None, (scope.split.count,)), config.num_experts_per_tok / count
 
         def matrices(shape: tuple[int, int], *kinds: str) -> nnx.Param[Any]:
             shapes = {f"{index}.{kind}_proj.weight": shape for index in range(count) for kind in kinds}
-            cut, usage = Cut(None, (scope.split.count,)), config.num_experts_per_tok / count
             return scope.param("matrix", shapes, cut, groups=self.count, usage=usage)
+
+        def biases(size: int, kind: str) -> nnx.Param[Any]:
+            shapes = {f"{index}.{kind}_proj.bias": (size,) for index in range(count)}
+            return scope.param("vector", shapes, cut, usage=usage)
 
         self.gate_up_proj, self.down_proj = (
             matrices((hidden, width), "gate", "up"),
             matrices((width, hidden), "down"),
         )
+        self.gate_up_bias = biases(2 * hidden, "gate_up") if bias else None
+        self.down_bias = biases(width, "down") if bias else None
 
     def __call__(self, x: Array, ids: Int[Array, "T k"], weights: Float[Array, "T k"], live: Array) -> Array:
         """Return the weighted sum of the chosen experts' outputs, over the experts on this device."""
         own = jnp.where(jnp.arange(len(x))[:, None] < live, self.split.local(ids, self.count), self.count)
         rows, counts, places = self.ops.sort_by_group(own, self.count)
-        hidden = self.gate(self.ops.grouped_linear(x[rows], self.gate_up_proj.get_value(), counts))
+        both = self.ops.grouped_linear(x[rows], self.gate_up_proj.get_value(), counts)
+        if self.gate_up_bias is not None:
+            # Each sorted row finds its expert among its token's choices. A scatter would cost a launch.
+            is_here = places[rows] == jnp.arange(len(rows))[:, None]
+            both += self._of_experts(self.gate_up_bias, _add_up(jnp.where(is_here, own[rows], 0)))
+        hidden = self.gate(both).astype(x.dtype)
         results = self.ops.grouped_linear(hidden, self.down_proj.get_value(), counts)[places]
+        if self.down_bias is not None:
+            results += self._of_experts(self.down_bias, own)
         return _add_up(jnp.where(own[..., None] < self.count, results, 0) * weights[..., None]).astype(
             x.dtype
         )
+
+    def _of_experts(self, biases: nnx.Param[Any], experts: Array) -> Array:
+        return biases.get_value().reshape(self.count, -1)[experts]
 
 
 class MixtureMLP(nnx.Module):

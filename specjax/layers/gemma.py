@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
@@ -128,10 +129,9 @@ class GemmaAttention(Attention):
     def __init__(self, scope: Scope, config: GemmaConfig, index: int, place: Place, shares: bool) -> None:
         window = config.window(index)
         self.kinds = "q" if shares else "qk" if config.attention_k_eq_v and not window else "qkv"
-        super().__init__(
-            scope, config.of_layer(index), place, Mask(window=window), qk_norm=True, projections=(self.kinds,)
-        )
-        self.scale, self.eps = 1.0, config.rms_norm_eps
+        own, mask = config.of_layer(index), Mask(window=window)
+        super().__init__(scope, own, place, mask, qk_norm=True, projections=(self.kinds,), scale=1.0)
+        self.eps = config.rms_norm_eps
 
     def mix(self, fused: Array, step: CachePass) -> Array:
         if self.kinds == "qk":  # The values are the keys' projection, taken before the keys' norm and RoPE.
@@ -207,3 +207,9 @@ class GemmaLayer(nnx.Module):
                 self.extra_projection(jax.nn.gelu(self.extra_gate(x, live)) * extra, live), live
             )
         return (x * self.scalar.get_value()).astype(x.dtype)
+
+
+def scales_by_place(layers: Iterable[GemmaLayer]) -> dict[Place, Array | None]:
+    """Return the FP8 cache scales of these layers, for another model's pass over their cache."""
+    attentions = (layer.attention for layer in layers)
+    return {each.place: each.head_layout.cache_scales for each in attentions if each.kv_heads}

@@ -17,7 +17,7 @@ from jax import Array
 from pydantic import PositiveInt
 
 from specjax.checkpoint import Cut
-from specjax.layers.attention import Pass
+from specjax.layers.attention import Pass, cache_scales
 from specjax.layers.basic import Linear, RMSNorm, Scope
 from specjax.layers.cache import CachePass
 from specjax.layers.cache_spec import CacheClaims, Group
@@ -95,6 +95,7 @@ class LatentAttention(nnx.Module):
         self.ops, self.config, self.mask = scope.ops, config, mask
         self.sizes, heads = config.sizes_on(scope.split.count), total // scope.split.count
         self.place = claims.claim(group or Group(1, rope_dim, rank))
+        self.cache_scales = cache_scales(scope, 1)
         stretch = (config.rope.mscale_all_dim or 0) * (config.rope.rope_type != "default")
         self.scale = (nope_dim + rope_dim) ** -0.5 * (
             1 + 0.1 * stretch * math.log(max(config.rope.factor, 1))
@@ -132,7 +133,9 @@ class LatentAttention(nnx.Module):
         q_nope, q_rope = jnp.split(q, [self.sizes.key_dim], axis=2)
         q_rope = rotate(self.ops, self.config, q_rope, step, self.config.rope_interleave)
         self.prepare(x, step, norm, compressed, q_norm)
-        mixed = self._mix(q_rope * self.config.rope.score_factor, q_nope, step)
+        # Attention is linear in the cached keys and values, so the queries and results make up their scale.
+        q_rope, q_nope = self._scaled(q_rope * self.config.rope.score_factor), self._scaled(q_nope)
+        mixed = self._scaled(self._mix(q_rope, q_nope, step))
         return self.o_proj(mixed.reshape(len(x), -1), step.live, residual=residual)
 
     def store_kv(self, x: Array, step: Pass, norm: Norm | None = None) -> None:
@@ -140,10 +143,13 @@ class LatentAttention(nnx.Module):
         step.store(self.place, *self.compress(x, step, norm))
 
     def compress(self, x: Array, step: Pass, norm: Norm | None) -> tuple[Array, Array]:
-        """Return the rotated key and the normalised latent of `x`."""
+        """Return the rotated key and the normalised latent of `x`, in the units of the cache."""
         latent, key = jnp.split(self.kv_a_proj(x, step.live, norm=norm)[:, None], [self.sizes.rank], axis=2)
-        key = rotate(self.ops, self.config, key, step, self.config.rope_interleave)
-        return key, self.kv_a_layernorm(latent, step.live)
+        key = rotate(self.ops, self.config, self._scaled(key, -1), step, self.config.rope_interleave)
+        weight, eps = self.kv_a_layernorm.params
+        return key, self.ops.rms_norm(latent[:, 0], Norm(self._scaled(weight, -1), eps), live=step.live)[
+            :, None
+        ]
 
     def prepare(self, x: Array, step: Pass, norm: Norm | None, q: Array, q_norm: Norm | None) -> None:
         """Do what must come before `attend`. `q_norm(q)` is the input of the queries' projection."""
@@ -156,6 +162,12 @@ class LatentAttention(nnx.Module):
     def attend(self, q: Array, step: CachePass, seqs: Sequences) -> Array:
         """Attend from the absorbed queries of the rows of `seqs` to the latents."""
         return self.ops.paged_attention(q, *step.view(self.place)[:2], seqs, scale=self.scale, mask=self.mask)
+
+    def _scaled(self, x: Array, power: int = 1) -> Array:
+        """Multiply by a power of an FP8 cache's scale. As in vLLM, the keys' scale serves the latent too."""
+        if self.cache_scales is None:
+            return x
+        return (x * self.cache_scales.get_value()[0, 0] ** power).astype(x.dtype)
 
     def _mix(self, q_rope: Array, q_nope: Array, step: Pass) -> Array:
         """Attend from each row in the form that suits its sequence, and return the heads' values."""

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
@@ -14,6 +17,23 @@ from specjax_kernels import Norm
 # An activation. Its input holds the gate projection followed by the up projection. Where a `Gate` is
 # optional, None means SwiGLU.
 Gate = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """A `Gate`: SwiGLU with its inputs clamped to `limit`.
+
+    With `interleaved`, the columns of its input alternate between the gate and the up projection.
+    """
+
+    alpha: float
+    limit: float
+    interleaved: bool = False
+
+    def __call__(self, both: Array) -> Array:
+        both = both.clip(max=self.limit)
+        gate, up = (both[:, ::2], both[:, 1::2]) if self.interleaved else jnp.split(both, 2, axis=1)
+        return gate * jax.nn.sigmoid(self.alpha * gate) * (up.clip(min=-self.limit) + 1)
 
 
 class GatedMLP(nnx.Module):

@@ -75,8 +75,10 @@ class SparseAttention(Attention):
             table, jnp.minimum(jnp.arange(count), step.live * self.kv_heads), counts, lengths.ravel()
         )
         by_head = KVPages(*(array.reshape(len(array), -1, 1, *array.shape[3:]) for array in cache))
-        rows = q.reshape(count, -1, self.dim)
-        return self.ops.paged_attention(rows, by_head, layer, each, scale=self.scale, mask=Mask(lone=True))
+        rows, scales = q.reshape(count, -1, self.dim), step.scales[self.place]
+        return self.ops.paged_attention(
+            rows, by_head, layer, each, scales=scales, scale=self.scale, mask=Mask(lone=True)
+        )
 
     def _choose(self, index: Array, step: CachePass) -> tuple[Array, Array]:
         """Return the chosen blocks in the order of the text, and how many of their positions are visible."""

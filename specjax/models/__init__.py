@@ -9,6 +9,7 @@ from specjax.models.base import FINAL, Hidden, MtpNames, Tables, Target
 from specjax.models.deepseek import Deepseek
 from specjax.models.deepseek_v32 import DeepseekV32, Glm
 from specjax.models.gemma4 import Gemma4
+from specjax.models.gpt_oss import GptOss
 from specjax.models.llama import Llama
 from specjax.models.minimax import Minimax
 from specjax.models.mistral import Mistral
@@ -30,6 +31,7 @@ FAMILIES: dict[str, type[Target]] = {
     "ministral": Mistral,
     "mistral3": Mistral,
     "gemma4": Gemma4,
+    "gpt_oss": GptOss,
     "deepseek_v3": Deepseek,
     "deepseek_v32": DeepseekV32,
     "glm_moe_dsa": Glm,

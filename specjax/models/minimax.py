@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
-import jax
-import jax.numpy as jnp
-from jax import Array
 from pydantic import PositiveInt
 
 from specjax.layers.attention import Attention, pages_of
@@ -16,7 +12,7 @@ from specjax.layers.cache_spec import CacheClaims
 from specjax.layers.config import DecoderConfig
 from specjax.layers.decoder import DecoderLayer
 from specjax.layers.experts import ExpertsConfig, MixtureMLP
-from specjax.layers.mlp import GatedMLP
+from specjax.layers.mlp import ClampedSwiglu, GatedMLP
 from specjax.layers.sparse import SparseAttention, SparseConfig
 from specjax.models.base import Target
 
@@ -76,18 +72,6 @@ class MinimaxConfig(SparseConfig, ExpertsConfig):
     def problems(self) -> dict[str, bool]:
         uneven = len(self.mlp_layer_types) not in (0, self.num_hidden_layers)
         return super().problems() | {"mlp_layer_types (moe_layer_freq) needs an entry for each layer": uneven}
-
-
-@dataclass(frozen=True)
-class ClampedSwiglu:
-    """SwiGLU with its inputs clamped to `limit`. It takes the gate and up projections side by side."""
-
-    alpha: float
-    limit: float
-
-    def __call__(self, both: Array) -> Array:
-        gate, up = jnp.split(both.clip(max=self.limit), 2, axis=1)
-        return gate * jax.nn.sigmoid(self.alpha * gate) * (up.clip(min=-self.limit) + 1)
 
 
 class Minimax(Target):

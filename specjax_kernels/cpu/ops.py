@@ -144,10 +144,18 @@ def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array)
 
 
 def paged_attention(
-    q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float, mask: Mask = CAUSAL
+    q: Array,
+    cache: KVPages,
+    layer: Array,
+    seqs: Sequences,
+    sinks: Array | None = None,
+    scales: Array | None = None,
+    *,
+    scale: float,
+    mask: Mask = CAUSAL,
 ) -> Array:
-    if not _is_native((array.shape for array in cache), cache.keys.dtype):
-        return reference.paged_attention(q, cache, layer, seqs, scale=scale, mask=mask)
+    if scales is not None or not _is_native((array.shape for array in cache), cache.keys.dtype):
+        return reference.paged_attention(q, cache, layer, seqs, sinks, scales, scale=scale, mask=mask)
     window = np.int32(min(mask.window or _NO_WINDOW, _NO_WINDOW))
     return _call(
         "attention",
@@ -156,6 +164,7 @@ def paged_attention(
         *cache,
         layer,
         *seqs,
+        sinks,
         scale=np.float32(scale),
         causal=mask.causal,
         window=window,

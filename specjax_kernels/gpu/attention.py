@@ -20,11 +20,12 @@ from jax.experimental import pallas as pl
 from specjax_kernels.gpu.launch import MIN_SIDE, Target, dot, load, padded
 from specjax_kernels.gpu.numbers import from_fp8, narrow
 from specjax_kernels.paging import CAUSAL, FP8, PAGE_SIZE, KVPages, Mask, Sequences, tile_queries
-from specjax_kernels.reference.attention import MASKED, Softmax, start_softmax
+from specjax_kernels.reference.attention import MASKED, Softmax, start_softmax, with_sinks
 
 _MOST_PARTS, _SHORTEST_PART, _SLICE = 32, 128, 128
 # From this many tokens on, a second loop for the steps that need no mask is worth its compile time.
 _PREFILL_TOKENS = 128
+_LOG2_E = math.log2(math.e)  # The softmax works in base 2.
 
 
 def _widen(target: Target, x: Array, like: Any) -> Array:
@@ -67,12 +68,15 @@ def _locate(table_ref: Any, slot: Array, positions: Array, length: Array | None)
 def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
     """Attend from one tile of queries to one part of the context of one KV head, with an online softmax."""
     q_ref, pairs_ref, begin_ref, end_ref, slots_ref, table_ref, layer_ref, keys_ref, values_ref = refs[:9]
-    out_ref, *mass_ref = refs[9:]
+    sinks_ref, scales_ref, out_ref, *mass_ref = refs[9:]
     tile, head, part = (pl.program_id(axis) for axis in range(3))
     dim, value_dim, (tokens, _, group, parts, _) = keys_ref.shape[3], values_ref.shape[4], out_ref.shape
     pairs, begin, end, slot = (ref[tile] for ref in (pairs_ref, begin_ref, end_ref, slots_ref))
     sizes, lowest, length = jnp.maximum(end - begin, 0).astype(jnp.uint32), begin.min(), end.max()
-    layer, is_latent, scale = layer_ref[0], q_ref.shape[3] > dim, scale * math.log2(math.e)
+    layer, is_latent, key_scale, value_scale = layer_ref[0], q_ref.shape[3] > dim, scale * _LOG2_E, 1.0
+    if scales_ref is not None:
+        column = jax.lax.rem(slot * q_ref.shape[1] + head, scales_ref.shape[1])
+        key_scale, value_scale = key_scale * scales_ref[0, column], scales_ref[1, column]
     # If the head is too wide for its queries to stay in registers, each step reads them again in slices.
     in_slices = value_dim > target.card.tiles.widest_head and value_dim % _SLICE == 0
     # With the widest queries and an FP8 cache to convert, a second loop would spill registers.
@@ -108,7 +112,7 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
             scores += dot(latent, v.T)
         if in_slices:
             scores = jax.lax.fori_loop(0, value_dim // _SLICE, add_slice, scores)
-        scores *= scale
+        scores *= key_scale
         if masked:  # One unsigned comparison checks both ends. Two would spill registers on gfx942.
             seen = (positions[None, :] - begin[:, None]).astype(jnp.uint32) < sizes[:, None]
             scores = jnp.where(seen, scores, MASKED)
@@ -129,6 +133,9 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
         q = None if in_slices and not is_latent else _read_queries(q_ref, pairs, head, 0, dim)
         latent = _read_queries(q_ref, pairs, head, dim, value_dim) if is_latent and not in_slices else None
         state, inner = start_softmax((len(pairs), padded(value_dim))), last
+        if sinks_ref is not None:  # Only the first part counts the sinks, and it is never the idle one.
+            sinks = sinks_ref[head * group + member] * _LOG2_E
+            state = with_sinks(state, jnp.where(part == 0, sinks, state[0]))
         skipped: Array | int = 0
         if parts == 1 and tokens >= _PREFILL_TOKENS and not is_crowded:
             # Every row sees all positions of the steps from `inner` to `outer`, so those need no mask.
@@ -143,8 +150,9 @@ def _kernel(*refs: Any, target: Target, scale: float, span: int) -> None:
         peak, total, out = jax.lax.fori_loop(first, last - skipped, visit_edge, state)
         total, columns = jnp.maximum(total, 1), jnp.arange(padded(value_dim))[None, :]
         index = token[:, None], head, member[:, None], part, columns
-        target.store(out_ref, index, out * (1 / total)[:, None], (end > 0)[:, None] & (columns < value_dim))
-        return peak + jnp.log(total) * math.log2(math.e)
+        out *= (value_scale / total)[:, None]
+        target.store(out_ref, index, out, (end > 0)[:, None] & (columns < value_dim))
+        return peak + jnp.log(total) * _LOG2_E
 
     # Most tiles and parts of a small batch are idle.
     mass = jax.lax.cond(first < last, attend, lambda: jnp.full(len(pairs), MASKED, jnp.float32))
@@ -174,6 +182,8 @@ def paged_attention(
     cache: KVPages,
     layer: Array,
     seqs: Sequences,
+    sinks: Array | None = None,
+    scales: Array | None = None,
     *,
     scale: float,
     mask: Mask = CAUSAL,
@@ -209,6 +219,8 @@ def paged_attention(
             seqs.table,
             layer.reshape(1),
             *cache,
+            sinks,
+            scales,
         ],
         stages=card.tiles.stages,
     )

@@ -24,6 +24,7 @@ from specjax_kernels.gpu import (
     indexer,
     lookup,
     matmul,
+    nibbles,
     projections,
     routing,
     sampling,
@@ -37,7 +38,7 @@ from specjax_kernels.reference.latent import LatentSizes
 from specjax_kernels.reference.routing import Sorting
 from specjax_kernels.reference.rows import Heads, Norm
 from specjax_kernels.reference.sampling import Best, Filters, TopLogprobs, best_logits, score_tokens
-from specjax_kernels.weights import NIBBLES, Weight
+from specjax_kernels.weights import NIBBLES, Format, Matrix, Weight
 
 _WIDEST_CHOICE = 16384  # The most scores in a row that the `best_few` kernel can keep in registers.
 
@@ -72,6 +73,11 @@ class PallasBackend(Backend):
     def compiler_options(self) -> dict[str, Any]:
         return {} if self.interpret else environment.compiler_options(self.card.platform, self.graphs)
 
+    @staticmethod
+    def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:
+        weight = rows.load_weight(matrix, format, groups)
+        return nibbles.fit_scales(weight) if format == "mxfp4" else weight
+
     def store_heads(
         self,
         cache: KVPages,
@@ -83,7 +89,8 @@ class PallasBackend(Backend):
         *,
         live: Array,
     ) -> tuple[Array, KVPages]:
-        if not (kernel := self._heads_kernel(cache, (layer.reshape(1), places), qkv, positions, heads)):
+        destination = layer.reshape(1), places, heads.cache_scales
+        if not (kernel := self._heads_kernel(cache, destination, qkv, positions, heads)):
             return super().store_heads(cache, layer, places, qkv, positions, heads, live=live)
         keys, values, q = kernel()
         return q, KVPages(keys, values)
@@ -103,10 +110,21 @@ class PallasBackend(Backend):
         )
 
     def paged_attention(
-        self, q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, scale: float, mask: Mask = CAUSAL
+        self,
+        q: Array,
+        cache: KVPages,
+        layer: Array,
+        seqs: Sequences,
+        sinks: Array | None = None,
+        scales: Array | None = None,
+        *,
+        scale: float,
+        mask: Mask = CAUSAL,
     ) -> Array:
         kernels = attention.paged_attention, Backend.paged_attention
-        return self._run_op("attention", *kernels, q, cache, layer, seqs, scale=scale, mask=mask)
+        return self._run_op(
+            "attention", *kernels, q, cache, layer, seqs, sinks, scales, scale=scale, mask=mask
+        )
 
     def block_scores(self, q: Array, cache: KVPages, layer: Array, seqs: Sequences, *, block: int) -> Array:
         kernels = attention.block_scores, Backend.block_scores
@@ -259,7 +277,7 @@ class PallasBackend(Backend):
         return notices
 
     def _heads_kernel(
-        self, cache: Sequence[Array], destination: Sequence[Array], qkv: Array, positions: Array, heads: Heads
+        self, cache: Sequence[Array], destination: Sequence[Any], qkv: Array, positions: Array, heads: Heads
     ) -> Callable[[], Any] | None:
         """Return the call of the kernel behind `store_heads` and `heads_of`, or None if it cannot run."""
         weights, epsilons = zip(

@@ -78,25 +78,32 @@ def _kernel(*refs: Any, target: Target, format: Format, rows: int, tiles: Matmul
         x_rows = jnp.minimum(own_rows, count - 1)[:, None]
         matrix_rows = (group * outputs + jnp.minimum(columns, outputs - 1))[:, None]
 
-        def visit(step: Array, total: Array) -> Array:
-            def columns_of(width: int) -> Array:
-                return (step * width + jnp.arange(width))[None, :]
+        def visit(depth: int, done: int, step: Array, total: Array) -> Array:
+            """Add a step of `depth` inputs, in a loop that starts `done` inputs into this part."""
 
-            at = columns_of(tiles.depth // planes)
+            def columns_of(inputs_each: int) -> Array:
+                width, first = depth // inputs_each, part * (share // inputs_each) + done // inputs_each
+                return (first + step * width + jnp.arange(width))[None, :]
+
+            at = columns_of(planes)
             scales, shared = None, ENCODINGS[format].group
             if scales_ref is not None and shared:
                 # A scale that covers several steps is read twice. With a single column of scales, Triton
                 # would let several warps widen the same weights.
-                run = shared if shared <= tiles.depth else tiles.depth // 2
-                scales = scales_ref[matrix_rows, columns_of(tiles.depth // run) // (shared // run)]
+                run = shared if shared <= depth else depth // 2
+                scales = scales_ref[matrix_rows, columns_of(run) // (shared // run)]
             zero = end >> 30  # LLVM knows that `end` is positive, but not that it is small.
             matrices = _widen(target.card, data_ref[matrix_rows, at], scales, format, x_ref.dtype, zero)
             for plane, matrix in enumerate(matrices):
                 total += dot(x_ref[plane, x_rows, at], matrix.T)
             return total
 
-        steps, blank = planes * inputs // tiles.depth // parts, jnp.zeros((rows, tiles.outputs), jnp.float32)
-        total = jax.lax.fori_loop(part * steps, (part + 1) * steps, visit, blank)
+        # Full steps take as many of the part's inputs as they can, and shorter steps take the rest.
+        share, total = planes * inputs // parts, jnp.zeros((rows, tiles.outputs), jnp.float32)
+        rest = share % tiles.depth
+        for depth, done, size in ((tiles.depth, 0, share - rest), (rest & -rest, share - rest, rest)):
+            if size:
+                total = jax.lax.fori_loop(0, size // depth, functools.partial(visit, depth, done), total)
         if row_scales_ref is not None:
             total *= row_scales_ref[x_rows]
         if output_scales_ref is not None:
@@ -129,10 +136,11 @@ def _multiply(target: Target, x: Array, weight: Weight, counts: Array, dtype: An
     rows = min(padded(each), tiles.rows)
     busy = min(count, groups)  # The most groups that can have rows. Each may leave one tile partly empty.
     # A tile's size in shared memory grows with the activations' dtype, so a wider dtype gets fewer inputs.
-    tiles = tiles._replace(depth=min(inputs & -inputs, max(tiles.depth * 2 // x.dtype.itemsize, BLOCK)))
+    tiles = tiles._replace(depth=max(tiles.depth * 2 // x.dtype.itemsize, BLOCK))
+    blocks = inputs // min(inputs & -inputs, tiles.depth)  # The parts share these equally.
     columns = pl.cdiv(outputs, tiles.outputs)
     wanted = tiles.programs_per_unit * card.units // (columns * busy * pl.cdiv(each, tiles.rows))
-    parts = max(n for n in range(1, min(max(wanted, 1), _MOST_PARTS) + 1) if inputs // tiles.depth % n == 0)
+    parts = max(n for n in range(1, min(max(wanted, 1), _MOST_PARTS) + 1) if blocks % n == 0)
     # A scale that holds for a whole row of the matrix is applied once, to the sum.
     scales = (weight.scales, weight.row_scales) if ENCODINGS[weight.format].group else (None, weight.scales)
     out = target.launch(

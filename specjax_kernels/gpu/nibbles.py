@@ -14,6 +14,7 @@ order too.
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -29,7 +30,7 @@ from specjax_kernels.weights import BLOCK, Format, Weight, split_zero_points
 
 # When the bits of an e2m1 code are moved into a float16, the value is too small by a factor of 2**14. The
 # block's scale makes up 2**8 of that factor, and the result is multiplied by the rest. Scales from 2**-17 to
-# 2**7 are therefore exact, which allows weights of up to 768.
+# 2**7 are therefore exact, and `fit_scales` brings a matrix's scales into that range.
 # NVFP4's scales, which are at most 448, make up 2**7, and every product with them is exact.
 _IN_SCALE = {"mxfp4": 2.0**8, "nvfp4": 2.0**7}
 
@@ -72,6 +73,22 @@ def _integers(words: Array, scales: Array, format: Format, zero: Array) -> tuple
         even, odd = (part & _twice(mask, zero) | _twice(bits, zeros) for part in (words, words >> 8))
         planes.append(_as_halves(even, odd) - (zero_points + base))
     return planes, scales
+
+
+@jax.jit
+def _split_exponents(scales: Array) -> tuple[Array, Array]:
+    exponents = scales.astype(jnp.int32)
+    shifts = (exponents.max(axis=1, keepdims=True) - (127 + 7)).clip(min=-126)
+    return (exponents - shifts).clip(min=0).astype(jnp.uint8), power_of_two(127 + shifts)
+
+
+def fit_scales(weight: Weight) -> Weight:
+    """Return the same MXFP4 matrix with 2**7 as the largest scale of each row, and the rest in `row_scales`.
+
+    Releases such as gpt-oss have larger scales, which would overflow in `widen`.
+    """
+    scales, row_scales = _split_exponents(weight.scales)
+    return replace(weight, scales=scales, row_scales=row_scales)
 
 
 def widen(data: Array, scales: Array, format: Format, dtype: Any, zero: Array) -> list[Array]:

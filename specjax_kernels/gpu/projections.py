@@ -98,7 +98,10 @@ def _heads_kernel(
             terms = [x * load(rotation_ref, (tokens, i, columns), inside, 0) for i, x in enumerate(terms)]
         x = sum(terms[1:], terms[0]).astype(qkv_ref.dtype)
         if kind and cache_refs:
-            layer, places = destination[0][0], load(destination[1], (tokens,), there, -1)
+            layer_ref, places_ref, scales_ref = destination
+            layer, places = layer_ref[0], load(places_ref, (tokens,), there, -1)
+            if scales_ref is not None:
+                x = x.astype(jnp.float32) * (1 / scales_ref[kind - 1, head - first])
             _write(target, cache_refs[kind - 1], layer, places, head - first, x, kind == 1)
         else:
             target.store(out_ref, (tokens, head, columns), x, inside)
@@ -113,7 +116,7 @@ def _heads_kernel(
 def split_heads(
     target: Target,
     cache: Sequence[Array],
-    destination: Sequence[Array],
+    destination: Sequence[Array | None],
     qkv: Float[Array, "T heads dim"],
     positions: Array,
     frequencies: Array,
@@ -124,9 +127,9 @@ def split_heads(
 ) -> list[Array]:
     """Normalise and rotate the heads of `qkv`. Return the updated arrays of `cache`, followed by the heads.
 
-    With a `cache`, the keys and values are written to the layer and the places in `destination`, and only the
-    query heads are returned. If `cache` is empty, all heads are returned. `norm_weights` and `epsilons` have
-    an entry each for the queries, the keys and the values.
+    With a `cache`, `destination` is a layer, places and scales. The keys and values are divided by any
+    scales and written there, and only the query heads are returned. If `cache` is empty, all heads are
+    returned. `norm_weights` and `epsilons` have an entry each for the queries, the keys and the values.
     """
     (tokens, heads, dim), pairs = qkv.shape, len(frequencies)
     rows, kept = _tile_rows(tokens, dim), heads - 2 * kv_heads * bool(cache)

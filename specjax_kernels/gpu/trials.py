@@ -107,12 +107,15 @@ def _attention(shrink: int) -> list[Case]:
 
     length, kv_heads = max(4096 // shrink, 256), max(8 // shrink, 1)
     shapes = [(1, 8, jnp.bfloat16), (4, 8, FP8), (1, max(512 // shrink, 128), jnp.bfloat16)]
+    # The case with an FP8 cache also has sinks and scales.
+    extras = 7 + _normal(4 * kv_heads, dtype=np.float32), 2 ** _normal(2, kv_heads, dtype=np.float32)
     return [
         (
             run,
             (
                 _normal(count * rows, 4 * kv_heads, 128),
                 *_pages(count, rows, length, kv_heads, 128, dtype=dtype),
+                *(extras if dtype == FP8 else ()),
             ),
         )
         for count, rows, dtype in shapes
@@ -162,6 +165,7 @@ def _cache_writes(shrink: int) -> list[Case]:
 
     def store(ops: Backend, cache: KVPages, x: Array, places: Array, scale: Array) -> Any:
         heads = Heads(128, 2, np.logspace(0, -4, 32, dtype=np.float32), (Norm(scale, 1e-6),) * 2)
+        heads = heads._replace(cache_scales=2 ** scale[:4].reshape(2, 2))
         return ops.store_heads(cache, jnp.int32(0), places, x, 7 * places, heads, live=jnp.int32(len(x)))
 
     places, scale = jnp.arange(30) * 7 % 32, _normal(128, dtype=np.float32)

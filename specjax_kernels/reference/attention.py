@@ -55,6 +55,11 @@ def start_softmax(shape: tuple[int, ...]) -> Softmax:
     return jnp.full(shape[:-1], MASKED, jnp.float32), jnp.zeros(shape[:-1]), jnp.zeros(shape)
 
 
+def with_sinks(blank: Softmax, sinks: Array) -> Softmax:
+    """Return the state of an online softmax that has seen only its sinks, one for each row of `blank`."""
+    return sinks, blank[1] + 1, blank[2]
+
+
 def _read_pages(cache: KVPages, layer: Array, pages: Array, q: Array) -> tuple[Array, Array]:
     """Gather the keys and values of `pages` in the dtype of `q`. A latent cache's keys include its values."""
     k, v = (array[layer, pages] for array in cache)
@@ -67,27 +72,39 @@ def paged_attention(
     cache: KVPages,
     layer: Int[Array, ""],
     seqs: Sequences,
+    sinks: Float[Array, " heads"] | None = None,
+    scales: Float[Array, "2 columns"] | None = None,
     *,
     scale: float,
     mask: Mask = CAUSAL,
 ) -> Float[Array, "T heads value_dim"]:
-    """Attend from each query to the cached positions of its sequence that `mask` lets it see."""
+    """Attend from each query to the cached positions of its sequence that `mask` lets it see.
+
+    A head's entry in `sinks` is one more score in its softmax, for a value of 0.
+
+    The two rows of `scales` are the factors by which the cached keys and values are too small. Head `h` of
+    sequence `s` takes column `(s * kv_heads + h) % columns`, so a caller may make each head a sequence of its
+    own. The two factors of a latent cache must be equal.
+    """
     (tokens, heads, dim), kv_heads = q.shape, cache.keys.shape[2]
     tiles = tile_queries(tokens, heads // kv_heads, seqs, _TILE_ROWS, mask)
     by_pair = q.reshape(tokens, kv_heads, -1, dim).swapaxes(1, 2).reshape(-1, kv_heads, dim)
     tiled = by_pair[tiles.pairs].swapaxes(1, 2)
     span = _PAGES_PER_STEP * PAGE_SIZE
     first = tiles.begin[:, :1] // span  # Each tile starts at the first span that its sliding window reaches.
+    factors = jnp.ones((2, 1)) if scales is None else scales
+    own = (tiles.slots[:, None] * kv_heads + jnp.arange(kv_heads)) % factors.shape[1]
+    key_scale, value_scale = factors[:, own, None, None]
 
     def visit(step: Array, state: Softmax) -> Softmax:
         peak, total, out = state
         columns = (first + step) * _PAGES_PER_STEP + jnp.arange(_PAGES_PER_STEP)
         k, v = _read_pages(cache, layer, seqs.table[tiles.slots[:, None], columns], q)
         options = {"precision": "highest", "preferred_element_type": jnp.float32}
-        scores = jnp.einsum("nhrd,nphds->nhrps", tiled, k, **options).reshape(*peak.shape, span) * scale
+        scores = jnp.einsum("nhrd,nphds->nhrps", tiled, k, **options).reshape(*peak.shape, span)
         positions = ((first + step) * span + jnp.arange(span))[:, None]
         seen = (positions >= tiles.begin[..., None]) & (positions < tiles.end[..., None])
-        scores = jnp.where(seen[:, None], scores, MASKED)
+        scores = jnp.where(seen[:, None], scores * (scale * key_scale), MASKED)
         new_peak = jnp.maximum(peak, scores.max(axis=-1))
         weights, decay = jnp.exp(scores - new_peak[..., None]), jnp.exp(peak - new_peak)
         by_page = weights.astype(q.dtype).reshape(*peak.shape, -1, PAGE_SIZE)
@@ -97,8 +114,15 @@ def paged_attention(
         return new_peak, total * decay + weights.sum(axis=-1), out * decay[..., None] + update
 
     steps, width = (-(-tiles.end // span) - first).max(), cache.values.shape[4]
-    _, total, out = jax.lax.fori_loop(0, steps, visit, start_softmax((*tiled.shape[:-1], width)))
-    by_row = (out / jnp.maximum(total, 1)[..., None]).swapaxes(1, 2).reshape(-1, kv_heads, width)
+    state = start_softmax((*tiled.shape[:-1], width))
+    if sinks is not None:
+        state = with_sinks(
+            state, sinks.reshape(kv_heads, -1)[:, tiles.pairs % (heads // kv_heads)].swapaxes(0, 1)
+        )
+    _, total, out = jax.lax.fori_loop(0, steps, visit, state)
+    by_row = (
+        (out * value_scale / jnp.maximum(total, 1)[..., None]).swapaxes(1, 2).reshape(-1, kv_heads, width)
+    )
     return by_row[tiles.origin].swapaxes(1, 2).reshape(tokens, heads, width).astype(q.dtype)
 
 

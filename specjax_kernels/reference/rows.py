@@ -34,6 +34,8 @@ class Heads(NamedTuple):
     frequencies: Float[np.ndarray, " pairs"]
     norms: tuple[Norm, Norm] | None = None  # The norm of the queries and the norm of the keys.
     value_norm: Norm | None = None
+    # What each head's keys and values are divided by as `store_heads` writes them to an FP8 cache.
+    cache_scales: Float[Array, "2 kv_heads"] | None = None
 
 
 def load_weight(matrix: Matrix, format: Format, groups: int = 1) -> Weight:

@@ -233,9 +233,9 @@ def test_fp8_experts_match_transformers(method, format, kernels, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "name", ["kv_scale", "q_zero_point", "k_zero_point", "v_zero_point", "q_proj.input_zero_point"]
+    "name", ["q_scale", "q_zero_point", "k_zero_point", "v_zero_point", "q_proj.input_zero_point"]
 )
-def test_scales_and_zero_points_of_the_cache_and_activations_are_passed_over(target, tmp_path, name):
+def test_zero_points_of_the_cache_and_scales_of_activations_are_passed_over(target, tmp_path, name):
     tensors = safetensors.torch.load_file(target / "model.safetensors")
     extra = {f"model.layers.0.self_attn.{name}": torch.ones(1)}
     families.save(tmp_path, json.loads((target / "config.json").read_text()), tensors | extra)

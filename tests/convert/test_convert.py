@@ -76,7 +76,13 @@ def test_a_target_is_the_same_converted_and_comes_back_bit_for_bit(run, tmp_path
 
 @pytest.mark.parametrize(
     ("name", "format"),
-    [("qwen3.5-moe", "int8"), ("qwen3-moe", "int4"), ("gemma4-moe", "fp8"), ("deepseek", "mxfp4")],
+    [
+        ("qwen3.5-moe", "int8"),
+        ("qwen3-moe", "int4"),
+        ("gemma4-moe", "fp8"),
+        ("deepseek", "mxfp4"),
+        ("gpt-oss", "mxfp4"),
+    ],
 )
 def test_quantising_equals_quantising_at_load(run, tmp_path, name, format):
     """All widths are whole blocks here; other matrices stay unquantised."""

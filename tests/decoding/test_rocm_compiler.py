@@ -62,6 +62,7 @@ def broken_budgets(counts, launches):
             340,
         ),
         ("Qwen3-30B-A3B", "suffix", "mi300x", {}, {"kv_cache_dtype": "fp8"}, 145),
+        ("gpt-oss-20b", "eagle3", "r9700", AUTO, {"kv_cache_dtype": "fp8"}, 280),
         ("Qwen3.5-27B", "dflash", "r9700", AUTO, compile_pairs.ONE_CARD, 295),
         ("Qwen3.6-35B-A3B", "mtp", "mi300x", {}, {}, 610),
         ("gemma-4-26B-A4B", "assistant", "mi355x", AUTO, {}, 600),

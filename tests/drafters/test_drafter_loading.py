@@ -166,7 +166,9 @@ def test_a_speculators_checkpoint_brings_its_target(deep, tmp_path):
         *[
             ("specforge-eagle3", {"eagle_config": {key: not usual}}, CheckpointError, f"{key}={not usual}")
             for key, usual in USUAL_EAGLE.items()
+            if key != "use_aux_hidden_state"
         ],
+        ("zlab", {"use_aux_hidden_state": False}, CheckpointError, "use_aux_hidden_state=False"),
     ],
 )
 def test_a_misfit_is_refused_from_its_config_alone(deep, tmp_path, case, changes, error, message):

@@ -28,6 +28,11 @@ CASES = [
     *(("Mistral-7B-v0.3", "eagle3", card, {}) for card in ("mi355x", "r9700")),
     ("Mistral-7B-v0.1", "eagle3", "r9700", {}),
     ("Qwen3.8-2.4T-A95B", "mtp", "mi355x", {"quantization": "mxfp4"}),
+    *(
+        (name, method, card, {})
+        for name, card in (("gpt-oss-120b", "mi355x"), ("gpt-oss-20b", "mi355x"), ("gpt-oss-20b", "r9700"))
+        for method in ("eagle3", "dflash")
+    ),
 ]
 
 

@@ -96,6 +96,13 @@ FAMILIES = {  # The text model's type, its wrapper's, and its settings.
         | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "attention_k_eq_v": False}
         | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": SIZES["vocab_size"]},
     ),
+    "gpt-oss": (
+        "gpt_oss",
+        None,
+        {"head_dim": 16, "sliding_window": 12, "num_local_experts": 8, "num_experts_per_tok": 2}
+        # With this width, the experts' down projections are square, as they are in the releases.
+        | {"intermediate_size": 64, "swiglu_limit": 1.0, "rope_parameters": _YARN | {"truncate": False}},
+    ),
     "kimi": ("deepseek_v3", "kimi_k25", _KIMI),
     "deepseek": (
         "deepseek_v3",
@@ -140,6 +147,8 @@ def randomise(module, seed=0):
     for name, tensor in module.state_dict().items():
         if name.endswith("A_log"):
             values = rng.uniform(-3, 0, tensor.shape)
+        elif name.endswith("sinks"):
+            values = rng.uniform(-1, 4, tensor.shape)
         elif not tensor.is_floating_point():
             values = rng.permutation(len(tensor))
         elif tensor.ndim == 1:

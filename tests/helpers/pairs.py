@@ -144,6 +144,24 @@ OTHER_TARGETS |= {
     "Qwen3.8-27B": (_qwen35(64, 5120, 24, 4, 48, 17408), 1),
     "Qwen3.8-2.4T-A95B": (_QWEN38_MOE | {"model_type": "qwen3_5_moe_text"}, 8),
 }
+_GPT_OSS_YARN = {
+    "max_position_embeddings": 131072,
+    "rope_theta": 150000,
+    "rope_scaling": {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "original_max_position_embeddings": 4096,
+        "truncate": False,
+    },
+}
+_GPT_OSS = _GPT_OSS_YARN | {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
+OTHER_TARGETS |= {
+    f"gpt-oss-{size}": (
+        _sizes(layers, 2880, 64, 8, 64, 2880, 201088) | _GPT_OSS | {"num_local_experts": experts},
+        1,
+    )
+    for size, layers, experts in (("20b", 24, 32), ("120b", 36, 128))
+}
 METHODS = {
     "gemma-4-26B-A4B": ["assistant", "eagle3", "dflash"],
     "gemma-4-31B": ["assistant", "eagle3", "dflash", "dspark"],
@@ -164,9 +182,33 @@ def _shortened(target, layers):
     return target | {"text_config": text} if "text_config" in target else text
 
 
+def _gpt_oss_drafter(layers, method):
+    """Z-Lab's DFlash, or an EAGLE-3 like NVIDIA's third, which borrows the target's whole head."""
+    if method == "eagle3":
+        own = {
+            "eagle_aux_hidden_state_layer_ids": [layers * n // 6 for n in (4, 5, 6)],
+            "norm_before_fc": True,
+        }
+        body = _sizes(1, 2880, *guess((64, 8, 64, 16384)), 201088) | _GPT_OSS_YARN
+        return body | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": own}
+    own = {"mask_token_id": 200000, "target_layer_ids": sorted({1 + i * (layers - 4) // 4 for i in range(5)})}
+    body = (
+        _sizes(8, 2880, 64, 8, 64, 7680, 201088)
+        | _GPT_OSS_YARN
+        | {"model_type": "qwen3", "attention_bias": True}
+    )
+    return body | {
+        "architectures": ["DFlashDraftModel"],
+        "block_size": 10 if layers == 36 else 8,
+        "dflash_config": own,
+    }
+
+
 def _drafter(name, target, method):
     text = target.get("text_config", target)
     width, layers, vocab = (text[key] for key in ("hidden_size", "num_hidden_layers", "vocab_size"))
+    if name.startswith("gpt-oss"):
+        return _gpt_oss_drafter(layers, method)
     if method == "assistant":
         own = {
             "hidden_size": 1024,

@@ -36,13 +36,25 @@ class Case:
         )
         flat = (x.reshape(-1, kv_heads, dim) for x in (self.k, self.v))
         self.cache = ops.write_cache(empty, jnp.int32(1), *flat, places)
+        self.sinks = self.scales = None
+
+    def with_sinks(self):
+        """Some sinks take next to no weight, and others nearly all."""
+        self.sinks = np.linspace(-4, 12, self.q.shape[2], dtype=np.float32)
+        return self
+
+    def with_scales(self):
+        """Each head of each sequence has its own."""
+        scales = np.random.default_rng(1).uniform(0.3, 2, (2, 5, 1, self.k.shape[2], 1)).astype(np.float32)
+        self.k, self.v, self.scales = self.k * scales[0], self.v * scales[1], scales.reshape(2, -1)
+        return self
 
     def run(self, attention, counts=COUNTS, lengths=LENGTHS, dtype=jnp.float32, mask=CAUSAL):
         q = np.concatenate([q[end - n : end] for q, n, end in zip(self.q, counts, lengths, strict=True)])
         seqs = Sequences(*map(jnp.asarray, (self.table, np.cumsum(counts) - counts, counts, lengths)))
         padded = jnp.asarray(np.pad(q, ((0, 3), (0, 0), (0, 0))), dtype)
         out = jax.jit(functools.partial(attention, scale=0.3, mask=mask))(
-            padded, self.cache, jnp.int32(1), seqs
+            padded, self.cache, jnp.int32(1), seqs, self.sinks, self.scales
         )
         return np.asarray(out, np.float32)[:-3]
 
@@ -53,7 +65,10 @@ class Case:
                 seen = np.arange(position + 1 if mask.causal else length)
                 seen = seen[abs(seen - position) < (mask.window or length)]
                 k, v = (np.repeat(x[slot, seen], group, axis=1) for x in (self.k, self.v))
-                weights = softmax(np.einsum("hd,shd->hs", self.q[slot, position], k) * 0.3, axis=1)
+                scores = np.einsum("hd,shd->hs", self.q[slot, position], k) * 0.3
+                weights = softmax(scores if self.sinks is None else np.c_[scores, self.sinks], axis=1)[
+                    :, : len(seen)
+                ]
                 rows.append(np.einsum("hs,shd->hd", weights, v))
         return np.stack(rows)
 
@@ -88,8 +103,23 @@ def test_the_reference_and_the_pallas_kernel_apply_masks(mask):
 
 
 @pytest.mark.parametrize("mask", [CAUSAL, Mask(window=35)], ids=str)
-def test_a_cpu_query_has_the_same_bits_in_any_block(native, mask):
+def test_the_cpu_kernel_counts_sinks(native, mask):
+    case = Case(native, 9, 3, 64, "float16").with_sinks()
+    np.testing.assert_allclose(case.run(native.paged_attention, mask=mask), case.dense(mask), atol=1e-5)
+
+
+@pytest.mark.rocm
+def test_the_reference_and_the_pallas_kernel_count_sinks_and_scale_each_head():
+    case, mask = Case(Backend(), 9, 3, 64, "fp8").with_sinks().with_scales(), Mask(window=35)
+    for attention in (Backend.paged_attention, pallas().paged_attention):
+        np.testing.assert_allclose(case.run(attention, mask=mask), case.dense(mask), atol=2e-5)
+
+
+@pytest.mark.parametrize("sinks", [False, True])
+@pytest.mark.parametrize("mask", [CAUSAL, Mask(window=35)], ids=str)
+def test_a_cpu_query_has_the_same_bits_in_any_block(native, mask, sinks):
     case = Case(native, 9, 3, 64, "float16")
+    case = case.with_sinks() if sinks else case
     block = case.run(native.paged_attention, mask=mask)[-37:]
     for row in range(0, 37, 4):
         alone = case.run(
@@ -129,8 +159,10 @@ def test_the_pallas_kernel_matches_dense_attention(card, shape, cache, dtype):
 
 
 @pytest.mark.rocm
-@pytest.mark.parametrize("mask", [CAUSAL, Mask(False, 300)], ids=str)
-def test_the_pallas_kernel_splits_a_long_context(mask):
+@pytest.mark.parametrize(
+    ("mask", "sinks"), [(CAUSAL, None), (Mask(False, 300), None), (Mask(window=300), [-2, 6, 9])], ids=str
+)
+def test_the_pallas_kernel_splits_a_long_context(mask, sinks):
     rng, lengths, counts = np.random.default_rng(0), np.array([1003, 5, 0, 390]), np.array([4, 1, 0, 7])
     table, positions = rng.permutation(256).reshape(4, 64).astype(np.int32), np.arange(1024)
     kept = (positions < lengths[:, None]) & (positions > (lengths - counts)[:, None] - (mask.window or 1024))
@@ -140,9 +172,10 @@ def test_the_pallas_kernel_splits_a_long_context(mask):
         empty, jnp.int32(0), *jnp.asarray(rng.normal(size=(2, 4096, 1, 32))), jnp.asarray(places)
     )
     seqs = Sequences(*map(jnp.asarray, (table, np.cumsum(counts) - counts, counts, lengths)))
-    args = jnp.asarray(rng.normal(size=(14, 3, 32))), cache, jnp.int32(0), seqs
+    args = jnp.asarray(rng.normal(size=(14, 3, 32))), cache, jnp.int32(0), seqs, sinks and jnp.float32(sinks)
     kernel = functools.partial(pallas().paged_attention, scale=0.3, mask=mask)
-    assert re.search(r"grid=\(\d+, 1, [48]\)", str(jax.make_jaxpr(kernel)(*args)))
+    traced = str(jax.make_jaxpr(kernel)(*args))
+    assert re.search(r"grid=\(\d+, 1, [48]\)", traced) and traced.count("pallas_call[") == 2
     expected = Backend.paged_attention(*args, scale=0.3, mask=mask)[:12]
     np.testing.assert_allclose(kernel(*args)[:12], expected, atol=1e-5, equal_nan=False)
 
@@ -179,6 +212,8 @@ def test_heads_are_normed_rotated_and_stored_in_one_kernel(queries, dim, pairs, 
     q_norm, k_norm, v_norm = (Norm(jnp.asarray(rng.normal(size=dim), jnp.float32), 0.1) for _ in range(3))
     frequencies = np.logspace(0, -3, pairs, dtype=np.float32)
     heads = Heads(dim, 2, frequencies, (q_norm, k_norm) if norms else None, v_norm if norms == 3 else None)
+    if cache == "fp8":
+        heads = heads._replace(cache_scales=jnp.array([[1.3, 3], [7, 2]]))
     empty = Backend.new_cache(KVPages.shapes(2, 3, 2, dim), ops.cache_dtype(cache))
     args = empty, jnp.int32(1), jnp.asarray(places), qkv, jnp.asarray(rng.integers(500, size=21)), heads
     actual, expected = (x.store_heads(*args, live=jnp.int32(19)) for x in (ops, Backend()))

@@ -66,6 +66,18 @@ def test_rows_beyond_float16s_range_meet_four_bit_weights(format):
     assert (np.abs(actual - expected).max(axis=1) <= 2e-3 * np.abs(expected).max(axis=1)).all()
 
 
+def test_mxfp4_scales_beyond_float16s_range_and_inputs_that_fill_no_whole_step():
+    """gpt-oss has scales of 2**9 and more, and 2880 inputs."""
+    matrix = normal(64, 2880) * np.logspace(-12, 12, 64, dtype=np.float32)[:, None]
+    matrix[:, :32] *= 2.0**20  # The first row of x is 0 there, so the small scales decide its result.
+    x = jnp.asarray(normal(5, 2880), jnp.bfloat16).at[0, :32].set(0)
+    plain, weight = (ops.load_weight(matrix, "mxfp4") for ops in (Backend(), pallas()))
+    expected = Backend.linear(x.astype(jnp.float32), plain, live=jnp.int32(5))
+    for ops in (pallas(), pallas(units=1), Backend()):
+        actual = ops.linear(x, weight, live=jnp.int32(5), dtype=jnp.float32)
+        np.testing.assert_allclose(actual, expected, rtol=0.01)
+
+
 @pytest.mark.parametrize("format", ["int8", "mxfp4"])
 def test_the_norm_gate_bias_and_residual_go_round_the_kernel(format):
     weight, _ = weight_and_values(40, 64, format)

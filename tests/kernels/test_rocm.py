@@ -34,6 +34,8 @@ ATTENTION = {  # Heads, KV heads, head size (of a latent cache, two); then token
     "gemma-4-31b-full": (32, 4, 512, 8, "bfloat16", Mask()),
     "gemma-4-26b-sliding": (16, 8, 256, 512, "fp8", Mask(window=1024)),
     "gemma-4-26b-full-prefill": (16, 2, 512, 512, "fp8", Mask()),
+    "gpt-oss-sliding": (64, 8, 64, 8, "fp8", Mask(window=128)),
+    "gpt-oss-prefill": (64, 8, 64, 512, "bfloat16", Mask()),
     "kimi-latent": (16, 1, (64, 512), 8, "bfloat16", Mask()),
     "minimax-m3-sparse": (16, 1, 128, 32, "bfloat16", Mask(lone=True)),
     "minimax-m3": (64, 4, 128, 256, "bfloat16", Mask()),
@@ -48,6 +50,7 @@ MATRICES = {  # Experts, outputs and inputs; then rows and format.
     "qwen3.5-122b-experts": (256, 3072, 1024, 32768, "mxfp4"),
     "gemma-4-26b-experts": (128, 2816, 704, 64, "int8"),
     "deepseek-v3-experts": (32, 7168, 2048, 64, "fp8_scaled"),
+    "gpt-oss-120b-experts": (128, 5760, 2880, 32, "mxfp4"),
     "kimi-experts": (384, 4096, 7168, 64, "int4"),
     "minimax-m3-experts": (128, 6144, 6144, 4096, "fp8"),
     "qwen3-32b-awq-prefill": (None, 5120, 25600, 512, "uint4_g128"),
@@ -72,6 +75,8 @@ def test_attention_compiles_and_fits(card, case, tmp_path):
     cache = KVPages(*(Shape(shape, dtype) for shape in KVPages.shapes(36, 30_000, kv_heads, *dims)))
     seqs = Sequences(Shape((24, 2000), jnp.int32), *[Shape((24,), jnp.int32)] * 3)
     args = Shape((tokens, heads, sum(dims)), jnp.bfloat16), cache, Shape((), jnp.int32), seqs
+    args += (Shape((heads,), jnp.float32) if "gpt-oss" in case else None,)  # The sinks, and then the scales.
+    args += (Shape((2, kv_heads), jnp.float32) if dtype == jnp.uint8 else None,)
     check(card, lambda ops, *args: ops.paged_attention(*args, scale=0.1, mask=mask), args, tmp_path)
 
 

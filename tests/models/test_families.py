@@ -32,7 +32,7 @@ def test_both_layouts_and_spellings_match_transformers(name, tmp_path):
 
 
 @pytest.mark.rocm
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "kimi", "minimax"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "kimi", "minimax", "gpt-oss"])
 def test_on_the_pallas_kernels(name, tmp_path, monkeypatch):
     model, ops = families.build(name), pretend.use(monkeypatch, pretend.pallas())
     ours = run(families.save_release(name, model, tmp_path))
@@ -71,6 +71,8 @@ def test_minimaxs_router_tells_apart_what_bfloat16_would_not(tmp_path, quantizat
         ("gemma4-moe", {"per_layer_config": {"0": {"intermediate_size": 8}}}, "per_layer_config"),
         ("gemma4-moe", {"rope_parameters": {"rope_theta": 1}}, "malformed"),
         ("gemma4-small", {"num_kv_shared_layers": 3}, "without a cache"),
+        ("gpt-oss", {"layer_types": ["chunked_attention"] * 2}, "layer_types other than"),
+        ("gpt-oss", {"num_local_experts": 0}, "num_local_experts must be at least 1"),
         ("kimi", {"scoring_func": "softmax"}, "scoring_func='softmax' is not implemented"),
         ("kimi", {"index_topk": 2048}, "index_topk=2048"),
         ("minimax", {"sparse_attention_config": {"sparse_init_block": 1}}, "sparse_init_block=1"),

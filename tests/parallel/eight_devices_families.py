@@ -7,15 +7,18 @@ import pytest
 import random_load
 import scripted
 import tiny
+import torch
 from own_drafters import with_mtp
 
 import specjax
+from specjax.config import EngineConfig
+from specjax.engine import load_model
 
 pytestmark = pytest.mark.usefixtures("one_bucket")
 THREE = {"num_speculative_tokens": 3}
 SIZES = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 9}
 # The other families are split below, with drafters of their own: the dense Qwen3.5 on two devices.
-SCRIPTED = ["qwen2", "mistral", "qwen3-moe", "qwen3.5-moe", "gemma4-moe", "kimi", "minimax"]
+SCRIPTED = ["qwen2", "mistral", "qwen3-moe", "qwen3.5-moe", "gemma4-moe", "gpt-oss", "kimi", "minimax"]
 QUICK = [("qwen3.5-moe",), ("kimi",)]
 
 
@@ -54,6 +57,17 @@ def test_with_scripted_drafts(name, tmp_path, monkeypatch):
         for llm in (whole, split):
             scripted.follow(llm, text, [token % 4 for token in text])
     check(whole, split)
+
+
+def test_each_device_gets_the_cache_scales_of_its_own_kv_head(tmp_path):
+    scales = {
+        f"model.layers.0.self_attn.{kind}_scale": torch.tensor([n, n + 1.0])
+        for kind, n in (("k", 2), ("v", 4))
+    }
+    folder = families.save_release("gpt-oss", families.build("gpt-oss"), tmp_path, scales)
+    loaded = load_model(EngineConfig(model=folder, tensor_parallel_size=4, kv_cache_dtype="fp8"))
+    shards = loaded.models.target.layers[0].mixer.cache_scales.get_value().addressable_shards
+    assert [shard.data.tolist() for shard in shards] == [[[2], [4]]] * 2 + [[[3], [5]]] * 2
 
 
 @pytest.mark.slow

@@ -30,7 +30,7 @@ EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
 SPARE = r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq"
 SHAPES_ONLY = Scope(Backend(), "bfloat16")  # For modules that are built to list their tensors, and never run.
 
-_LAYER_STYLES = {"llama": DecoderConfig, "qwen3": Qwen3Config}
+_LAYER_STYLES = {"llama": DecoderConfig, "qwen3": Qwen3Config, "gpt_oss": DecoderConfig}
 # A true value for any of these keys calls for math that specjax does not implement.
 _OTHER_KEYS = (
     "add_swa_attention_sink_bias",
@@ -45,7 +45,6 @@ _OTHER_KEYS = (
 # For these keys, specjax implements only the value given here.
 _FIXED_KEYS = {
     "is_neox_style": True,
-    "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
     "use_mtp_layernorm": False,
@@ -155,6 +154,11 @@ class DrafterConfig(BaseModel):
     def head_rows(self) -> int:
         """The number of tokens that the drafter's head scores."""
         return self.draft_vocab_size or self.body.vocab_size
+
+    @property
+    def spare_tensors(self) -> str:
+        """A pattern for the tensors that the drafter's file may hold and its module not use."""
+        return SPARE
 
     @property
     def tap_width(self) -> int:

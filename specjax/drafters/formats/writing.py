@@ -10,6 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from specjax.checkpoint import Checkpoint, TensorInfo, Tensors, tensor_shapes, writing
+from specjax.checkpoint.cache_scales import is_cache_scale
 from specjax.drafters.formats import reading
 from specjax.drafters.formats.reading import EMBEDDING, HEAD, Arrays, DrafterConfig, read_table
 from specjax.errors import InputError
@@ -155,7 +156,8 @@ def in_layout(
         )
 
     config.warn_if_vllm_cannot_run(name)
-    tensors = reading.drafter_tensors(checkpoint)
+    # These layouts are written unquantised, so they have no place for an FP8 cache's scales.
+    tensors = {key: x for key, x in reading.drafter_tensors(checkpoint).items() if not is_cache_scale(key)}
     ids = reading.reduced_vocabulary(name, config, tensors)
     if layout == "speculators":
         maps = {key: TensorInfo.of(x) for key, x in vocabulary_maps(ids, config.body.vocab_size).items()}

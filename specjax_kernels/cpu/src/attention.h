@@ -120,18 +120,18 @@ INLINE void mix_page(const HeadPages<Stored>& pages, int start, int end, int fir
 }
 
 // Turns scores begin .. end into unnormalised softmax weights and the others into 0. Returns the weights'
-// sum.
-INLINE float soften(float* scores, int begin, int end, int padded) {
+// sum, which includes the weight of the score `sink`.
+INLINE float soften(float* scores, int begin, int end, int padded, float sink) {
   for (int i = 0; i < begin; ++i) scores[i] = -kInfinity;
   for (int i = end; i < padded; ++i) scores[i] = -kInfinity;
-  const float peak = largest(scores, padded);
+  const float peak = max(largest(scores, padded), sink);
   F total{};
   for (int i = 0; i < padded; i += kLanes) {
     const F weights = exp(load<F>(scores + i) - peak);
     store(scores + i, weights);
     total += weights;
   }
-  return sum_lanes(total);
+  return sum_lanes(total) + exp(splat(sink - peak))[0];
 }
 
 // Computes attention for rows first .. first + kQueryRows of a sequence's (token, query head) pairs on one KV
@@ -174,7 +174,8 @@ void attend(const AttentionArgs& a, int slot, int kv_head, int first) {
   }
   if (dim > pages.dim) score_values(pages, length, rows, q, scores, stride);
   for (int row = 0; row < rows; ++row) {
-    totals[row] = soften(scores + row * stride, position(row) - a.window + 1, end(row), round_up(length, kLanes));
+    const float sink = a.sinks ? a.sinks[place(row) % a.heads] : -kInfinity;
+    totals[row] = soften(scores + row * stride, position(row) - a.window + 1, end(row), round_up(length, kLanes), sink);
   }
   for (int start = 0; start < length; start += kPage) {
     for (int row = 0; row < rows; row += kTokens) {

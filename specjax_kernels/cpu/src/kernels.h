@@ -81,6 +81,7 @@ struct AttentionArgs {
   // Queries that are wider than the keys mean a latent cache, whose values are the rest of the keys.
   int window, slots, table_width, heads, query_dim;
   float* out;
+  const float* sinks = nullptr;  // A score for each head that joins the softmax without a value.
 };
 
 // The arguments for one DeltaNet layer. reference/delta.py describes the arrays.

@@ -197,6 +197,6 @@ def test_a_lora_adapter_is_called_that(run, target, hub, folder):
 
 
 def test_an_unknown_family_is_called_that_whatever_its_quantisation(run, target, hub):
-    config = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLM"]}
+    config = {"model_type": "gpt_neox", "architectures": ["GPTNeoXForCausalLM"]}
     (hub / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": "awq"}}))
-    assert_refused_everywhere(run, target, "a/b is a model of the family 'gpt_oss' (GptOssForCausalLM)")
+    assert_refused_everywhere(run, target, "a/b is a model of the family 'gpt_neox' (GPTNeoXForCausalLM)")
