@@ -27,6 +27,7 @@ pytestmark = [
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "compile_rocm.py"
 MOST_BYTES = 150e6
 AUTO = {"num_speculative_tokens": "auto"}
+CHEAP_HEAD = {"draft_lm_head_quantization": "nvfp4"}
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +64,7 @@ def broken_budgets(counts, launches):
         ),
         ("Qwen3-30B-A3B", "suffix", "mi300x", {}, {"kv_cache_dtype": "fp8"}, 145),
         ("gpt-oss-20b", "eagle3", "r9700", AUTO, {"kv_cache_dtype": "fp8"}, 280),
-        ("Qwen3.5-27B", "dflash", "r9700", AUTO, compile_pairs.ONE_CARD, 295),
+        ("Qwen3.8-27B", "dflash2", "r9700", AUTO | CHEAP_HEAD, compile_pairs.ONE_CARD, 345),
         ("Qwen3.6-35B-A3B", "mtp", "mi300x", {}, {}, 610),
         ("gemma-4-26B-A4B", "assistant", "mi355x", AUTO, {}, 600),
         ("DeepSeek-V3.2", "mtp", "mi300x", {}, {}, 800),

@@ -27,6 +27,8 @@ CASES = [
     *(("Qwen2.5-7B", "draft_model", card, {}) for card in ("mi355x", "r9700")),
     *(("Mistral-7B-v0.3", "eagle3", card, {}) for card in ("mi355x", "r9700")),
     ("Mistral-7B-v0.1", "eagle3", "r9700", {}),
+    ("Qwen3.8-27B", "dflash2", "mi355x", {}),
+    ("Qwen3.8-27B", "dflash2", "r9700", ONE_CARD),
     ("Qwen3.8-2.4T-A95B", "mtp", "mi355x", {"quantization": "mxfp4"}),
     *(
         (name, method, card, {})

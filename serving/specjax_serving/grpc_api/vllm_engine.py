@@ -34,6 +34,7 @@ _NO_EFFECT = {"spaces_between_special_tokens"}
 _ADVERTISED = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty"}
 _TOKENIZER_FILES = (
     "tokenizer*",
+    "tekken.json",
     "*config.json",
     "special_tokens_map.json",
     "added_tokens.json",
