@@ -82,7 +82,7 @@ class Attention(nnx.Module):
         self.cache_scales = cache_scales(scope, config.kv_heads) if self.kv_heads else None
         # YaRN scales the rotated elements. If that is all of them, the attention op does it without a launch.
         self.rotated_factor = self.rope.score_factor
-        if 2 * len(self.rope.frequencies(dim)) == dim:
+        if self.rope.partial_rotary_factor == 1:
             self.scale, self.rotated_factor = self.scale * self.rotated_factor, 1.0
 
         def projection(kinds: str) -> Linear:
