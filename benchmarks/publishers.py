@@ -19,7 +19,7 @@ from common import SMALL, encode_sets, load
 from transformers import AutoModelForCausalLM
 
 from specjax import SamplingParams
-from specjax.bench.drafts import draft_logits
+from specjax.bench.drafts import draft_logits, with_default_drafts
 from specjax.checkpoint import Checkpoint
 from specjax.engine import Engine, LoadedModel
 
@@ -120,7 +120,8 @@ def main() -> None:
     args = parser.parse_args()
     target, agreed = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32), []
     for folder in args.drafters:
-        loaded = load(args.model, dtype="float32", speculative_config={"model": folder})
+        fixed = with_default_drafts(args.model, model=folder)
+        loaded = load(args.model, dtype="float32", speculative_config=fixed)
         [prompts] = encode_sets(loaded, [args.dataset], args.prompts).values()
         compare = with_dflash if "dflash_config" in Checkpoint.open(folder).config else with_speculators
         agreed.append(compare(folder, loaded, target, prompts))
