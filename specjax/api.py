@@ -6,8 +6,10 @@ import asyncio
 import functools
 import gc
 import itertools
+import numbers
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -25,8 +27,9 @@ from specjax.engine.startup.devices import refuse_forked_process
 from specjax.engine.threads.drivers import Inline, Threaded
 from specjax.errors import GenerationError, InputError, suggest
 from specjax.inputs import Tokenization, checked_params, for_each_prompt, locating, plain, refuse_unsupported
-from specjax.metrics import Metric
-from specjax.outputs import Delta, RequestOutput
+from specjax.learning.starting import start_engines
+from specjax.metrics import Counter, Gauge, Metric
+from specjax.outputs import Delta, LearningResult, RequestOutput
 from specjax.progress import progress_bar
 from specjax.replies.tools import Tools
 
@@ -65,7 +68,9 @@ class LLM:
         **settings: Any,
     ) -> None:
         config = EngineConfig.of(model=model, speculative_config=speculative_config, **settings)
-        engines = [Engine(loaded) for loaded in model_spec(config).load()]
+        engines, self._learner = start_engines(model_spec(config))
+        if self._learner:
+            weakref.finalize(self, self._learner.close)
         # The first replica's engine checks and prepares the requests of every replica.
         self._engine, self._loaded = engines[0], engines[0].loaded
         self._own_driver = Inline(self._engine) if len(engines) == 1 else Threaded(engines)
@@ -242,7 +247,35 @@ class LLM:
 
     def get_metrics(self) -> list[Metric]:
         """Return the load and the counts so far, under vLLM's names, as totals over all replicas."""
-        return self._metrics.read()
+        labels = {"model_name": self._loaded.config.model}
+        return self._metrics.read() + [
+            Counter(name.removesuffix("_total"), labels, int(value))
+            if name.endswith("_total")
+            else Gauge(name, labels, value)
+            for name, _, value in (self._learner.readings() if self._learner else ())
+        ]
+
+    def learn(self, max_seconds: float | None = None) -> LearningResult:
+        """Train the drafter on the answers in its `learn_dir`, and swap it in if it is clearly better.
+
+        Other threads may go on generating meanwhile, and no text changes. If the trainer crashes or diverges,
+        or the disk is full, the drafter stays as it was, and the result's `message` says why.
+
+        Args:
+            max_seconds: The most time to take, including the trainer's start and the comparison. Without it,
+                training goes over the answers twice.
+
+        Raises:
+            InputError: There is no `learn_dir`, it has too few answers, or an operator has paused learning.
+        """
+        if self._learner is None:
+            raise InputError(
+                'Nothing has been captured to learn from. Give speculative_config a "learn_dir".'
+            )
+        is_number = isinstance(max_seconds, numbers.Real) and not isinstance(max_seconds, bool)
+        if max_seconds is not None and not (is_number and max_seconds > 0):
+            raise InputError(f"max_seconds must be a positive number, not {max_seconds!r}.", "max_seconds")
+        return self._learner.learn(self._driver.on_each, max_seconds)
 
     def warm_up(self) -> None:
         """Compile the programs for every batch size. Without this, each is compiled at its first use."""

@@ -72,6 +72,34 @@ class SpeculationStats:
 
 
 @dataclass(frozen=True)
+class LearningResult:
+    """The outcome of one attempt to improve the drafter from captured traffic.
+
+    Attributes:
+        swapped: Whether the drafter that was trained has taken the place of the one before.
+        version: The version that is served now. The original drafter is version 0.
+        accepted_length_before: The old drafter's mean accepted length on the held-out answers, at a fixed N
+            and without the lookup. It is None if the attempt ended before anything was compared.
+        accepted_length_after: The same figure for the drafter that was trained, swapped in or not.
+        num_answers: The answers that it was trained on.
+        num_held_out: The answers that it was judged on.
+        steps: The steps of the optimiser.
+        seconds: How long the attempt took.
+        message: The outcome in words, as it is logged.
+    """
+
+    swapped: bool
+    version: int
+    accepted_length_before: float | None
+    accepted_length_after: float | None
+    num_answers: int
+    num_held_out: int
+    steps: int
+    seconds: float
+    message: str
+
+
+@dataclass(frozen=True)
 class ToolCall:
     """A call of a function that the model made in its reply.
 

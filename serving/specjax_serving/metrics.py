@@ -13,6 +13,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from specjax.engine.metrics import TOKEN_BOUNDS
 from specjax.engine.stats import CONTEXT_RANGES
 from specjax.engine.threads.worker import Worker
+from specjax.learning.learner import Learner
 from specjax.outputs import Delta, FinishReason, SpeculationStats
 from specjax_serving.generation import Generation
 
@@ -71,9 +72,10 @@ class Metrics:
         jax.monitoring.register_event_listener(self._count_cache_hit)
         jax.monitoring.register_event_duration_secs_listener(self._count_executable)
 
-    def watch(self, model: str, workers: Sequence[Worker]) -> None:
+    def watch(self, model: str, workers: Sequence[Worker], learner: Learner | None) -> None:
         """Register the metrics of each replica, once the model is loaded."""
         self._model, self._workers, self._output_tokens = model, workers, [0] * len(workers)
+        self._learner = learner
         histograms = {
             name: prom.Histogram(
                 f"vllm:{name}",
@@ -158,6 +160,12 @@ class Metrics:
                 )
                 for key, number in numbers.items():
                     family.add_metric([self._model, str(rank), str(key)], number)
+        for name, text, value in (
+            self._learner.readings() if self._learner else ()
+        ):  # The replicas share these.
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            families[name] = kind(name, text, labels=_LABELS[:1])
+            families[name].add_metric([self._model], value)
         yield from families.values()
         yield CounterMetricFamily(
             "specjax:executables", "Programs compiled, or read from the cache.", self.executables

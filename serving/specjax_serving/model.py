@@ -14,10 +14,11 @@ from specjax.checkpoint import Tokenizer
 from specjax.config import EngineConfig, SamplingParams
 from specjax.config.defaults import RequestDefaults
 from specjax.config.sampling import MAX_BAD_WORDS, MAX_STOPS
-from specjax.engine import Engine, Request, model_spec
+from specjax.engine import Request, model_spec
 from specjax.engine.requests.prompts import Encoded
 from specjax.errors import InputError, PromptTooLong, locate
 from specjax.inputs import truncate
+from specjax.learning.starting import start_engines
 from specjax.outputs import Delta
 from specjax.replies.tools import Tools
 from specjax_serving import settings
@@ -90,8 +91,10 @@ class Model:
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
         self._config, self.names = config, config.served_model_name or [engine_config.model]
         given = config.model_dump(include=set(RequestDefaults.model_fields), exclude_unset=True)
-        replicas = model_spec(engine_config := engine_config.model_copy(update=given)).load()
-        self.loaded = loaded = replicas[0]
+        engine_config = engine_config.model_copy(update=given)
+        self.engines, self.learner = start_engines(model_spec(engine_config))
+        self.engine = self.engines[0]  # The first engine prepares the requests of every replica.
+        self.loaded = loaded = self.engine.loaded
         self.max_len, self.defaults = loaded.layout.max_len, loaded.sampling_defaults
         # As in vLLM, max_new_tokens is a cap if the operator set it. The model's own is only a default.
         is_own = engine_config.generation_config == "auto"
@@ -100,8 +103,6 @@ class Model:
         if loaded.tokenizer:
             self._max_characters = loaded.tokenizer.longest_token * self.max_len
         log.info("Compiling for %s.", loaded.layout.ops.description)
-        self.engines = [Engine(replica) for replica in replicas]
-        self.engine = self.engines[0]  # The first engine prepares the requests of every replica.
         for engine in self.engines:
             engine.warm_up()
         if reply_formats := self.engine.inputs.reply_formats:

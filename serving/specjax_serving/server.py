@@ -71,6 +71,7 @@ async def _run(engine_config: EngineConfig, config: ServerConfig) -> int:
         metrics = service.metrics
         compiled = metrics.executables - metrics.executables_from_cache
         log.info("Ready on %s. Compiled %d of %d programs.", urls, compiled, metrics.executables)
+        service.start_learning()
         monitor = asyncio.create_task(_monitor(service))
         await asyncio.wait([stop, fault], return_when=asyncio.FIRST_COMPLETED)
         service.not_ready = service.not_ready or "The server is shutting down."
@@ -81,6 +82,7 @@ async def _run(engine_config: EngineConfig, config: ServerConfig) -> int:
         return int(service.faulted.is_set())
     finally:
         await asyncio.gather(*(listener.stop(_GRACE_SECONDS) for listener in listeners))
+        service.stop_learning()
 
 
 def _load(engine_config: EngineConfig, config: ServerConfig) -> Future[Model]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
+import functools
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 from specjax.engine import Replicas
 from specjax.errors import SpecjaxError
+from specjax.learning.background import learn_in_background
 from specjax.outputs import Delta
 from specjax_serving.errors import Failure, Invalid, Unavailable, as_failure, log
 from specjax_serving.generation import Generation
@@ -73,8 +75,19 @@ class Service:
         self.replicas = Replicas(model.engines, self._after_step, self._on_fault)
         slots = len(model.engines) * model.loaded.layout.num_slots
         self._capacity = self.config.max_num_queued_reqs or max(1024, 4 * slots)
-        self.metrics.watch(model.names[0], self.replicas.workers)
+        self.metrics.watch(model.names[0], self.replicas.workers, model.learner)
         self.not_ready = None
+
+    def start_learning(self) -> None:
+        """Have the drafter learn in the background, if it has a `learn_dir`."""
+        if learner := self.model.learner:
+            on_each = functools.partial(self.replicas.on_each, skip_broken=True)
+            learn_in_background(learner, on_each, is_busy=lambda: not self.idle)
+
+    def stop_learning(self) -> None:
+        """End any attempt to learn, and write the answers that have been captured."""
+        if self._model and self._model.learner:
+            self._model.learner.close()
 
     async def in_thread(self, work: Callable[..., Result], *args: Any) -> Result:
         """Run work whose time grows with the request off the event loop, where it would delay all streams."""

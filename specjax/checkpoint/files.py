@@ -15,15 +15,16 @@ from specjax.errors import InputError
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[Path]:
+def writing(path: Path, private: bool = False) -> Iterator[Path]:
     """Yield a temporary path to write to, and rename that file to `path` once it is complete.
 
-    A process that is killed meanwhile never leaves half a file at `path`.
+    A process that is killed meanwhile never leaves half a file at `path`. Only its owner can read a `private`
+    file.
     """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
+        partial.touch(0o600 if private else 0o666)
         mode = partial.stat().st_mode
         yield partial
         partial.chmod(mode)  # safetensors makes its files private.

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import specjax
-from specjax.cli import bench, convert, doctor, generate, inspect, run_batch, serve, train, tune
+from specjax.cli import bench, convert, doctor, generate, inspect, learned, run_batch, serve, train, tune
 from specjax.errors import SpecjaxError
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ for command in (
     bench.bench,
     tune.tune,
     train.train,
+    learned.learned,
     convert.convert,
     inspect.inspect,
     doctor.doctor,

@@ -17,7 +17,15 @@ from rich.table import Table
 
 from specjax.bench.datasets import HUB_SETS, load_prompts
 from specjax.bench.random_prompts import RandomPrompts, ordinary_tokens, range_ratios
-from specjax.cli.options import Json, Raw, TemplateOptions, json_object, split_flags, with_settings
+from specjax.cli.options import (
+    Json,
+    Raw,
+    TemplateOptions,
+    json_object,
+    split_flags,
+    with_settings,
+    without_learning,
+)
 from specjax.config import EngineConfig
 from specjax.errors import InputError
 
@@ -143,6 +151,7 @@ def bench(
     if model is None:
         raise InputError("There is nothing to time. Give a MODEL, or --endpoint.")
     config = EngineConfig(model=model, **settings, max_num_seqs=max(levels), enable_prefix_caching=False)
+    config = without_learning(config)
 
     from specjax.bench.measure import compare, make_jobs
     from specjax.engine import Engine, load_model, resolve_target

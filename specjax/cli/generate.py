@@ -12,7 +12,16 @@ from typing import Annotated, Any
 
 import typer
 
-from specjax.cli.options import Json, Model, Raw, TemplateOptions, json_object, split_flags, with_settings
+from specjax.cli.options import (
+    Json,
+    Model,
+    Raw,
+    TemplateOptions,
+    json_object,
+    split_flags,
+    with_settings,
+    without_learning,
+)
 from specjax.config import EngineConfig
 from specjax.errors import InputError
 from specjax.outputs import Completion, Delta, RequestOutput, SpeculationStats
@@ -75,7 +84,7 @@ def generate(
 ) -> None:
     """Answer a prompt. The text streams to stdout, and the statistics go to stderr."""
     settings, sampling = split_flags(flags)
-    config = EngineConfig(model=model, **settings, enable_prefix_caching=not compare)
+    config = without_learning(EngineConfig(model=model, **settings, enable_prefix_caching=not compare))
     template = json_object("--chat-template-kwargs", template_options)
     if prompt is None and sys.stdin.isatty():
         raise InputError("There is no prompt. Give it after the model, or on stdin.")

@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import typer
 
 from specjax.config import EngineConfig, SamplingParams
-from specjax.config.base import Settings
+from specjax.config.base import Settings, log
 from specjax.config.engine import without_shorthand
 from specjax.errors import InputError
 
@@ -161,6 +161,18 @@ def given_settings(model: type[Settings], flags: dict[str, Any]) -> dict[str, An
 def engine_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """The engine's settings that were given, with the --spec flags merged into `speculative_config`."""
     return without_shorthand(given_settings(EngineConfig, flags))
+
+
+def without_learning(config: EngineConfig) -> EngineConfig:
+    """Drop the `learn_dir` for a command that measures or tries a drafter, whose prompts are not traffic."""
+    if not ((given := config.speculative_config) and given.learn_dir):
+        return config
+    log.warning(
+        "This command ignores learn_dir. To use a learned drafter, give its folder, which `specjax learned` "
+        'shows, as the "model" in --speculative-config.'
+    )
+    rest = {key: x for key, x in given.model_dump(exclude_unset=True).items() if not key.startswith("learn_")}
+    return config.model_copy(update={"speculative_config": type(given).of(**rest)})
 
 
 def split_flags(flags: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -17,7 +17,7 @@ from specjax.errors import InputError
 
 _OWN_PARAMETERS = "model", "method", "out", "raw", "chat_template_kwargs"
 _FLAGS = flags_of(TrainingConfig, without=_OWN_PARAMETERS)
-_FLAGS["work"] = Flag(Path, _FLAGS["work"].help)
+_FLAGS |= {name: Flag(Path, _FLAGS[name].help) for name in ("work", "traffic")}
 _FLAGS["taps"] = Flag(str, _FLAGS["taps"].help)  # One value with commas, not a repeated flag.
 
 
@@ -26,11 +26,11 @@ def train(
     context: typer.Context,
     model: Model,
     method: Annotated[str, typer.Option(help="eagle3, dflash, dflash2, dspark or mtp.")],
-    prompts: Annotated[
-        list[str],
-        typer.Option(help="A file of prompts. Several are read in rotation, repeats included."),
-    ],
     out: Annotated[Path, typer.Option(help="The folder for the drafter.")],
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(help="A file of prompts. Several are read in rotation, repeats included."),
+    ] = None,
     prompt_column: Annotated[
         str | None, typer.Option(help="The field that holds the prompt, if it is unusual.")
     ] = None,
@@ -46,6 +46,8 @@ def train(
     if "taps" in given:
         given["taps"] = re.findall(r"[^\s,\[\]]+", given["taps"])
     settings = TrainingConfig.of(model=model, method=method.lower(), out=out, raw=raw, **given)
+    if not (prompts := prompts or []) and settings.traffic is None:
+        raise InputError("There is nothing to train on. Give --prompts, or a learn_dir as --traffic.")
     for name in prompts:
         if not Path(name).expanduser().is_file():  # A dataset's name would load its test split.
             raise InputError(
@@ -53,9 +55,9 @@ def train(
             )
     sources = [(name, load_prompts(name, prompt_column, raw)) for name in prompts]
 
-    from specjax import training
+    from specjax.training import run
 
-    result = training.train(
+    result = run.train(
         settings, sources, ["specjax", *context.obj], lambda line: print(line, file=sys.stderr, flush=True)
     )
     print(json.dumps(result) if as_json else result["out"])

@@ -15,7 +15,15 @@ import typer
 
 from specjax.bench.datasets import load_prompts
 from specjax.cli.bench import Dataset, PromptColumn, seeded, show_table, split_timing_flags, whole_numbers
-from specjax.cli.options import Json, Model, Raw, TemplateOptions, json_object, with_settings
+from specjax.cli.options import (
+    Json,
+    Model,
+    Raw,
+    TemplateOptions,
+    json_object,
+    with_settings,
+    without_learning,
+)
 from specjax.config import EngineConfig, SpeculativeConfig
 from specjax.config.base import log
 from specjax.errors import InputError
@@ -65,9 +73,8 @@ def tune(
     configs = []
     for text in speculative_config or [None]:  # type: ignore[list-item]
         settings, sampling = split_timing_flags(flags | {"speculative_config": text})
-        configs.append(
-            EngineConfig(model=model, **settings, max_num_seqs=levels[-1], enable_prefix_caching=False)
-        )
+        config = EngineConfig(model=model, **settings, max_num_seqs=levels[-1], enable_prefix_caching=False)
+        configs.append(without_learning(config))
     template = json_object("--chat-template-kwargs", template_options)
     prompts = load_prompts(dataset, prompt_column, raw)
     counts = [max(num_prompts or len(prompts), level) for level in levels]

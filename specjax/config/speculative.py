@@ -47,6 +47,10 @@ class SpeculativeConfig(Settings):
     suffix_decoding_max_tree_depth: Annotated[int, Field(ge=1, le=64)] = 24
     suffix_decoding_corpus_tokens: Annotated[int, Field(ge=0, le=2**26)] = 2**20
     suffix_decoding_max_cached_requests: Annotated[int, Field(ge=0)] = 10_000
+    learn_dir: Annotated[ModelName, Field(min_length=1)] | None = None  # The drafter learns from traffic.
+    learn_disk_gb: Annotated[float, Field(gt=0)] = 16  # The most that the captured answers take there.
+    learn_time_share: Annotated[float, Field(ge=0, le=1)] = 0.1  # Of the time in which a server has work.
+    learn_device: Annotated[int, Field(ge=0)] | None = None  # A spare device, on which it learns at any time.
 
     @property
     def automatic(self) -> bool:
@@ -116,6 +120,16 @@ class SpeculativeConfig(Settings):
             )
         if any(b > a for a, b in itertools.pairwise(self.synthetic_acceptance_rates or ())):
             raise ValueError("synthetic_acceptance_rates must not rise: each is the chance to get that far.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_learning(self) -> Self:
+        varies = self.draft_sample_method == "probabilistic" or self.rejection_sample_method == "synthetic"
+        if self.learn_dir and varies:
+            raise ValueError(
+                'With "probabilistic" drafts or "synthetic" acceptance, a seed\'s text depends on the '
+                "drafter, and would change as it learns. Remove that setting, or learn_dir."
+            )
         return self
 
     def synthetic_rates(self, num_drafts: int) -> tuple[float, ...] | None:

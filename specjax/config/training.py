@@ -30,6 +30,8 @@ class TrainingConfig(Settings):
     """The seed of the answers, the first weights and the batches."""
 
     # The answers.
+    traffic: Path | None = None
+    """A learn_dir, whose captured answers to train on, alone or beside those to --prompts."""
     answers: Positive | None = None
     """How many answers to generate; short files start over. Default: one a prompt."""
     taps: Annotated[list[Count], Field(min_length=1)] | None = None

@@ -54,6 +54,14 @@ def blank_budget(layout: Layout) -> DraftBudget:
     return DraftBudget(*(_zeros(shape, np.float32) for shape in shapes))
 
 
+class Captured(NamedTuple):
+    """The target's states in a pass. Slot `s` committed `kept[s]` rows, from row `starts[s]` on."""
+
+    features: Float[Array, "T taps*D"]  # They are float16, as training stores them.
+    starts: Int[Array, " S"]
+    kept: Int[Array, " S"]
+
+
 class Report(NamedTuple):
     """What the host learns of a round."""
 
@@ -67,3 +75,4 @@ class Report(NamedTuple):
     confidence: Float[Array, "S N"]  # The drafter's confidence in the drafts that were verified.
     drafts: Int[Array, "S N"]  # These two fields include the drafts that were not verified.
     grades: Int[Array, "S N"]
+    captured: Captured | None = None  # It is there only if the layout has `captured_taps`.

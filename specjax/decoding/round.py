@@ -8,6 +8,7 @@ of `catch_up`, as a call of its own.
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +21,7 @@ from specjax.config import MAX_LOGPROBS
 from specjax.decoding.acceptance import Verdict, judge, leading
 from specjax.decoding.budget import UNGRADED, select_drafts
 from specjax.decoding.lookup import look_up_drafts
-from specjax.decoding.plan import NOT_FINITE, PAUSED, Plan, Report
+from specjax.decoding.plan import NOT_FINITE, PAUSED, Captured, Plan, Report
 from specjax.decoding.sampling import LogitRows, pick_draft, with_adjusted
 from specjax.decoding.state import GENERATED, STOPS, Layout, Requests, State
 from specjax.drafters import CatchesUp, Context, Draft, Drafter, Observed, Stepwise
@@ -51,7 +52,7 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
     draft = batch.draft
 
     with jax.named_scope("target"):
-        step, hidden = _run_target(layout, models, state, batch)
+        step, hidden, features = _run_target(layout, models, state, batch)
         logits, logit_rows = _score_rows(layout, models, state.requests, batch, step, hidden)
 
     with jax.named_scope("accept"):
@@ -69,7 +70,8 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
 
     figures = emitted, draft.counts, verdict.accepted, _cached(state), logit_rows.rows.starts, scores
     tokens = jnp.where(not_finite, NOT_FINITE, verdict.tokens)
-    return state, Report(tokens, *figures, draft.confidence, draft.tokens, draft.grades)
+    captured = None if features is None else Captured(features, batch.rows.starts, kept)
+    return state, Report(tokens, *figures, draft.confidence, draft.tokens, draft.grades, captured)
 
 
 def plain(layout: Layout, width: int, models: Models, state: State, plan: Plan) -> tuple[State, Report]:
@@ -132,11 +134,22 @@ def _fill_batch(width: int, state: State, plan: Plan) -> _Batch:
     return _Batch(rows, pending, draft, (rows.counts > 0) & (rows.counts >= pending))
 
 
-def _run_target(layout: Layout, models: Models, state: State, batch: _Batch) -> tuple[CachePass, Hidden]:
+def _run_target(
+    layout: Layout, models: Models, state: State, batch: _Batch
+) -> tuple[CachePass, Hidden, Array | None]:
+    """Return the target's pass, the states that the drafter observes, and the states that are captured."""
     certain = state.cache.length + batch.rows.counts - batch.draft.counts
     step = CachePass(layout.ops, state.cache, batch.rows, settles=certain)
     tokens = _context(models, state).token_at(batch.draft, batch.rows.slots, step.positions)
-    return step, models.target(tokens, step, () if models.drafter is None else models.drafter.taps)
+    observed = () if models.drafter is None else models.drafter.taps
+    final, taps = models.target(tokens, step, observed + layout.captured_taps)
+    features = as_features(taps[len(observed) :]) if layout.captured_taps else None
+    return step, Hidden(final, taps[: len(observed)]), features
+
+
+def as_features(taps: Sequence[Array]) -> Array:
+    """Join taps into rows of float16. A value beyond its range becomes its largest."""
+    return jnp.concatenate(taps, axis=1).astype(jnp.float32).clip(-65504, 65504).astype(jnp.float16)
 
 
 def _score_rows(

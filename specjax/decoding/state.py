@@ -73,6 +73,7 @@ class Layout:
     default_drafts: int | None = None  # With automatic N: the drafts that all slots can verify at once.
     block_drafts: int | None = None  # The most that the drafter can make. A lookup may go further.
     policy: DraftPolicy = field(default_factory=DraftPolicy)
+    captured_taps: tuple[int, ...] = ()  # The target's states that each round reports, for learning.
 
     @property
     def max_drafter_drafts(self) -> int:

@@ -43,6 +43,7 @@ __all__ = [
     "Pick",
     "Setup",
     "Stepwise",
+    "choose_method",
     "find_method",
     "target_of",
 ]
@@ -93,8 +94,8 @@ def named_method(config: SpeculativeConfig) -> Method | None:
     raise InputError(f"Unknown speculative method {name!r}. {suggest(name, names)}")
 
 
-def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], DrafterSpec]:
-    """The function that prepares the drafter for these settings. With automatic N it adds the lookup."""
+def choose_method(config: SpeculativeConfig, dummy: bool = False) -> Method:
+    """The method for these settings, which have to agree with it and with the drafter's checkpoint."""
     if config.method is None and config.model is None:
         raise InputError('speculative_config needs a drafter: give a "model", or "method": "mtp" or "ngram".')
     named, found = named_method(config), None
@@ -110,6 +111,22 @@ def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Set
     for owner in METHODS:
         if owner.own_setting and getattr(config, owner.own_setting) and owner not in (named, method):
             raise InputError(f"{owner.own_setting} is for {owner.name}, not {method.name}. Remove it.")
+    if config.learn_dir and method.recipe is None:
+        trainable = ", ".join(each.variant for each in METHODS if each.recipe)
+        raise InputError(
+            f"This {method.name} drafter cannot learn from traffic. Remove learn_dir, or use a drafter of a "
+            f"kind that `specjax train` makes: {trainable}.",
+            "learn_dir",
+        )
+    return method
+
+
+def find_method(config: SpeculativeConfig, dummy: bool = False) -> Callable[[Setup], DrafterSpec]:
+    """The function that prepares the drafter for these settings. With automatic N it adds the lookup."""
+    method = choose_method(config, dummy)
+    for name in () if config.learn_dir else config.model_dump(exclude_defaults=True):
+        if name.startswith("learn_"):
+            log.warning("%s has no effect without learn_dir.", name)
     if config.draft_lm_head_quantization and method.recipe is None:
         log.warning(
             f"draft_lm_head_quantization has no effect on this {method.name} drafter, which never reads the "

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +31,9 @@ from specjax.layers.cache_spec import CacheSpec
 from specjax.layers.ragged import Ragged
 from specjax.models import Hidden, Target
 from specjax_kernels import Backend, Placement, Split
+
+if TYPE_CHECKING:
+    from specjax.drafters.versions import Versions
 
 
 class Draft(NamedTuple):
@@ -239,3 +242,4 @@ class DrafterSpec(NamedTuple):
     block_drafts: int | None = None
     catches_up: bool = False  # Whether it can fill its cache later, from the tokens alone.
     lookup: Lookup | None = None
+    versions: Versions | None = None  # It is set for a drafter that can be trained further.

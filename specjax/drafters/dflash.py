@@ -19,7 +19,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from specjax.checkpoint import Checkpoint
 from specjax.checkpoint.pickled import list_pickled
 from specjax.drafters.base import Context, Draft, Memory, Observed, Pick
-from specjax.drafters.formats.reading import Arrays, DrafterConfig, architecture_of, unsupported
+from specjax.drafters.formats.reading import MASK_FILE, Arrays, DrafterConfig, architecture_of, unsupported
 from specjax.drafters.initial_weights import rms
 from specjax.drafters.method import Recipe
 from specjax.drafters.published import PublishedFormat
@@ -125,7 +125,7 @@ def _with_trained_rope(body: DecoderConfig, keys: dict[str, Any]) -> DecoderConf
 
 def _mask_embedding(checkpoint: Checkpoint | None, width: int) -> nnx.Variable[Any] | None:
     """The vector that replaces the mask token's embedding, if the checkpoint has a file for it."""
-    if not (path := checkpoint and checkpoint.optional_file("mask_embedding.pt")):
+    if not (path := checkpoint and checkpoint.optional_file(MASK_FILE)):
         return None
     found = [info.read() for info in list_pickled(path).values()]
     if [vector.size for vector in found] != [width]:

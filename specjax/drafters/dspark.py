@@ -104,6 +104,7 @@ class DSpark(DFlash):
     """DFlash's module with the two heads, either of which may be absent."""
 
     starts_at_zero = *DFlash.starts_at_zero, "markov_w2.weight", "confidence_head.proj.weight"
+    by_head_row = ("markov_head.markov_w2.weight",)
 
     def __init__(self, config: DSparkConfig, scope: Scope, extras: Extras) -> None:
         super().__init__(config, scope, extras)

@@ -11,17 +11,19 @@ from specjax.checkpoint import (
     Checkpoint,
     Precision,
     TensorInfo,
-    Tensors,
     check_tensors,
     load_weights,
     tensor_shapes,
 )
+from specjax.checkpoint.declared import Packing
 from specjax.checkpoint.placeholders import placeholders
 from specjax.drafters.base import Drafter, DrafterSpec, Setup
 from specjax.drafters.formats import reading
 from specjax.drafters.formats.reading import EMBEDDING, HEAD, DrafterConfig, read_table
 from specjax.drafters.tapped import Extras, Tapped
+from specjax.drafters.versions import FileLayout, Versions
 from specjax.layers.basic import Scope
+from specjax.models import FINAL
 from specjax_kernels import stored_bytes
 
 
@@ -38,16 +40,19 @@ def build_spec(
     setup: Setup,
     checkpoint: Checkpoint,
     config: DrafterConfig,
-    tensors: Tensors,
+    layout: FileLayout,
     make: Callable[[Scope, Extras], Tapped],
     spare: str = "",
+    packing: Packing | None = None,
 ) -> DrafterSpec:
     """Decide which tables the drafter borrows, check its tensors, and return the spec that loads it.
 
     `make` builds the module. `spare` is a pattern for further tensors that the checkpoint may hold and the
-    module not use.
+    module not use. `packing` gives formats to quantise the tensors to, in place of the checkpoint's own.
     """
     given, target, name, spare = setup.config, setup.target, checkpoint.name, f"{reading.SPARE}|{spare}"
+    stored = layout.tensors_of(checkpoint)
+    tensors = dict(stored)
     if not checkpoint.dummy:
         ids = reading.reduced_vocabulary(name, config, tensors)
     else:  # There is only the config, so the drafter borrows whatever it can.
@@ -60,6 +65,7 @@ def build_spec(
         tensors[HEAD] = TensorInfo(shape, "F32", lambda: read_table(setup.files, target.tables.head, ids))
     max_len = min(target.cache_spec.max_len, given.max_model_len or target.cache_spec.max_len)
     precision = setup.precision(setup.files.dtype, checkpoint)
+    precision = precision._replace(packing=packing or precision.packing)
     scope = setup.scope(precision, config.body.parallel_sizes)
     borrows = config.body.hidden_size == target.config.hidden_size  # Tables of another width are of no use.
 
@@ -79,7 +85,15 @@ def build_spec(
         found = checkpoint.tensors_for(module) if checkpoint.dummy else tensors
         return load_weights(module, name, found, setup.ops, precision, spare, setup.placement)
 
+    def load_version(files: Checkpoint) -> Drafter:
+        formats = {key: info.format for key, info in stored.items() if info.format}
+        served = formats.get if formats else precision.packing
+        return build_spec(setup, files, config, layout, make, spare, served).load()
+
     drafter = build()
     if not checkpoint.dummy:
         check_tensors(drafter, name, tensors, spare)
-    return DrafterSpec(drafter, load, precision, partial(drafter.reads, target.tables), config.block_drafts)
+    taps = tuple(FINAL if tap == drafter.normed_tap else tap for tap in drafter.taps)
+    versions = Versions(checkpoint, config, layout, make, taps, load_version)
+    reads = partial(drafter.reads, target.tables)
+    return DrafterSpec(drafter, load, precision, reads, config.block_drafts, versions=versions)

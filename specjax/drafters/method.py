@@ -44,6 +44,7 @@ class TrainingSetup(NamedTuple):
     extras: Extras
     unused_token: int  # An id that no prompt contains, which can serve as a mask token.
     init_class: type[DrafterConfig] | None  # The `config_class` of the drafter that `settings.init` names.
+    captured_taps: tuple[int, ...] = ()  # The taps of the answers in `settings.traffic`.
 
 
 class InitialDrafter(NamedTuple):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from specjax.drafters.initial_weights import matching_tensors
 from specjax.drafters.loading import build_spec
 from specjax.drafters.method import Contents, InitialDrafter, Method, Recipe, TrainingSetup
 from specjax.drafters.tapped import Extras
+from specjax.drafters.versions import FileLayout
 from specjax.errors import CheckpointError, InputError
 from specjax.layers.attention import Pass
 from specjax.layers.basic import Linear, RMSNorm, Scope
@@ -89,6 +91,19 @@ def _holds_layer_alone(checkpoint: Checkpoint) -> bool:
     return reading.architecture_of(checkpoint.config) == ARCHITECTURE
 
 
+def _config_alone(target_name: str, target: Target) -> dict[str, Any]:
+    """The config.json of a layer in a folder of its own."""
+    return {
+        "architectures": [ARCHITECTURE],
+        reading.FORMAT_KEY: reading.FORMAT_VERSION,
+        "dtype": "bfloat16",
+        "target_name": target_name,
+        "target_hidden_size": target.config.hidden_size,
+        "num_target_layers": target.config.num_hidden_layers,
+        "vocab_size": target.config.vocab_size,
+    }
+
+
 def _read_config(name: str, raw: dict[str, Any], target: Target) -> DrafterConfig:
     """Read the config of a trained layer, or that of a whole model which has the layer."""
     if reading.architecture_of(raw) != ARCHITECTURE:
@@ -126,7 +141,9 @@ def prepare(setup: Setup) -> DrafterSpec:
     def build(scope: Scope, extras: Extras) -> Mtp:
         return Mtp(config, replace(scope, centred_norms=target.centred_norms), extras, target)
 
-    return build_spec(setup, checkpoint, config, tensors, build, names.spare)
+    alone = checkpoint.config if _holds_layer_alone(checkpoint) else _config_alone(setup.files.name, target)
+    layout = FileLayout(alone, partial(_layer_tensors, target=target), {})
+    return build_spec(setup, checkpoint, config, layout, build, names.spare)
 
 
 def _unloaded_layer(checkpoint: Checkpoint, target: Target) -> Mtp:
@@ -154,14 +171,7 @@ def initial_drafter(setup: TrainingSetup) -> InitialDrafter:
     settings, files, target, vocab = setup.settings, setup.files, setup.target, setup.target.config.vocab_size
     for name in settings.model_dump(include={"taps", "drafter_config", "format"}, exclude_defaults=True):
         raise InputError(f"An MTP layer has the target's shape and reads its final state. Remove {name}.")
-    raw = {
-        "architectures": [ARCHITECTURE],
-        reading.FORMAT_KEY: reading.FORMAT_VERSION,
-        "dtype": "bfloat16",
-        "target_name": settings.model,
-        "target_hidden_size": target.config.hidden_size,
-        "num_target_layers": target.config.num_hidden_layers,
-        "vocab_size": vocab,
+    raw = _config_alone(settings.model, target) | {
         "draft_vocab_size": min(settings.draft_vocab_size or vocab, vocab),
         "speculative_tokens": setup.num_drafts,
     }

@@ -21,9 +21,10 @@ from specjax.drafters.initial_weights import matching_tensors
 from specjax.drafters.loading import build_spec
 from specjax.drafters.method import Contents, InitialDrafter, Method, TrainingSetup
 from specjax.drafters.tapped import Extras, Tapped
+from specjax.drafters.versions import FileLayout
 from specjax.errors import InputError, suggest
 from specjax.layers.basic import Scope
-from specjax.models import Target
+from specjax.models import FINAL, Target
 
 log = logging.getLogger("specjax")
 
@@ -60,8 +61,11 @@ class PublishedFormat(NamedTuple):
                 f"{name} was trained to draft {config.block_drafts} tokens, so with "
                 f"num_speculative_tokens={asked} the later ones will rarely be accepted."
             )
-        make = partial(self.module_class, config)
-        return build_spec(setup, checkpoint, config, drafter_tensors(checkpoint), make, config.spare_tensors)
+        make, names = partial(self.module_class, config), checkpoint.tensors_of_either_format()
+        layout = FileLayout(
+            checkpoint.config, drafter_tensors, {reading.speculators_name(x): x for x in names}
+        )
+        return build_spec(setup, checkpoint, config, layout, make, config.spare_tensors)
 
     def contents(self, checkpoint: Checkpoint, target: Target | None) -> Contents:
         name = checkpoint.name
@@ -147,7 +151,8 @@ class PublishedFormat(NamedTuple):
             "tie_word_embeddings": False,
         }
         num_layers, architectures = target.num_hidden_layers, setup.files.config.get("architectures") or []
-        taps = settings.taps or [0, (num_layers + 2) // 4, num_layers * 3 // 5, max(num_layers - 2, 0)]
+        usual = [0, (num_layers + 2) // 4, num_layers * 3 // 5, max(num_layers - 2, 0)]
+        taps = settings.taps or [tap for tap in setup.captured_taps if tap != FINAL] or usual
         reduces = self.config_class.reduces_head and settings.format != "zlab"
         head_rows = settings.draft_vocab_size or (32000 if reduces else target.vocab_size)
         return {

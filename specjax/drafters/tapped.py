@@ -70,6 +70,7 @@ class Tapped(Drafter):
     config: Any  # The method's subclass of `DrafterConfig`.
     lookahead = 0  # How many tokens after its own position a row of the cache depends on.
     starts_at_zero: tuple[str, ...] = ("down_proj.weight",)  # Endings of the matrices that training zeroes.
+    by_head_row: tuple[str, ...] = ()  # The trained tensors that have a row for each row of the head.
 
     def __init__(self, config: DrafterConfig, scope: Scope, extras: Extras) -> None:
         body, width = config.body, config.body.hidden_size

@@ -7,15 +7,17 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
 
 from specjax.config import SamplingParams
 from specjax.decoding.budget import MATCHED
 from specjax.decoding.plan import NOT_FINITE, Report
 from specjax.decoding.state import Guidance
+from specjax.drafters import Drafter
 from specjax.engine.draft_length import AutomaticDraftLength, DraftLength, NoDrafts, Outcome
 from specjax.engine.draft_length.corpus import Corpus
 from specjax.engine.planning import write_plan
@@ -53,6 +55,16 @@ class _LaunchedRound(NamedTuple):
         return any(slot.guide and max_gain for slot, _, max_gain in self.entries)
 
 
+class Capturer(Protocol):
+    """Keeps some of an engine's answers for learning. Neither method may wait or raise."""
+
+    def admit(self, slot: Slot) -> bool:
+        """Return whether the answer of a slot that has just been admitted is captured."""
+
+    def read(self, entries: list[BatchEntry], report: Report) -> None:
+        """Take in a round whose tokens the samples have been given."""
+
+
 class Engine:
     """Runs continuous batching over one copy of the model. Call it from one thread at a time."""
 
@@ -64,6 +76,7 @@ class Engine:
         self.inputs = InputProcessor(loaded)
         self.prepare = self.inputs.prepare
         self.tracer: Callable[[RoundTrace], None] | None = None  # While it is set, no round runs ahead.
+        self.capture: Capturer | None = None
         lookup = loaded.layout.policy.lookup
         self._corpus = Corpus(lookup) if lookup and lookup.corpus_tokens else None
         self._in_flight: _LaunchedRound | None = None
@@ -149,6 +162,17 @@ class Engine:
         if self._corpus:
             self._corpus.clear()
 
+    def swap_drafter(self, new: Drafter) -> None:
+        """Draft from the next round on with the weights of `new`, which have the old ones' shapes.
+
+        The drafter is changed in place, so that nothing keeps the old weights on the device. The keys and
+        values that the old weights cached stay. They cost a little acceptance, and far less than a prefill.
+        """
+        models = self.loaded.models
+        nnx.update(models.drafter, nnx.state(new))
+        self.runner.programs.weights = jax.tree.leaves(models)
+        self._ask(lambda length: length.forget_acceptance())
+
     def _drop_aborted(self) -> None:
         while self._aborted:
             for sample in self._aborted.popleft().samples:
@@ -230,6 +254,7 @@ class Engine:
         """Copy the samples that have just been given a slot to the device."""
         for slot in schedule.admitted:
             with self._isolating(slot.sample):
+                slot.captured = self.capture is not None and self.capture.admit(slot)
                 described = self.runner.describe(slot)
             if slot.sample.completion:  # It failed, so its slot still holds the request before it.
                 self.scheduler.withdraw(slot, schedule)
@@ -277,7 +302,7 @@ class Engine:
         if any(entry.max_gain > 1 for entry in entries):
             drafts, grades = (np.asarray(array).tolist() for array in (report.drafts, report.grades))
         if any(slot.scores_prompt or slot.sample.request.params.logprobs is not None for slot, *_ in entries):
-            report = jax.device_get(report)
+            report = jax.device_get(report._replace(captured=None))
 
         for entry in entries:
             slot, index = entry.slot, entry.slot.index
@@ -296,6 +321,8 @@ class Engine:
                 self.scheduler.remove(slot.sample)
                 if self._corpus:
                     self._corpus.add(slot.sample.completion.token_ids, slot.sample.request.salt)
+        if self.capture:
+            self.capture.read(entries, launched.report)
         self._ask(lambda length: length.learn(outcomes))
         return outcomes
 

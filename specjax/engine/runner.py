@@ -121,7 +121,7 @@ def _describe(slot: Slot, layout: Layout, like: Requests) -> Requests:
         bias=bias,
         adjusts=bool(params.logit_bias or request.banned) or penalties != (1, 0, 0),
         guided=False,  # The first mask sets this.
-        scores_output=params.logprobs is not None,
+        scores_output=params.logprobs is not None or slot.captured,
         scores_prompt=slot.scores_prompt,
     )
     return jax.tree.map(lambda value, rows: np.asarray(value, rows.dtype), row, like)

@@ -1,5 +1,1 @@
 """Training a drafter on the target's own answers. Each method's `Recipe` says what is special to it."""
-
-from specjax.training.run import train
-
-__all__ = ["train"]

@@ -6,7 +6,7 @@ import itertools
 import random
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -80,6 +80,10 @@ class Corpus:
     def lengths(self) -> np.ndarray:
         return np.array([span.end - span.start for span in self.spans])
 
+    def column(self, name: str) -> np.ndarray:
+        """One of the shards' tensors, joined."""
+        return np.concatenate([list_tensors([path])[name].read() for path in self.shards])
+
     def token_counts(self, vocab: int) -> np.ndarray:
         """How often each token is expected to occur in the answers."""
         counts = np.zeros(vocab)
@@ -89,9 +93,11 @@ class Corpus:
         return counts
 
 
-def _write_shard(path: Path, answers: list[Answer]) -> None:
+def write_shard(path: Path, answers: Sequence[Answer], notes: Mapping[str, np.ndarray] | None = None) -> None:
+    """Write answers to a file. Those from traffic have `notes`, a row for each, and their file is private."""
     columns = {name: np.concatenate([getattr(answer, name) for answer in answers]) for name in Answer._fields}
-    with writing(path) as partial:
+    columns |= notes or {}
+    with writing(path, private=notes is not None) as partial:
         safetensors.numpy.save_file(columns | {"ends": np.cumsum([len(a.tokens) for a in answers])}, partial)
 
 
@@ -112,8 +118,8 @@ def make_answers(
     max_len: int,
     template_digest: str | None,
     say: Callable[[str], None],
-) -> tuple[Corpus, Corpus]:
-    """Generate the missing shards, and return the training answers and the greedy, held-out answers.
+) -> tuple[list[Path], list[Path]]:
+    """Generate the missing shards, and return those to train on and those with greedy, held-out answers.
 
     Each process generates its share of the shards, and then waits for the others.
     """
@@ -144,15 +150,19 @@ def make_answers(
         began, tokens = time.monotonic(), 0
         for done, path in enumerate(ours, 1):
             batch = list(itertools.islice(answers, len(shards[path])))
-            _write_shard(path, batch)
+            write_shard(path, batch)
             tokens += sum(len(answer.tokens) for answer in batch)
             say(f"Answers: shard {done} of {len(ours)}, {tokens} tokens, {time.monotonic() - began:.0f} s")
             _check_space(folder, path, len(ours) - done)
+    wait_for_files(shards, say)
+    held_out, *rest = shards
+    return rest, [held_out]
+
+
+def wait_for_files(paths: Iterable[Path], say: Callable[[str], None]) -> None:
     for waited in itertools.count(1):
-        if not (missing := [path for path in shards if not path.exists()]):
-            break
+        if not (missing := [path for path in paths if not path.exists()]):
+            return
         if waited % 60 == 0:
             say(f"Waiting for another process to write {missing[0]}; all must share that folder.")
         time.sleep(1)
-    held_out, *rest = shards
-    return Corpus(rest), Corpus([held_out])

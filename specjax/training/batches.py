@@ -24,6 +24,13 @@ class Row(NamedTuple):
     top_probs: Float[Array, "L top"]
 
 
+def rows_in_head(ids: np.ndarray | None, vocab: int) -> np.ndarray:
+    """The row of each of the target's tokens in a head that scores `ids` (all for None), or else -1."""
+    ids, rows = np.arange(vocab) if ids is None else ids, np.full(vocab, -1, np.int32)
+    rows[ids] = np.arange(len(ids))
+    return rows
+
+
 def pack(lengths: np.ndarray, width: int) -> list[list[int]]:
     """Group texts into rows. A row takes the longest text that is left, then the shortest while they fit."""
     waiting, rows = deque(np.argsort(lengths, kind="stable").tolist()), []
@@ -38,7 +45,7 @@ class Rows:
     """A corpus, packed into rows of equal width."""
 
     def __init__(self, corpus: Corpus, head_row: np.ndarray, seed: int) -> None:
-        """`head_row` maps the target's ids to rows of the drafter's head."""
+        """`head_row` is the result of `rows_in_head`."""
         self._corpus, self._head_row, self._seed = corpus, head_row, seed
         self.width = -(-int(corpus.lengths.max()) // 32) * 32
         self._packed = pack(corpus.lengths, self.width)

@@ -40,6 +40,10 @@ def model_card(
     tags = ["speculative-decoding", settings.method]
     header = {"base_model": settings.model, "library_name": "specjax", "tags": tags}
     slim = "\n`--slim` left out the tensors that it borrows from its target; `specjax convert` adds them.\n"
+    judged = f"greedy answers to {len(held_out)} held-out prompts from the same files"
+    if settings.traffic:
+        judged = f"{len(held_out)} held-out answers from the same sources, with greedy drafts"
+    private = "\nIt has learned from a server's traffic, so its weights may reveal what users wrote.\n"
     in_layout = f"in the {layout} layout, " if layout else ""
     return f"""---
 {yaml.safe_dump(header)}---
@@ -56,9 +60,9 @@ Its target checks every draft, so the text stays the target's.
 {settings.steps} steps on {len(corpus)} of the target's answers ({corpus.lengths.sum()} tokens with prompts):
 
 {code(command)}
-
+{private if settings.traffic else ""}
 ## Acceptance
 
-On greedy answers to {len(held_out)} held-out prompts from the same files: {describe(stats)}.
+On {judged}: {describe(stats)}.
 Expect less on other kinds of text, or with another chat template.
 """

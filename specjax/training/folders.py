@@ -12,16 +12,16 @@ from specjax.checkpoint.source import read_json
 from specjax.errors import InputError
 
 FORMAT_VERSION = 1
-_RECORD = "settings.json"
+RECORD = "settings.json"
 
 
 def is_claimed(folder: Path) -> bool:
-    return (folder / _RECORD).exists()
+    return (folder / RECORD).exists()
 
 
 def noted(folder: Path) -> dict[str, Any]:
     """The settings that are recorded in `folder`. There are none if no run has claimed it."""
-    return read_json(folder / _RECORD) if is_claimed(folder) else {}
+    return read_json(folder / RECORD) if is_claimed(folder) else {}
 
 
 def digest(value: Any) -> str:
@@ -36,7 +36,7 @@ def claim(folder: Path, settings: dict[str, Any]) -> None:
     """
     ours = json.loads(json.dumps({"format_version": FORMAT_VERSION, **settings}))
     if not is_claimed(folder):
-        with writing(folder / _RECORD) as path:
+        with writing(folder / RECORD) as path:
             path.write_text(json.dumps(ours, indent=2) + "\n", encoding="utf-8")
         return
     theirs = noted(folder)

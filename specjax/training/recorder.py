@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from specjax.config import MAX_LOGPROBS, EngineConfig, SamplingParams
+from specjax.decoding.round import as_features
 from specjax.drafters import Context, Drafter, DrafterSpec, Memory, Observed, Setup
 from specjax.engine import Engine, Request, load_model
 from specjax.layers.cache import CachePass
@@ -61,8 +62,7 @@ class Recorder(Drafter):
 def _gather(cache: KVPages, pages: Array) -> Array:
     """Read the taps that a `Recorder` stored in `pages`, as float16 with a row for each token."""
     halves = jnp.concatenate([cache.keys[:, pages, 0].swapaxes(2, 3), cache.values[:, pages, 0]], axis=3)
-    rows = halves.transpose(1, 2, 0, 3).reshape(-1, halves.shape[0] * halves.shape[3])
-    return rows.astype(jnp.float32).clip(-65504, 65504).astype(jnp.float16)
+    return as_features([tap.reshape(-1, halves.shape[3]) for tap in halves])
 
 
 def record(config: EngineConfig, taps: Sequence[int], jobs: Iterable[Job]) -> Iterator[Answer]:

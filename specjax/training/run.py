@@ -31,11 +31,11 @@ from specjax.errors import InputError, suggest
 from specjax.layers.basic import Scope
 from specjax.models import build_model
 from specjax.outputs import SpeculationStats
-from specjax.training import folders
-from specjax.training.answers import Ids, make_answers
-from specjax.training.batches import Rows
+from specjax.training import folders, traffic
+from specjax.training.answers import Corpus, Ids, make_answers
+from specjax.training.batches import Rows, rows_in_head
 from specjax.training.card import describe, model_card
-from specjax.training.trainer import Trainer
+from specjax.training.trainer import Trainer, make_optimizer
 
 log = logging.getLogger("specjax")
 
@@ -75,21 +75,31 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
         raise InputError(f"max_model_len={max_len} exceeds the model's {context_length}. Lower it.")
     sources = _encode(settings, files, prompts, template, max_len)
     used = {token for source in sources for ids in source for token in ids}
+    captured = traffic.check_target(settings.traffic, files, target) if settings.traffic else ()
+    shards, held_shards = traffic.copy_answers(settings, run_folder / "traffic", say)
+    used.update(Corpus(shards).column("tokens").tolist() if shards else ())
     unused = next((token for token in reversed(range(vocab)) if token not in used), vocab - 1)
     extras = Extras(max_len, target.config.num_hidden_layers, own_embedding=True, own_head=True)
     init_method = detect_method(Checkpoint.open(settings.init)) if settings.init else None
     init_class = init_method.config_class if init_method else None
-    setup = TrainingSetup(settings, recipe.num_drafts, files, target, scope, extras, unused, init_class)
+    setup = TrainingSetup(
+        settings, recipe.num_drafts, files, target, scope, extras, unused, init_class, captured
+    )
     initial = recipe.initial_drafter(setup)
     drafter, config, inherited = initial.drafter, initial.drafter.config, initial.inherited
     config.warn_if_vllm_cannot_run(str(out))
 
-    corpus, held_out = make_answers(settings, sources, list(drafter.taps), max_len, template_digest, say)
-    ids, head_row = None, np.arange(vocab, dtype=np.int32)
+    if settings.traffic and captured != drafter.taps:
+        raise InputError(
+            f"{settings.traffic} has the taps {list(captured)}, but this drafter reads {list(drafter.taps)} "
+            "(-1 is the final state). Leave --taps out, and train the kind of drafter that was served."
+        )
+    if sources:
+        made = make_answers(settings, sources, list(drafter.taps), max_len, template_digest, say)
+        shards, held_shards = shards + made[0], held_shards + made[1]
+    corpus, held_out, ids = Corpus(shards), Corpus(held_shards), None
     if config.head_rows < vocab:
         ids = np.sort(np.argsort(-corpus.token_counts(vocab), kind="stable")[: config.head_rows])
-        head_row[:] = -1
-        head_row[ids] = np.arange(len(ids))
     frozen = {
         EMBEDDING: read_table(files, target.tables.embedding),
         HEAD: read_table(files, target.tables.head, ids).astype(drafter.dtype),
@@ -100,11 +110,12 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
     first.params.update({name: x / first.scales[name] for name, x in inherited.items()})
     if initial.source:
         say(f"{len(inherited)} of {len(first.params)} tensors start from {initial.source}.")
-    rate_factor = 0.05 if initial.fine_tunes else 1
-    trainer = Trainer(settings, recipe, drafter, target.tables, first, frozen, rate_factor)
+    optimizer = make_optimizer(settings, rate_factor=0.05 if initial.fine_tunes else 1)
+    trainer = Trainer(optimizer, recipe, drafter, target.tables, first, frozen, jax.devices())
     resolved = {"batch_size": batch_size, "chat_template": template_digest}
+    resolved["traffic"] = folders.digest([path.name for path in shards]) if settings.traffic else None
     folders.claim(run_folder, settings.model_dump(mode="json", exclude=_FREE) | resolved)
-    rows, tests = (Rows(answers, head_row, settings.seed) for answers in (corpus, held_out))
+    rows, tests = (Rows(answers, rows_in_head(ids, vocab), settings.seed) for answers in (corpus, held_out))
     loss, stats = _optimise(settings, trainer, rows, tests, batch_size, run_folder, say)
 
     if (length := stats.mean_accepted_length or 1) < _USEFUL_LENGTH:
@@ -119,6 +130,9 @@ def train(settings: TrainingConfig, prompts: Sources, command: list[str], say: S
         tensors = initial.finish(weights, ids) | writing.vocabulary_maps(ids, vocab)
         tensors |= {name: tensors[name].astype(ml_dtypes.bfloat16) for name in weights}
         writing.write_drafter(out, initial.config_json, tensors, card)
+        say(
+            f"{settings.work_folder} holds the prompts and their answers. Do not publish it with the drafter."
+        )
     return {
         "format_version": folders.FORMAT_VERSION,
         "out": str(out),
@@ -190,7 +204,8 @@ def _optimise(
             say(f"Resuming after step {done}.")
         began, losses = time.monotonic(), []
         for step in range(done + 1, settings.steps + 1):
-            losses.append(trainer.step(rows, range((step - 1) * batch_size, step * batch_size)))
+            numbers = range((step - 1) * batch_size, step * batch_size)
+            losses.append(trainer.step(rows, numbers, settings.anchors))
             reports = step % settings.report_every == 0 or step == settings.steps
             # Waiting only for the step before lets the next batch load while this one runs.
             if not np.isfinite(np.asarray(losses[-1] if reports else losses[-2:][0])):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -36,6 +36,28 @@ class Progress(NamedTuple):
     optimizer: Any
 
 
+def is_hidden_matrix(name: str) -> bool:
+    """Whether Muon updates this tensor. Adam takes the others."""
+    return bool(re.search(r"(\bfc|layers.*proj)\.weight", name))
+
+
+def muon(rate: optax.ScalarOrSchedule, adam_rate: optax.ScalarOrSchedule) -> optax.GradientTransformation:
+    def hidden_matrices(params: Any) -> Any:
+        axes = optax.contrib.MuonDimensionNumbers(1, 0)
+        return {name: axes if is_hidden_matrix(name) else None for name in params}
+
+    return optax.contrib.muon(
+        rate,
+        # "aol" needs few Newton-Schulz steps. On a CPU, five would cost as much as the gradients.
+        ns_steps=3,
+        preconditioning="aol",
+        weight_decay=0.05,
+        adam_b2=0.99,
+        adam_learning_rate=adam_rate,
+        muon_weight_dimension_numbers=hidden_matrices,
+    )
+
+
 def make_optimizer(settings: TrainingConfig, rate_factor: float) -> optax.GradientTransformation:
     """The optimiser, whose rate warms up over 4% of the steps and then falls linearly to zero.
 
@@ -47,25 +69,10 @@ def make_optimizer(settings: TrainingConfig, rate_factor: float) -> optax.Gradie
     def schedule(peak: float) -> optax.Schedule:
         return lambda step: peak * jnp.minimum((step + 1) / warm, (settings.steps - step) / decay).clip(max=1)
 
-    def hidden_matrices(params: Any) -> Any:
-        axes = optax.contrib.MuonDimensionNumbers(1, 0)
-        return {name: axes if re.search(r"(\bfc|layers.*proj)\.weight", name) else None for name in params}
-
     if settings.optimizer == "adamw":
-        rule = optax.adamw(schedule(settings.learning_rate or rate_factor * 6e-4), b2=0.95, weight_decay=0)
-    else:
-        peak = settings.learning_rate or rate_factor * 0.012
-        rule = optax.contrib.muon(
-            schedule(peak),
-            # "aol" needs few Newton-Schulz steps. On a CPU, five would cost as much as the gradients.
-            ns_steps=3,
-            preconditioning="aol",
-            weight_decay=0.05,
-            adam_b2=0.99,
-            adam_learning_rate=schedule(peak / 2),
-            muon_weight_dimension_numbers=hidden_matrices,
-        )
-    return optax.chain(optax.clip_by_global_norm(1.0), rule)
+        return optax.adamw(schedule(settings.learning_rate or rate_factor * 6e-4), b2=0.95, weight_decay=0)
+    peak = settings.learning_rate or rate_factor * 0.012
+    return muon(schedule(peak), schedule(peak / 2))
 
 
 class Trainer:
@@ -73,18 +80,18 @@ class Trainer:
 
     def __init__(
         self,
-        settings: TrainingConfig,
+        optimizer: optax.GradientTransformation,
         recipe: Recipe,
         drafter: Tapped,
         tables: Tables,
         start: InitialWeights,
         frozen: Arrays,
-        rate_factor: float,
+        devices: Sequence[Any],
     ) -> None:
         """`drafter` has placeholders for its weights. `frozen` has its fixed embedding and head."""
         self._recipe, self._drafter, self._tables = recipe, drafter, tables
-        self._optimizer, self._anchors = make_optimizer(settings, rate_factor), settings.anchors
-        self._mesh = Mesh(np.array(jax.devices()), ("data",))
+        self._optimizer = optax.chain(optax.clip_by_global_norm(1.0), optimizer)
+        self._mesh = Mesh(np.array(devices), ("data",))
         everywhere = NamedSharding(self._mesh, P())
         self._fixed = jax.device_put((start.scales, frozen), everywhere)
         begin = jax.jit(
@@ -94,10 +101,13 @@ class Trainer:
         self._step = jax.jit(self._update, donate_argnums=0, out_shardings=everywhere)
         self._count_accepted = jax.jit(lambda *args: self._sharded(*args)[1], out_shardings=everywhere)
 
-    def step(self, rows: Rows, numbers: range) -> Array:
-        """Train on the rows with these `numbers` in the shuffled stream, and return the loss."""
-        batch = self._load(lambda index: rows.sampled(numbers[index], self._anchors), len(numbers))
-        self.progress, loss = self._step(self.progress, self._fixed, batch)
+    def step(self, rows: Rows, numbers: range, anchors: int, rate: float = 1) -> Array:
+        """Train on the rows with these `numbers` in the shuffled stream, and return the loss.
+
+        Each row gets that many `anchors`, and the optimiser's learning rate is multiplied by `rate`.
+        """
+        batch = self._load(lambda index: rows.sampled(numbers[index], anchors), len(numbers))
+        self.progress, loss = self._step(self.progress, self._fixed, batch, np.float32(rate))
         return loss
 
     def acceptance(self, held_out: Rows) -> SpeculationStats:
@@ -133,11 +143,11 @@ class Trainer:
             lambda *arrays: jax.make_array_from_process_local_data(sharding, np.stack(arrays)), *ours
         )
 
-    def _update(self, progress: Progress, fixed: Any, batch: Row) -> tuple[Progress, Array]:
+    def _update(self, progress: Progress, fixed: Any, batch: Row, rate: Array) -> tuple[Progress, Array]:
         loss_and_gradients = jax.value_and_grad(lambda params: self._sharded(params, fixed, batch)[0])
         loss, gradients = loss_and_gradients(progress.params)
         updates, optimizer = self._optimizer.update(gradients, progress.optimizer, progress.params)
-        return Progress(optax.apply_updates(progress.params, updates), optimizer), loss
+        return Progress(optax.tree.add_scale(progress.params, rate, updates), optimizer), loss
 
     def _sharded(self, params: Params, fixed: Any, batch: Row) -> tuple[Array, Array]:
         """The mean loss over all devices, and the number of accepted drafts at each anchor."""

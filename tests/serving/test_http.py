@@ -366,5 +366,6 @@ def test_metrics_and_the_log_count_what_replies_say(sdk, server):
 def test_the_dashboard_uses_metrics_that_exist(server):
     dashboard = json.loads((Path(__file__).parents[2] / "examples/serving/grafana.json").read_text())
     queries = " ".join(target["expr"] for panel in dashboard["panels"] for target in panel["targets"])
-    used = set(re.findall(r"(?:vllm|specjax):\w+", queries))
+    # The tests of learning check the metrics that exist only with a learn_dir.
+    used = set(re.findall(r"(?:vllm|specjax):(?!learn_)\w+", queries))
     assert len(used) > 10 and used <= {name.split()[0] for name in server.metrics()}

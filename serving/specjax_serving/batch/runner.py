@@ -136,6 +136,7 @@ async def _run(
         raise errors.exceptions[0] from None
     finally:
         service.replicas.stop()
+        service.stop_learning()
 
 
 async def _answer(service: Service, line: Line) -> dict[str, Any] | Failure:

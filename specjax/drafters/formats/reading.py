@@ -26,6 +26,7 @@ Arrays = dict[str, np.ndarray]
 
 FORMAT_KEY, FORMAT_VERSION = "specjax_format_version", 1  # In the config of a drafter that specjax trained.
 EMBEDDING, HEAD = "embed_tokens.weight", "lm_head.weight"
+MASK_FILE = "mask_embedding.pt"  # A vector that some drafters use in place of the mask token's embedding.
 # Tensors that no module loads: the maps of a reduced head, what only training needs, and what is derived.
 SPARE = r"d2t|t2d|verifier_(lm_head|norm)\.weight|.*rotary_emb\.inv_freq"
 SHAPES_ONLY = Scope(Backend(), "bfloat16")  # For modules that are built to list their tensors, and never run.

@@ -12,7 +12,7 @@ import safetensors.numpy
 from specjax.checkpoint import Checkpoint, TensorInfo, Tensors, tensor_shapes, writing
 from specjax.checkpoint.cache_scales import is_cache_scale
 from specjax.drafters.formats import reading
-from specjax.drafters.formats.reading import EMBEDDING, HEAD, Arrays, DrafterConfig, read_table
+from specjax.drafters.formats.reading import EMBEDDING, HEAD, MASK_FILE, Arrays, DrafterConfig, read_table
 from specjax.errors import InputError
 from specjax.layers.latent import LatentConfig
 from specjax.models import Target, build_model
@@ -150,7 +150,7 @@ def in_layout(
     config = config.fit_to(name, target).model_copy(update={"target_name": config.target_name or target_name})
     stays = reading.publisher_of(checkpoint.config) == publisher
     raw = _completed(checkpoint.config, config) if stays else config_in(layout, config, target)
-    if not stays and checkpoint.optional_file("mask_embedding.pt"):
+    if not stays and checkpoint.optional_file(MASK_FILE):
         raise InputError(
             f"The {publisher} layout cannot express a mask_embedding.pt. Keep {name} in its own layout."
         )

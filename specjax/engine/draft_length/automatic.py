@@ -108,6 +108,9 @@ class AutomaticDraftLength(DraftLength):
         if steps := max(timing.drafted, default=0):
             self.costs.saw_draft(timing.draft_seconds, sum(timing.drafted) / steps, steps)
 
+    def forget_acceptance(self) -> None:
+        self._acceptance, self._rounds_left = Acceptance(self.layout.max_drafter_drafts), 0
+
     def save(self) -> None:
         if self.costs.observations >= _FIRST_TIMINGS and time.monotonic() > self._next_save:
             self.costs.save(self._profile)

@@ -62,6 +62,9 @@ class DraftLength:
     def learn_timing(self, timing: Timing) -> None:
         """Take in how long a round took."""
 
+    def forget_acceptance(self) -> None:
+        """Take in that the drafter has new weights."""
+
     def save(self) -> None:
         """Store what is worth keeping for a later engine. It is called when no request is left."""
 

@@ -80,7 +80,10 @@ class ModelSpec:
         if self.drafter_spec:
             weights["drafter weights"] = weight_bytes(self.drafter_spec.drafter, self.drafter_spec.precision)
         working = functools.partial(memory.estimate_working_bytes, target=self.target)
-        return memory.MemoryBudget(self._free_memory(), weights, working, engines)
+        # During a swap, the device holds two drafters.
+        held = self.layout.captured_taps and memory.held_capture_bytes(self.layout, self.target)
+        learning = held + weights["drafter weights"] if held else 0
+        return memory.MemoryBudget(self._free_memory(), weights, working, engines, learning)
 
     def abstract_programs(self) -> Programs:
         """Return programs that can be lowered and compiled without the weights."""

@@ -28,11 +28,18 @@ class MemoryBudget(NamedTuple):
     weights: dict[str, int]
     working: Callable[[Layout], int]  # The requests' state and the largest round's temporaries.
     engines: int = 1
+    learning: int = 0  # What a drafter that learns needs in the engine's process.
 
     def costs(self, layout: Layout) -> dict[str, int]:
         """Return the bytes of everything but the pages, by name."""
         recurrent = {"recurrent state": self.engines * layout.state_bytes} if layout.state_bytes else {}
-        return {**self.weights, "working memory": self.engines * self.working(layout), **recurrent}
+        learning = {"learning": self.learning} if self.learning else {}
+        return {
+            **self.weights,
+            "working memory": self.engines * self.working(layout),
+            **recurrent,
+            **learning,
+        }
 
     def left(self, layout: Layout) -> int:
         """Return the bytes that are left for the pages of each engine."""
@@ -138,6 +145,8 @@ def initial_layout(
         layout = _with_slots(replace(layout, num_snapshots=1), slots)
     if speculative is None or drafter_spec is None:
         return layout
+    if speculative.learn_dir and drafter_spec.versions:
+        layout = replace(layout, captured_taps=drafter_spec.versions.taps)
     return _with_drafter(layout, speculative, drafter_spec)
 
 
@@ -192,6 +201,12 @@ def estimate_working_bytes(layout: Layout, target: Target) -> int:
         sizes = layout.max_tokens, layout.max_len, target.activation_dtype.itemsize
         total += config.attention_bytes(layout.ops, layout.placement.split.count, *sizes)
     return total
+
+
+def held_capture_bytes(layout: Layout, target: Target) -> int:
+    """The most memory for captured states that are waiting to be copied from the device."""
+    largest = 2 * layout.max_tokens * len(layout.captured_taps) * target.config.hidden_size
+    return max(4 * largest, 64 << 20)
 
 
 def describe_size(count: float) -> str:

@@ -7,12 +7,10 @@ whose engines step by themselves, as callers on an event loop need.
 
 from __future__ import annotations
 
-import functools
 import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 
 from specjax.engine.engine import Engine
 from specjax.engine.requests.request import Request
@@ -100,15 +98,4 @@ class Threaded:
             self._stepped.wait_for(done)
 
     def on_each(self, action: Callable[[Engine], None]) -> None:
-        def run(engine: Engine, result: Future[None]) -> None:
-            try:
-                action(engine)
-                result.set_result(None)
-            except Exception as error:
-                result.set_exception(error)
-
-        # The replicas take turns, so that the later ones find the compilation cache filled.
-        for worker in self._replicas.workers:
-            result: Future[None] = Future()
-            worker.call(functools.partial(run, worker.engine, result))
-            result.result()
+        self._replicas.on_each(action)

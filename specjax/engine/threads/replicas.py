@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
 from specjax.engine.engine import Engine
 from specjax.engine.pages import extend_digests
@@ -41,6 +43,22 @@ class Replicas:
 
     def abort(self, request: Request) -> None:
         self._worker_of[request].abort(request)
+
+    def on_each(self, action: Callable[[Engine], None], skip_broken: bool = False) -> None:
+        """Run `action` on every engine between two of its steps, and wait for that."""
+
+        def run(engine: Engine, result: Future[None]) -> None:
+            try:
+                action(engine)
+                result.set_result(None)
+            except Exception as error:
+                result.set_exception(error)
+
+        # The replicas take turns, so that the later ones find the compilation cache filled.
+        for worker in (worker for worker in self.workers if not (skip_broken and worker.broken)):
+            result: Future[None] = Future()
+            worker.call(functools.partial(run, worker.engine, result))
+            result.result()
 
     def stop(self) -> None:
         for worker in self.workers:
