@@ -129,11 +129,17 @@ void score_row(const LogprobsArgs& a, int64_t row) {
   }
   a.ranks[row] = 1 + static_cast<int>(sum_lanes(above));
 
-  for (int token = 0, held = 0; token < a.vocab && a.top > 0; ++token) {  // An insertion sort into ids[1..].
-    if (held == a.top && !(logits[token] > logits[ids[held]])) continue;
-    int at = held = min(held + 1, a.top);
-    for (; at > 1 && logits[token] > logits[ids[at - 1]]; --at) ids[at] = ids[at - 1];
-    ids[at] = token;
+  // An insertion sort into ids[1..]. Most runs of tokens have none that gets in, which one maximum shows.
+  constexpr int kRun = 64;
+  for (int first = 0, held = 0; first < a.vocab && a.top > 0; first += kRun) {
+    const int end = min(first + kRun, a.vocab);
+    if (held == a.top && largest(logits + first, end - first) <= logits[ids[held]]) continue;
+    for (int token = first; token < end; ++token) {
+      if (held == a.top && !(logits[token] > logits[ids[held]])) continue;
+      int at = held = min(held + 1, a.top);
+      for (; at > 1 && logits[token] > logits[ids[at - 1]]; --at) ids[at] = ids[at - 1];
+      ids[at] = token;
+    }
   }
   const float normaliser = __builtin_logf(sum_lanes(total));
   for (int i = 0; i <= a.top; ++i) a.logprobs[row * (a.top + 1) + i] = logits[ids[i]] - peak - normaliser;
