@@ -18,29 +18,41 @@ from common import encode_sets, machine, spread
 from learning import ORIGINAL, REQUESTS, Prompts, answer, params, start
 
 from specjax import LLM
-from specjax.bench.measure import Run, run_jobs
+from specjax.bench.measure import run_jobs
 from specjax.learning.process import Pace
 
-REPEATS, SECONDS_TO_START = 9, 45
+REPEATS, ROUNDS_IN_TURN, SECONDS_TO_START = 7, 16, 30
+
+
+def time_turn(llm: LLM) -> float:
+    """Run a few rounds. The time includes all that they leave for the threads that copy and write."""
+    began = time.perf_counter()
+    for _ in range(ROUNDS_IN_TURN):
+        if llm._engine.busy:
+            llm._engine.step()
+    llm._engine.runner.wait()
+    if learner := llm._learner:
+        learner._captures[0].drain()
+        learner.store._writer.submit(int).result()
+    return time.perf_counter() - began
 
 
 def capture_cost(capturing: LLM, plain: LLM, prompts: Prompts) -> None:
+    """Both engines run the very same rounds, in turns so short that the machine's drift cancels."""
     assert capturing._learner
-    for streams in (1, 16):
+    for streams, count in (1, 16), (16, 32):
         ratios = []
         for repeat in range(REPEATS):
-            runs, first = {capturing: Run(), plain: Run()}, 32 * repeat
-            jobs = [(prompt, params(seed)) for seed, prompt in enumerate(prompts[first : first + 32], first)]
-            for turn, batch in enumerate(
-                [[job] for job in jobs[:8]] if streams == 1 else [jobs[:16], jobs[16:]]
-            ):
-                for llm in list(runs)[:: 1 if turn % 2 else -1]:
+            seconds = {capturing: 0.0, plain: 0.0}
+            for first in range(count * repeat, count * (repeat + 1), streams):
+                for llm in seconds:
                     llm.reset_prefix_cache()
-                    began, run = time.perf_counter(), run_jobs(llm._engine, batch, streams)
-                    if llm is capturing:
-                        capturing._learner.flush()  # Writing must not fall in the other's turn.
-                    runs[llm].add(Run(time.perf_counter() - began, run.traces))
-            ratios.append(100 * runs[capturing].tokens_per_second / runs[plain].tokens_per_second)
+                    for seed in range(first, first + streams):
+                        llm._engine.submit(llm._engine.prepare(prompts[seed], params(seed)))
+                while any(llm._engine.busy for llm in seconds):
+                    for llm in seconds:
+                        seconds[llm] += time_turn(llm)
+            ratios.append(100 * seconds[plain] / seconds[capturing])
         print(f"{streams} streams: with capture, {spread(ratios)}% of the tokens a second", flush=True)
     assert capturing._learner.store.num_dropped == 0
 

@@ -95,7 +95,7 @@ class Checkpoint:
         """Open a folder or a Hub id."""
         path = Path(name).expanduser()
         if name and path.is_dir():
-            return cls(name, path, remote=False, dummy=dummy)
+            return cls(name, path.absolute(), remote=False, dummy=dummy)
         if name.lower().endswith(".gguf"):
             raise CheckpointError(f"{name} is a GGUF file. {_NO_GGUF}")
         if path.is_file():

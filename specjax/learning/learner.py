@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -44,7 +45,7 @@ class Learner:
         assert spec.config.speculative_config and spec.drafter_spec and spec.drafter_spec.versions
         self.settings, self._versions = spec.config.speculative_config, spec.drafter_spec.versions
         self._spec, self._engines, self.folder, self._device = spec, engines, folder, device
-        self._lock, self.closing = threading.RLock(), threading.Event()
+        self._lock, self.closing, self._cwd = threading.RLock(), threading.Event(), Path.cwd()
         self.state = State()  # As the engines serve it. The folder's may be ahead.
         self._followed = ORIGINAL  # The folder's version when it was last read, whether it loaded or not.
         self.is_learning, self.num_attempts, self.num_swaps, self.num_failures = False, 0, 0, 0
@@ -159,7 +160,13 @@ class Learner:
         spec, version = self._spec, self.state.version
         speculative = self.settings.model_dump(exclude_unset=True, exclude={"draft_tensor_parallel_size"})
         engine = spec.config.model_dump(include=_SERVED) | {"hf_overrides": dict(spec.files.overrides)}
+        for settings, files in (engine, spec.files), (speculative, self._versions.original):
+            if (
+                files.remote
+            ):  # The Hub may have a newer commit by now. A snapshot's folder is named for its own.
+                settings["revision"] = files.folder.name
         return Job(
+            cwd=self._cwd,
             engine=engine | {"speculative_config": speculative},
             base=None if version == ORIGINAL else str(self.folder.drafter(version)),
             training=[shard.path for shard in selection.training],

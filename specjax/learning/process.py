@@ -30,6 +30,7 @@ class Job(BaseModel):
     training: list[Path]
     held_out: list[Path]
     out: Path
+    cwd: Path | None = None  # Relative names in `engine` start here.
     rate_factor: float
     deadline: float | None  # On the clock of `time.time`.
     device: int | None  # The index of the only GPU that it may see.
@@ -73,6 +74,7 @@ def run_child(job: Job, pace: Pace | None, cancelled: Callable[[], bool]) -> Out
         # killed while the child is stopped, the system hangs that group up.
         with subprocess.Popen(
             [*COMMAND, job.model_dump_json()],
+            cwd=job.cwd,
             stdin=theirs,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

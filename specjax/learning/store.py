@@ -83,6 +83,10 @@ class Store:
     def stored_bytes(self) -> int:
         return sum(list(self._sizes.values()))
 
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.stored_bytes > 0.75 * self._limit
+
     def shards(self, part: str) -> list[Shard]:
         return [shard for shard in list(self._sizes) if shard.path.parent.name == part]
 

@@ -84,6 +84,18 @@ def test_each_family_and_method_with_four_layers(
     assert not broken_budgets(decoding, launches), f"{decoding}: {decoding.launches}"
 
 
+def test_capture_adds_few_launches_and_no_wait_or_copy(compiler, tmp_path):
+    settings = pairs.write(tmp_path, "Qwen3-8B", "eagle3", layers=4)
+    settings["speculative_config"] |= AUTO
+    rounds = "decoding", "prefill", "plain"
+    without = compiler(compile_pairs.count, "mi300x", settings, rounds)
+    settings["speculative_config"]["learn_dir"] = str(tmp_path / "unused")
+    for name, counts in compiler(compile_pairs.count, "mi300x", settings, rounds).items():
+        assert (counts.host_waits, counts.copies) == (0, [])
+        assert counts.launches.total() <= without[name].launches.total() + 2
+        assert counts.bytes_written > without[name].bytes_written
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "launches"), [(None, 450), ("dflash", 600), ("dspark", 600), ("eagle3", 750)]

@@ -15,7 +15,8 @@ import traffic
 from served import Server, wait_for
 
 import specjax
-from specjax.learning import process
+from specjax.learning import learner, process, store
+from specjax.learning.background import is_due
 from specjax.learning.process import Job, Pace, run_child
 
 FEW_PROGRAMS = "from specjax.engine import programs; programs._buckets = lambda first, last, growth: [last]\n"
@@ -130,6 +131,30 @@ def test_a_killed_server_takes_its_stopped_trainer_along_and_the_next_one_starts
         assert server.process.wait(30) == 0 and not warnings(server)
         wait_for(lambda: is_gone(child))
     assert before >= 200 and count() == before + 8
+
+
+def test_an_attempt_is_due_after_enough_new_answers_or_when_they_fill_the_store(
+    deep, tmp_path, one_bucket, monkeypatch
+):
+    def due_after(llm, count, seed):
+        traffic.serve(llm, count, seed)
+        traffic.stored(llm)
+        return is_due(llm._learner)
+
+    monkeypatch.setattr(learner, "run_child", lambda *_: process.Outcome(before=2, after=2))
+    monkeypatch.setattr(store, "_PERIOD_SECONDS", 0)
+    drafter = published.save("speculators-eagle3", tmp_path / "drafter")
+    llm = traffic.start(deep, drafter, tmp_path / "roomy")
+    assert [due_after(llm, 130, seed) for seed in range(2)] == [False, True]
+    assert not llm.learn().swapped
+    del llm  # The count of new answers, and the longer wait after a refusal, outlast a restart.
+    llm = traffic.start(deep, drafter, tmp_path / "roomy")
+    assert [due_after(llm, 260, seed) for seed in range(2, 4)] == [False, True]
+
+    llm = traffic.start(deep, drafter, tmp_path / "small", {"learn_disk_gb": 0.0025})
+    assert [due_after(llm, 80, seed) for seed in range(2)] == [False, True]
+    assert len(traffic.stored(llm)) < 200 and not llm.learn().swapped
+    assert [due_after(llm, 100, seed) for seed in range(2, 4)] == [False, True]
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 1])

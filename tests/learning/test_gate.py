@@ -1,6 +1,7 @@
 """The comparison that decides a swap."""
 
 import numpy as np
+import pretend
 import published
 import pytest
 import tiny
@@ -46,6 +47,14 @@ def test_an_answer_without_its_start_is_replayed_with_the_noise_of_its_true_posi
     results = llm.generate(prompts, [traffic.params(seed, temperature=2, max_tokens=40) for seed in range(6)])
     ours, theirs = replayed_and_served(llm, [x.outputs[0] for x in results])
     assert ours == theirs and sum(accepted for *_, accepted in ours) > 20
+
+
+@pytest.mark.rocm
+def test_capture_and_replay_agree_on_a_gpus_programs_and_kernels(deep, tmp_path, one_bucket, monkeypatch):
+    pretend.use(monkeypatch, pretend.pallas())
+    llm = traffic.start(deep, published.save("speculators-eagle3", tmp_path / "drafter"), tmp_path / "dir")
+    ours, theirs = replayed_and_served(llm, traffic.serve(llm, 4, temperature=2))
+    assert ours == theirs and sum(accepted for *_, accepted in ours) > 5
 
 
 def counts(rng, chances):

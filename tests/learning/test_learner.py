@@ -1,5 +1,6 @@
 """Learning through `LLM`: the gain, the swap, the versions, and what can go wrong."""
 
+import contextlib
 import errno
 import gc
 import json
@@ -47,8 +48,9 @@ def drafter(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def learned(deep, drafter, tmp_path_factory):
-    """A folder with answers and version 1, which a real child process has trained, and that attempt's result."""
-    llm = traffic.start(deep, drafter, folder := tmp_path_factory.mktemp("learned"))
+    """A folder with answers and version 1, which a real child process trained, and that attempt's result."""
+    with contextlib.chdir(drafter.parent):  # Relative names have to outlast a change of directory.
+        llm = traffic.start(deep, drafter.name, (folder := tmp_path_factory.mktemp("learned")).name)
     traffic.serve(llm, 160)
     traffic.set_rate(folder)
     return folder, llm.learn(max_seconds=600)
@@ -248,7 +250,7 @@ def test_a_harmful_update_is_refused_and_the_next_one_is_gentler(deep, drafter, 
         result = llm.learn()
     assert not result.swapped and result.accepted_length_after < result.accepted_length_before
     assert "Version 1 of the drafter stays" in caplog.text and drafts(llm) == before
-    assert os.listdir(folder / "drafters") == ["0001"] and not (folder / "candidate").exists()
+    assert LearnFolder(folder).versions() == [1] and not (folder / "candidate").exists()
     assert LearnFolder(folder).state().rate_factor == pytest.approx(1 / 3)
 
 
@@ -295,7 +297,8 @@ from specjax.learning.folder import LearnFolder
 left = int(sys.argv[2])
 def count(event, args):
     global left
-    if event in ("os.rename", "os.remove", "os.rmdir", "os.chmod") or event == "open" and "partial" in str(args[0]):
+    writes = event == "open" and "partial" in str(args[0])
+    if writes or event in ("os.rename", "os.remove", "os.rmdir", "os.chmod"):
         left -= 1
         if left < 0:
             os.kill(os.getpid(), 9)
@@ -342,7 +345,7 @@ def test_an_operators_choice_during_an_attempt_wins(deep, drafter, unlearned, mo
     run = learner.run_child
     monkeypatch.setattr(learner, "run_child", lambda *args: LearnFolder(unlearned).choose(0) or run(*args))
     result = traffic.start(deep, drafter, unlearned).learn()
-    assert not result.swapped and "operator" in result.message and not os.listdir(unlearned / "drafters")
+    assert not result.swapped and "operator" in result.message and not LearnFolder(unlearned).versions()
 
 
 def test_training_is_cut_short_to_end_by_the_deadline(deep, drafter, unlearned, monkeypatch):
@@ -363,7 +366,7 @@ def test_a_folder_for_another_model_or_in_use_is_refused_before_any_weight_loads
         tuned = tiny.save_model(tmp_path / "tuned", noise=0.01, num_hidden_layers=published.LAYERS)
         with pytest.raises(InputError, match=f"made for the target {deep}"):
             traffic.start(tuned, drafter, folder)
-        with pytest.raises(InputError, match=f"made for the drafter {drafter}"):
+        with pytest.raises(InputError, match=f"made for the drafter {drafter.name}"):
             traffic.start(deep, folder / "drafters/0001", folder)
     assert traffic.readings(traffic.start(deep, drafter, folder))["drafter_version"] == 1
 
@@ -383,7 +386,7 @@ def test_other_mistakes_are_named(deep, drafter, near, folder, tmp_path, caplog)
     refused("Cannot use .* as learn_dir", folder=drafter / "config.json")
     mode = drafter.stat().st_mode
     refused("has other files in it", folder=drafter)
-    assert drafter.stat().st_mode == mode and len(os.listdir(drafter)) == 2
+    assert drafter.stat().st_mode == mode and len([*drafter.iterdir()]) == 2
     (folder / "state.json").write_text("{")
     refused("state.json is damaged", folder=folder)
     refused(
