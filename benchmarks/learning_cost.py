@@ -40,6 +40,7 @@ def time_turn(llm: LLM) -> float:
 def capture_cost(capturing: LLM, plain: LLM, prompts: Prompts) -> None:
     """Both engines run the very same rounds, in turns so short that the machine's drift cancels."""
     assert capturing._learner
+    order = [capturing, plain]
     for streams, count in (1, 16), (16, 32):
         ratios = []
         for repeat in range(REPEATS):
@@ -49,8 +50,9 @@ def capture_cost(capturing: LLM, plain: LLM, prompts: Prompts) -> None:
                     llm.reset_prefix_cache()
                     for seed in range(first, first + streams):
                         llm._engine.submit(llm._engine.prepare(prompts[seed], params(seed)))
-                while any(llm._engine.busy for llm in seconds):
-                    for llm in seconds:
+                while any(llm._engine.busy for llm in order):
+                    order.reverse()
+                    for llm in order:
                         seconds[llm] += time_turn(llm)
             ratios.append(100 * seconds[plain] / seconds[capturing])
         print(f"{streams} streams: with capture, {spread(ratios)}% of the tokens a second", flush=True)

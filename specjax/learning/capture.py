@@ -30,6 +30,8 @@ _MAX_ROWS, _MAX_PROMPT_ROWS = 2048, 1024  # Of a long text, the prompt's end and
 _SHORTEST_REPLY = 4  # A shorter one has hardly a place to draft from.
 _MEMORY_BYTES = 1 << 30  # For the answers that are not on the disk yet, over all replicas.
 _PREFIX_BYTES = 128 << 20  # For each replica's states of recent pages.
+# Waking the copier costs the engine more than a small round's copy does, so it gets several rounds at once.
+_BATCH_ROUNDS, _BATCH_BYTES = 32, 1 << 19
 
 
 class _Recording:
@@ -54,6 +56,9 @@ class _Recording:
             whole[low:high] = rows[low - start : high - start]
 
 
+_Round = tuple[Report, dict[int, _Recording]]  # A report, and the recording of each slot in it.
+
+
 class Capture:
     """The engine's `Capturer`. It captures every answer for which there is room, unless it has a salt."""
 
@@ -63,10 +68,11 @@ class Capture:
         self._width = len(layout.captured_taps) * target.config.hidden_size
         self._max_held, self._replicas = held_capture_bytes(layout, target), loaded.config.data_parallel_size
         self._open: dict[Sample, _Recording] = {}
+        self._rounds: list[_Round] = []  # Those that the copier has not been given yet.
         self._copier = futures.ThreadPoolExecutor(1, "specjax-capture")
         self._last: list[futures.Future[None]] = []
         # Each count of bytes is raised by one thread alone, so none needs a lock.
-        self._reserved = self._released = self._queued = self._copied = 0
+        self._reserved = self._released = self._queued = self._submitted = self._copied = 0
         self._pages: OrderedDict[bytes, np.ndarray] = OrderedDict()  # By digest, the latest used last.
         self._has_failed = False
 
@@ -100,9 +106,13 @@ class Capture:
             ended, present = list({*ended, *present.values()}), {}
         for recording in ended:
             del self._open[recording.sample]
-        if present or ended:
-            self._queued += size * bool(present)
-            self._last = [self._copier.submit(self._copy, report if present else None, present, ended)]
+        if present:
+            self._rounds.append((report, present))
+            self._queued += size
+        size = self._queued - self._submitted
+        if ended or len(self._rounds) >= _BATCH_ROUNDS or size >= _BATCH_BYTES:
+            self._last = [self._copier.submit(self._copy, self._rounds, size, ended)]
+            self._rounds, self._submitted = [], self._queued
 
     def drain(self) -> None:
         """Wait until the store has the answers that have ended."""
@@ -112,9 +122,9 @@ class Capture:
     def _is_full(recording: _Recording) -> bool:
         return len(recording.sample.tokens) >= recording.first + len(recording.features)
 
-    def _copy(self, report: Report | None, present: dict[int, _Recording], ended: list[_Recording]) -> None:
+    def _copy(self, rounds: list[_Round], size: int, ended: list[_Recording]) -> None:
         try:
-            if report is not None:
+            for report, present in rounds:
                 self._copy_round(report, present)
             for recording in ended:
                 self._finish(recording)
@@ -123,7 +133,7 @@ class Capture:
                 log.exception("Capturing an answer failed. Serving goes on, and this is not logged again.")
             self._has_failed = True
         finally:
-            self._copied += report.captured.features.nbytes if report and report.captured else 0
+            self._copied += size
             self._released += sum(recording.size for recording in ended)
 
     def _copy_round(self, report: Report, present: dict[int, _Recording]) -> None:
@@ -151,7 +161,7 @@ class Capture:
         rows, params = slice(recording.begin - first, end - first), request.params
         answer = Answer(
             np.array(sample.tokens[recording.begin : end], np.int32),
-            *(x[rows].copy() for x in (recording.features, recording.top_ids, recording.top_probs)),
+            *(x[rows] for x in (recording.features, recording.top_ids, recording.top_probs)),
         )
         answer.features[-1] = 0
         digest = xxhash.xxh3_64_intdigest(np.array(request.prompt, np.int32).tobytes())

@@ -76,7 +76,9 @@ class Learner:
                     log.warning(
                         "Version %d of the drafter does not load, so it is passed over. %s", version, error
                     )
-            self._followed, self.state = wanted, state.model_copy(update={"version": served})
+            tried = max(state.tried_through, self.state.tried_through)  # A full disk may have lost ours.
+            self._followed = wanted
+            self.state = state.model_copy(update={"version": served, "tried_through": tried})
 
     def flush(self) -> None:
         """Write every answer that has ended."""
@@ -95,6 +97,7 @@ class Learner:
     ) -> LearningResult:
         """Run an attempt now, and swap if its drafter is better. A failed attempt is logged, not raised."""
         began = time.time()
+        deadline = began + max_seconds if max_seconds and max_seconds < math.inf else None
         with self._lock:
             self.follow(on_each)
             on_each(lambda _: None)  # A request may be seen to end before its last round has been captured.
@@ -103,10 +106,7 @@ class Learner:
                 self._check_ready(selection)
                 self.is_learning = True
                 try:
-                    job = self._job(
-                        selection, began + max_seconds if max_seconds and max_seconds < math.inf else None
-                    )
-                    outcome = run_child(job, pace, self._is_cancelled)
+                    outcome = run_child(self._job(selection, deadline), pace, self._is_cancelled)
                     outcome, swapped = self._conclude(outcome, on_each)
                 finally:
                     self.is_learning = False
@@ -128,11 +128,7 @@ class Learner:
         yield name("swaps_total"), "Those whose drafter was swapped in.", self.num_swaps
         yield name("failures_total"), "Those that crashed, diverged or could not write.", self.num_failures
         yield name("captured_answers_total"), "Answers that were stored.", store.num_stored
-        yield (
-            name("dropped_answers_total"),
-            "Answers for which memory or disk had no room.",
-            store.num_dropped,
-        )
+        yield name("dropped_answers_total"), "Answers for which there was no room.", store.num_dropped
         yield name("stored_bytes"), "The size of the stored answers.", store.stored_bytes
         if swap := self.state.swap:
             text = "The held-out accepted length {} the swap to this version.".format
@@ -161,9 +157,7 @@ class Learner:
         speculative = self.settings.model_dump(exclude_unset=True, exclude={"draft_tensor_parallel_size"})
         engine = spec.config.model_dump(include=_SERVED) | {"hf_overrides": dict(spec.files.overrides)}
         for settings, files in (engine, spec.files), (speculative, self._versions.original):
-            if (
-                files.remote
-            ):  # The Hub may have a newer commit by now. A snapshot's folder is named for its own.
+            if files.remote:  # The Hub may have a newer commit by now than this snapshot's.
                 settings["revision"] = files.folder.name
         return Job(
             cwd=self._cwd,
@@ -195,10 +189,8 @@ class Learner:
         self.num_attempts += 1
         self.num_swaps += swapped
         self.num_failures += outcome.failure is not None
-        factor, harmed = (
-            self.state.rate_factor,
-            outcome.diverged or (outcome.after or 0) < (outcome.before or 0),
-        )
+        harmed = outcome.diverged or (outcome.after or 0) < (outcome.before or 0)
+        factor = self.state.rate_factor
         if harmed or not outcome.failure:
             factor = max(factor / 3, _LOWEST_RATE_FACTOR) if harmed else min(3 * factor, 1)
         changes = {
@@ -212,11 +204,9 @@ class Learner:
                 setattr(state, name, value)
 
     def _checkpoint(self, version: int) -> Checkpoint:
-        return (
-            self._versions.original
-            if version == ORIGINAL
-            else Checkpoint.open(str(self.folder.drafter(version)))
-        )
+        if version == ORIGINAL:
+            return self._versions.original
+        return Checkpoint.open(str(self.folder.drafter(version)))
 
     def _load(self, files: Checkpoint) -> dict[Engine, Drafter]:
         """Put a version on each engine's devices, and check that their compiled programs can take it."""

@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
+from specjax.checkpoint import writing
 from specjax.errors import InputError
-from specjax.training.answers import write_shard
+from specjax.training.answers import shard_tensors
 from specjax.training.recorder import Answer
 from specjax.training.traffic import HELD_OUT, TRAINING, Shard, list_shards
 
@@ -70,7 +72,7 @@ class Store:
         self._allowance = limit // _PERIODS_TO_FILL
         self._lock, self._disk_lock = threading.RLock(), threading.RLock()
         self._writer = ThreadPoolExecutor(1, "specjax-store")
-        self._failing = False
+        self._failing, self._scratch = False, np.empty((0, 0), np.float16)
         self.unwritten_bytes = self.num_stored = self.num_dropped = 0
 
     @property
@@ -151,7 +153,11 @@ class Store:
                 raise InputError(
                     f"The disk of {self._folder} is full. Free some space, or lower learn_disk_gb."
                 )
-            write_shard(shard.path, answers, Notes(*map(np.stack, zip(*notes, strict=True)))._asdict())
+            columns = Notes(*map(np.stack, zip(*notes, strict=True)))._asdict()
+            with writing(shard.path, private=True) as path:
+                safetensors.numpy.save_file(
+                    shard_tensors(answers, self._scratch_for(answers)) | columns, path
+                )
             self._sizes[shard] = shard.path.stat().st_size
         except (InputError, OSError) as error:
             if not self._failing:
@@ -161,6 +167,13 @@ class Store:
         self._failing = False
         self._next_number += 1
         self.num_stored += len(answers)
+
+    def _scratch_for(self, answers: Sequence[Answer]) -> np.ndarray:
+        """An array for the answers' features. It is reused, since page faults cost more than the writing."""
+        rows = sum(len(answer.features) for answer in answers)
+        if rows > len(self._scratch):
+            self._scratch = np.empty((2 * rows, answers[0].features.shape[1]), np.float16)
+        return self._scratch[:rows]
 
     def _make_room(self, size: int) -> bool:
         """Delete the oldest shards until `size` more bytes fit, and return False if they cannot."""

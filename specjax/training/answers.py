@@ -6,7 +6,7 @@ import itertools
 import random
 import shutil
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,12 +93,12 @@ class Corpus:
         return counts
 
 
-def write_shard(path: Path, answers: Sequence[Answer], notes: Mapping[str, np.ndarray] | None = None) -> None:
-    """Write answers to a file. Those from traffic have `notes`, a row for each, and their file is private."""
-    columns = {name: np.concatenate([getattr(answer, name) for answer in answers]) for name in Answer._fields}
-    columns |= notes or {}
-    with writing(path, private=notes is not None) as partial:
-        safetensors.numpy.save_file(columns | {"ends": np.cumsum([len(a.tokens) for a in answers])}, partial)
+def shard_tensors(answers: Sequence[Answer], features: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    """The tensors of a shard with these answers. `features` is an array to reuse for the largest of them."""
+    tensors = {"ends": np.cumsum([len(answer.tokens) for answer in answers])}
+    for name, parts in zip(Answer._fields, zip(*answers, strict=True), strict=True):
+        tensors[name] = np.concatenate(parts, out=features if name == "features" else None)
+    return tensors
 
 
 def _check_space(folder: Path, written: Path, shards_left: int) -> None:
@@ -150,7 +150,8 @@ def make_answers(
         began, tokens = time.monotonic(), 0
         for done, path in enumerate(ours, 1):
             batch = list(itertools.islice(answers, len(shards[path])))
-            write_shard(path, batch)
+            with writing(path) as partial:
+                safetensors.numpy.save_file(shard_tensors(batch), partial)
             tokens += sum(len(answer.tokens) for answer in batch)
             say(f"Answers: shard {done} of {len(ours)}, {tokens} tokens, {time.monotonic() - began:.0f} s")
             _check_space(folder, path, len(ours) - done)

@@ -154,6 +154,9 @@ def test_an_attempt_is_due_after_enough_new_answers_or_when_they_fill_the_store(
     llm = traffic.start(deep, drafter, tmp_path / "small", {"learn_disk_gb": 0.0025})
     assert [due_after(llm, 80, seed) for seed in range(2)] == [False, True]
     assert len(traffic.stored(llm)) < 200 and not llm.learn().swapped
+    (tmp_path / "small/state.json").unlink()  # As if the disk had been too full to write it.
+    llm._learner.follow(llm._driver.on_each)
+    assert not is_due(llm._learner)
     assert [due_after(llm, 100, seed) for seed in range(2, 4)] == [False, True]
 
 

@@ -127,7 +127,8 @@ def test_without_a_learn_dir_a_round_reports_no_states_and_nothing_is_set_up(llm
         llm.learn()
 
 
-def test_the_engine_goes_on_while_the_copier_is_stuck_and_what_is_kept_is_right(llm, oracle):
+def test_the_engine_goes_on_while_the_copier_is_stuck_and_what_is_kept_is_right(llm, oracle, monkeypatch):
+    monkeypatch.setattr(capture, "_BATCH_ROUNDS", 2)
     [capturer], stuck = llm._learner._captures, threading.Event()
     capturer._max_held = 10 * 32 * 3 * 64 * 2  # Ten rounds.
     capturer._copier.submit(stuck.wait)
