@@ -130,6 +130,7 @@ def draw(out: str, lengths: dict[str, list[float]], kinds: dict[str, int], swaps
         axes.axvline(served, color="#0b6bcb", linestyle=":", label=None if index else "A swap")
     axes.set(xlabel="Requests served", ylabel="Accepted length", xlim=(0, edges[-1]), ylim=(1, None))
     axes.grid(color="#eee")
+    axes.set_axisbelow(True)
     axes.legend(loc="lower left", ncols=3)
     figure.savefig(out, metadata={"Date": None})
 
