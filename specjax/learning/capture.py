@@ -20,7 +20,7 @@ from specjax.engine import LoadedModel
 from specjax.engine.requests.request import Sample
 from specjax.engine.scheduler import BatchEntry, Slot
 from specjax.engine.startup.memory import held_capture_bytes
-from specjax.learning.store import Notes, Store
+from specjax.learning.store import Notes, Store, size_of
 from specjax.training.recorder import Answer
 from specjax_kernels import PAGE_SIZE
 
@@ -46,7 +46,7 @@ class _Recording:
         # The positions whose states are known. A prefix hit skips those before `begin`.
         self.begin = self.end = max(cached, self.first)
         self.was_cut = False  # Whether it had to end early, for lack of room.
-        self.size = self.features.nbytes + self.top_ids.nbytes + self.top_probs.nbytes
+        self.size = size_of(Answer(np.empty(rows, np.int32), self.features, self.top_ids, self.top_probs))
 
     def put(self, whole: np.ndarray, end: int, rows: np.ndarray) -> None:
         """Store those of `rows` that lie within the recording. Their positions stop just before `end`."""

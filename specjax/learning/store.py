@@ -97,8 +97,8 @@ class Store:
             if not self._waiting:
                 self._waiting_since = time.monotonic()
             self._waiting.append((answer, notes))
-            self.unwritten_bytes += _size(answer)
-            self._allowance -= _size(answer)
+            self.unwritten_bytes += size_of(answer)
+            self._allowance -= size_of(answer)
         self.flush_if_due()
 
     def count_dropped(self, answers: int = 1) -> None:
@@ -120,7 +120,7 @@ class Store:
                 if chosen := [each for each in waiting if _part_of(each[1]) == part]:
                     self._write(part, *zip(*chosen, strict=True))
             with self._lock:
-                self.unwritten_bytes -= sum(_size(answer) for answer, _ in waiting)
+                self.unwritten_bytes -= sum(size_of(answer) for answer, _ in waiting)
 
     @contextmanager
     def selecting(self) -> Iterator[Selection]:
@@ -142,10 +142,8 @@ class Store:
             self._in_use = set()
 
     def _write(self, part: str, answers: Sequence[Answer], notes: Sequence[Notes]) -> None:
-        shard, size = (
-            Shard.new(self._folder / part, self._next_number, len(answers)),
-            sum(map(_size, answers)),
-        )
+        shard = Shard.new(self._folder / part, self._next_number, len(answers))
+        size = sum(map(size_of, answers))
         try:
             if not self._make_room(size):
                 return self.count_dropped(len(answers))
@@ -188,7 +186,7 @@ class Store:
         return True
 
 
-def _size(answer: Answer) -> int:
+def size_of(answer: Answer) -> int:
     """The bytes of an answer in a shard, with room for its notes and its share of the header."""
     return sum(array.nbytes for array in answer) + 1024
 

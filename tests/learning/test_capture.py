@@ -152,7 +152,7 @@ def test_memory_stays_bounded_while_the_disk_is_stuck(llm, monkeypatch):
     with kept._disk_lock:
         assert len(traffic.serve(llm, 60)) == 60
         llm._learner._captures[0].drain()
-        assert 100_000 < kept.unwritten_bytes <= 210_000 and kept.num_dropped > 40
+        assert 100_000 < kept.unwritten_bytes <= 200_000 and kept.num_dropped > 40
     count = len(traffic.stored(llm))
     assert count + kept.num_dropped == 60 and kept.unwritten_bytes == 0
     traffic.serve(llm, 4)
