@@ -4,13 +4,9 @@ python benchmarks/in_vllm.py VLLM_PYTHON DATASET DRAFTER...
 """
 
 import argparse
-import json
-import re
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
+from child_engine import ChildEngine
 from common import SMALL, encode_sets, load
 
 from specjax import SamplingParams, SpeculationStats
@@ -30,7 +26,6 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL)
     args = parser.parse_args()
 
-    failed = False
     for drafter in args.drafters:
         method = (found := detect_method(Checkpoint.open(drafter))) and found.name
         settings: dict[str, Any] = {
@@ -45,15 +40,11 @@ def main() -> None:
         traces = run_jobs(Engine(loaded), [(prompt, params) for prompt in prompts], PROMPTS).traces
         ours = SpeculationStats.total(trace.stats for trace in traces).mean_accepted_length
 
-        job = {"settings": settings | {"model": args.model}, "prompts": prompts, "max_tokens": MAX_TOKENS}
-        child = [args.python, "-P", Path(__file__).with_name("vllm_child.py")]
-        done = subprocess.run(child, input=json.dumps(job), capture_output=True, text=True)
-        if theirs := re.search(r"Accepted length: (\S+)", done.stdout):
-            print(f"{drafter}: {theirs[1]} in vLLM, {ours:.2f} in specjax", flush=True)
-        else:
-            print(f"{drafter} failed in vLLM:\n{done.stdout[-6000:]}{done.stderr[-2000:]}", flush=True)
-            failed = True
-    sys.exit(failed)
+        options = {"model": args.model, "enforce_eager": True, "disable_log_stats": False}
+        with ChildEngine(args.python, "vllm", **settings, **options) as vllm:
+            counts = vllm.run(prompts, MAX_TOKENS, counts=True)["counts"]
+        accepted, drafts = (counts[f"vllm:spec_decode_num_{name}"] for name in ("accepted_tokens", "drafts"))
+        print(f"{drafter}: {1 + accepted / drafts:.2f} in vLLM, {ours:.2f} in specjax", flush=True)
 
 
 if __name__ == "__main__":

@@ -149,6 +149,10 @@ class Backend:
         """Whether the kernels should be checked and their tile sizes timed on the device before use."""
         return False
 
+    def for_dtype(self, dtype: str) -> Backend:
+        """Return the backend for a target of this dtype, whose ops may round as coarsely as that dtype."""
+        return self
+
     def activation_dtype(self, dtype: str) -> jnp.dtype:
         """Return the dtype of the activations for a model of this dtype. On a CPU it is always float32."""
         return jnp.dtype("float32" if self.on_host else dtype)

@@ -77,6 +77,7 @@ def linear(
     """Compute the reference's `linear`.
 
     With int8 and 4-bit weights the activations are rounded to int8 too, with a scale for every 32 inputs.
+    With bfloat16 weights they are rounded to bfloat16 by the kernels for avx512bf16, and by no others.
     """
     outputs, inputs = weight.shape
     if weight.order is not None:
@@ -153,7 +154,9 @@ def paged_attention(
     *,
     scale: float,
     mask: Mask = CAUSAL,
+    may_round: bool = False,
 ) -> Array:
+    """Compute the reference's attention. With `may_round`, a CPU that multiplies bfloat16 faster does so."""
     if scales is not None or not _is_native((array.shape for array in cache), cache.keys.dtype):
         return reference.paged_attention(q, cache, layer, seqs, sinks, scales, scale=scale, mask=mask)
     window = np.int32(min(mask.window or _NO_WINDOW, _NO_WINDOW))
@@ -168,6 +171,7 @@ def paged_attention(
         scale=np.float32(scale),
         causal=mask.causal,
         window=window,
+        may_round=may_round,
     )
 
 

@@ -173,7 +173,7 @@ def model_spec(
     precision = Precision(
         files.dtype if config.dtype == "auto" else config.dtype, config.quantization, files.packing
     )
-    split = Split(config.tensor_parallel_size)
+    ops, split = ops.for_dtype(precision.dtype), Split(config.tensor_parallel_size)
     scope = Scope(ops, precision.dtype, config.kv_cache_dtype, split, split)
     target = family(files, scope)
     placements = [simulated] if simulated else place_replicas(config, ops, target.config.parallel_sizes)

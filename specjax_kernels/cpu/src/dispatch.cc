@@ -23,6 +23,10 @@ std::vector<InstructionSet> detect() {
   __builtin_cpu_init();
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
     if (__builtin_cpu_supports("avx512vnni")) found.push_back({"avx512", &avx512});
+    // Intel's recent CPUs have the bfloat16 instructions too, but run them more slowly than those of float32.
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) {
+      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), {"avx512bf16", &avx512bf16});
+    }
     found.push_back({"avx512bw", &avx512bw});
   }
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back({"avx2", &avx2});

@@ -111,11 +111,12 @@ ffi::Error write_cache(Any, Any, Ints layer, Floats k, Floats v, Ints places, Ou
 }
 
 ffi::Error attention(Floats q, Any keys, Any values, Ints layer, Ints table, Ints starts, Ints counts,
-                     Ints lengths, Floats sinks, Out<Floats> out, float scale, bool causal, int32_t window) {
+                     Ints lengths, Floats sinks, Out<Floats> out, float scale, bool causal, int32_t window,
+                     bool may_round) {
   active_kernels().attention({cache_layer(keys, values, layer), q.typed_data(), table.typed_data(),
                               starts.typed_data(), counts.typed_data(), lengths.typed_data(), scale, causal, window,
                               size(table, 0), size(table, 1), size(q, 1), size(q, 2), out->typed_data(),
-                              optional(sinks)});
+                              optional(sinks), may_round});
   return ffi::Error::Success();
 }
 
@@ -167,7 +168,8 @@ HANDLER(allocate, .Ret<Any>().Ret<Any>())
 HANDLER(write_cache, .Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Ints>()
                      .Ret<Any>().Ret<Any>())
 HANDLER(attention, .Arg<Floats>().Arg<Any>().Arg<Any>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>()
-                   .Arg<Floats>().Ret<Floats>().Attr<float>("scale").Attr<bool>("causal").Attr<int32_t>("window"))
+                   .Arg<Floats>().Ret<Floats>().Attr<float>("scale").Attr<bool>("causal").Attr<int32_t>("window")
+                   .Attr<bool>("may_round"))
 HANDLER(delta_net, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Floats>().Arg<Floats>()
                    .Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Arg<Ints>().Ret<Floats>().Ret<Floats>().Ret<Floats>())
 HANDLER(sample, .Arg<Floats>().Arg<Floats>().Arg<Ints>().Arg<Floats>().Arg<Floats>().Arg<Words>().Arg<Ints>()

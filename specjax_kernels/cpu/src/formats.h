@@ -13,7 +13,7 @@ namespace {
 // What a format has unless it says otherwise.
 struct Defaults {
   static constexpr int kInputs = kBlock;
-  static constexpr bool kZeroPoints = false, kRowScales = false;
+  static constexpr bool kZeroPoints = false, kRowScales = false, kPaired = false;
 };
 
 // Converts the e4m3fn code in the top byte of each lane.
@@ -43,6 +43,11 @@ struct Bfloat16 : Defaults {
     const U pair = load<U>(line);
     return (F)(i == 0 ? pair << 16 : pair & 0xffff0000u);
   }
+#if defined(SPECJAX_avx512bf16)
+  // One instruction multiplies both weights of a lane by two activations, which are rounded to bfloat16.
+  static constexpr bool kPaired = true;
+  static INLINE F add_pairs(F sum, U weights, I inputs) { return dot_pairs(sum, weights, (U)inputs); }
+#endif
 };
 
 // FP8 (e4m3fn) counts as a float format, because its activations stay float32.

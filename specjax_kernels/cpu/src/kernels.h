@@ -82,6 +82,7 @@ struct AttentionArgs {
   int window, slots, table_width, heads, query_dim;
   float* out;
   const float* sinks = nullptr;  // A score for each head that joins the softmax without a value.
+  bool may_round = false;        // Whether the products may be those of bfloat16.
 };
 
 // The arguments for one DeltaNet layer. reference/delta.py describes the arrays.
@@ -122,6 +123,6 @@ struct Kernels {
   void (*logprobs)(const LogprobsArgs&);
 };
 
-extern const Kernels portable, avx2, avx512bw, avx512, neon;
+extern const Kernels portable, avx2, avx512bw, avx512, avx512bf16, neon;
 
 }  // namespace specjax

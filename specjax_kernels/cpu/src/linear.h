@@ -2,216 +2,227 @@
 // and an optional bias and residual after it.
 //
 // The weights are streamed from memory once. The tokens are processed in panels of up to kPanelTokens. Each
-// block of weights is multiplied by every token of a panel while it is in the L1 cache, so a few more tokens
-// add arithmetic but no memory traffic.
+// slab of weights, which is a few blocks deep, is multiplied by every token of a panel while it is in the L1
+// cache, so a few more tokens add arithmetic but no memory traffic.
 #pragma once
 
-#include <type_traits>
-
-#include "formats.h"
-#include "pool.h"
+#include "activations.h"
 
 namespace specjax {
 namespace {
 
-constexpr int kPanelTokens = 48;  // The running sums of this many tokens and one block of weights fit in L1.
+constexpr int kPanelTokens = 48;  // The running sums of this many tokens and one slab of weights fit in L1.
 constexpr int kPanelWidth = kStreams * kTileRows;
+constexpr int kSlabBytes = 4096;         // In each stream.
+constexpr int kChunkBytes = 256 << 10;  // The weights that stay in L2 while all the panels pass over them.
 
-// Returns how far ahead to prefetch the weights, when `groups` groups of tokens read each block.
-INLINE int prefetch_bytes([[maybe_unused]] int groups) {
+// Returns how far ahead to prefetch the weights, when `groups` groups of tokens read each slab.
+INLINE int prefetch_bytes(int groups) {
 #if defined(__AVX512F__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
   // On Zen 4 the longer distance makes a pass over a few tokens lose a fifth of its speed.
   if (groups == 1 && __builtin_cpu_is("amdfam19h")) return 256;
 #endif
-  return 2048;
+  return groups == 1 ? 2048 : kSlabBytes;
 }
 
-// One token's activations for one block of weights.
-struct FloatInputs {
-  float values[kBlock];
-};
-
-// The same activations rounded to int8, for the quantised formats.
-template <int N>
-struct QuantisedInputs {
-  int8_t values[N];
-  float scale;
-  int32_t offset;  // -128 times the sum of the values, which cancels the weights' offset of 128.
-};
+// The blocks in a slab. It is a multiple of those that share a scale.
+template <class Fmt>
+constexpr int kDepth = kSlabBytes / kBlockBytes<Fmt>;
 
 template <class Fmt>
-using Inputs = std::conditional_t<Fmt::kQuantised, QuantisedInputs<Fmt::kInputs>, FloatInputs>;
+using SlabInputs = Inputs<Fmt>[kDepth<Fmt>];
 
-INLINE void convert(const float* x, FloatInputs& to) { std::memcpy(to.values, x, sizeof to); }
+// `depth` blocks of the weights, for a few vectors of outputs.
+template <class Fmt>
+struct Slab {
+  const uint8_t *data, *scales;  // Those of the first block.
+  int64_t data_gap, scale_gap;   // The distance from one stream to the next.
+  int depth, scale_shift;
+  int ahead, ahead_step;  // The distance from `data` to prefetch at, and its step for each line.
 
-template <int N>
-INLINE void convert(const float* x, QuantisedInputs<N>& to) {
-  F sizes{}, sum{};
-  UNROLL for (int i = 0; i < N; i += kLanes) {
-    const F v = load<F>(x + i);
-    sizes = max(sizes, max((F)((U)v & 0x7fffffffu), (F)((U)(v + neighbour(v)) & 0x7fffffffu)));
+  static INLINE int64_t offset(int lane_bytes, int64_t gap, int column) {
+    return column * kLanes / kTileRows * gap + column * kLanes % kTileRows * lane_bytes;
   }
-  const float peak = max_lanes(sizes), inverse = peak > 1e-30f ? 127 / peak : 0;
-  UNROLL for (int i = 0; i < N; i += kLanes) {
-    const I steps = round_to_int(load<F>(x + i) * inverse);
-    store(to.values + i, __builtin_convertvector(steps, LaneBytes));
-    sum += to_float(steps);
+  INLINE const uint8_t* weights_at(const uint8_t* line, int column) const {
+    return line + offset(Fmt::kLaneBytes, data_gap, column);
   }
-  to.scale = peak / 127;
-  to.offset = -128 * static_cast<int32_t>(sum_lanes(sum));
-}
-
-// Applies the gate and the norm to a row, converts it, and writes its blocks `stride` apart.
-template <class In>
-void prepare_row(const LinearArgs& a, int row, In* to, int stride) {
-  constexpr int kInputs = sizeof to->values / sizeof to->values[0];
-  const int width = a.weight.inputs, padded = a.weight.blocks * kInputs;
-  auto* ready = static_cast<float*>(scratch(Scope::kItem, padded * sizeof(float)));
-  const float* x = a.x + int64_t{row} * width * (a.gated ? 2 : 1);
-  if (a.gated) {
-    for (int i = 0; i < width; i += kLanes) {
-      const F gate = load_first(x + i, width - i);
-      store(ready + i, gate / (1.0f + exp(-gate)) * load_first(x + width + i, width - i));
-    }
-  } else {
-    std::memcpy(ready, x, width * sizeof(float));
+  INLINE const uint8_t* scales_at(int block, int column) const {
+    return scales + (block >> scale_shift) * Scales<Fmt>::kGroupBytes + offset(Fmt::kScaleBytes, scale_gap, column);
   }
-  if (a.norm) normalise(ready, a.norm, a.eps, width, ready);
-  std::memset(ready + width, 0, (padded - width) * sizeof(float));
-  for (int block = 0; block < a.weight.blocks; ++block) convert(ready + block * kInputs, to[block * stride]);
-}
-
-// The address of one block of weights, for kColumns vectors of outputs.
-struct Columns {
-  const uint8_t *data, *scales;
-  int64_t data_gap, scale_gap;  // The distance from one stream to the next.
-  int ahead, ahead_step;        // The distance from `data` to prefetch at, and its step for each line.
-
-  template <int LaneBytes>
-  static INLINE const uint8_t* at(const uint8_t* base, int64_t gap, int column) {
-    return base + column * kLanes / kTileRows * gap + column * kLanes % kTileRows * LaneBytes;
+  template <int C>
+  INLINE void prefetch(const uint8_t* from, int64_t gap) const {
+    constexpr int kTiles = divide_up(C * kLanes, kTileRows);
+    UNROLL for (int s = 0; s < kTiles; ++s) __builtin_prefetch(from + s * gap);
   }
 };
 
-// Adds the product of the block's weights and inputs[t] to sums[t], for T tokens.
-template <class Fmt, int T>
-INLINE void multiply_block(const Columns& w, const Inputs<Fmt>* inputs, float (*sums)[kPanelWidth], int first) {
-  std::conditional_t<Fmt::kQuantised, I, F> tile[T][kColumns];
-  UNROLL for (int t = 0; t < T; ++t) {
-    UNROLL for (int c = 0; c < kColumns; ++c) {
-      if constexpr (Fmt::kQuantised) {
-        tile[t][c] = splat(Dot::kKeepsOffset ? inputs[t].offset : 0);
-      } else {
-        tile[t][c] = load<F>(&sums[t][first + c * kLanes]);
-      }
-    }
-  }
-  const uint8_t *line = w.data, *ahead = w.data + w.ahead;
+// Adds the product of one block of a float format and inputs[t] to sums[t], for T tokens.
+template <class Fmt, int T, int C>
+INLINE void add_floats(const Slab<Fmt>& w, int block, const uint8_t* line, const uint8_t* ahead,
+                       const SlabInputs<Fmt>* inputs, F (&sums)[T][C]) {
 #pragma GCC unroll 1  // If this is unrolled, GCC shuffles the tile between registers and halves the speed.
   for (int l = 0; l < Fmt::kLines; ++l, line += kLineBytes<Fmt>, ahead += w.ahead_step) {
-    UNROLL for (int s = 0; s < kColumns * kLanes / kTileRows; ++s) __builtin_prefetch(ahead + s * w.data_gap);
-    UNROLL for (int i = 0; i < kPerLine<Fmt>; ++i) {
-      const int input = l * kPerLine<Fmt> + i;
-      std::conditional_t<Fmt::kQuantised, Dot, F> weights[kColumns];
-      UNROLL for (int c = 0; c < kColumns; ++c) {
-        const auto stored = Fmt::weights(Columns::at<Fmt::kLaneBytes>(line, w.data_gap, c), i);
-        if constexpr (Fmt::kQuantised) {
-          weights[c] = Dot::of(stored);
-        } else if constexpr (Fmt::kScaleBytes > 0) {
-          weights[c] = stored * Fmt::scales(Columns::at<Fmt::kScaleBytes>(w.scales, w.scale_gap, c));
-        } else {
-          weights[c] = stored;
-        }
-      }
+    w.template prefetch<C>(ahead, w.data_gap);
+    if constexpr (Fmt::kPaired) {
+      U weights[C];
+      UNROLL for (int c = 0; c < C; ++c) weights[c] = load<U>(w.weights_at(line, c));
       UNROLL for (int t = 0; t < T; ++t) {
-        UNROLL for (int c = 0; c < kColumns; ++c) {
-          if constexpr (Fmt::kQuantised) {
-            tile[t][c] = weights[c].add(tile[t][c], splat(load<int32_t>(inputs[t].values + 4 * input)));
-          } else {
-            tile[t][c] = fma(weights[c], splat(inputs[t].values[input]), tile[t][c]);
-          }
-        }
-      }
-    }
-  }
-  UNROLL for (int c = 0; c < kColumns; ++c) {
-    if constexpr (Fmt::kQuantised) {
-      const uint8_t* stored = Columns::at<Fmt::kScaleBytes>(w.scales, w.scale_gap, c);
-      const F scales = Fmt::scales(stored);
-      [[maybe_unused]] F shortfalls;
-      if constexpr (Fmt::kZeroPoints) shortfalls = Fmt::shortfalls(stored) * (-1.0f / 128);
-      UNROLL for (int t = 0; t < T; ++t) {
-        float* sum = &sums[t][first + c * kLanes];
-        F products = to_float(tile[t][c]);
-        // Every term here is an integer below 2 ** 24, so nothing is rounded.
-        if constexpr (Fmt::kZeroPoints) products = fma(shortfalls, to_float(splat(inputs[t].offset)), products);
-        store(sum, fma(products, scales * inputs[t].scale, load<F>(sum)));
+        const I pair = splat(load<int32_t>(inputs[t][block].values + 2 * l));
+        UNROLL for (int c = 0; c < C; ++c) sums[t][c] = Fmt::add_pairs(sums[t][c], weights[c], pair);
       }
     } else {
-      UNROLL for (int t = 0; t < T; ++t) store(&sums[t][first + c * kLanes], tile[t][c]);
+      UNROLL for (int i = 0; i < kPerLine<Fmt>; ++i) {
+        F weights[C];
+        UNROLL for (int c = 0; c < C; ++c) {
+          weights[c] = Fmt::weights(w.weights_at(line, c), i);
+          if constexpr (Fmt::kScaleBytes > 0) weights[c] *= Fmt::scales(w.scales_at(block, c));
+        }
+        UNROLL for (int t = 0; t < T; ++t) {
+          const F x = splat(inputs[t][block].values[l * kPerLine<Fmt> + i]);
+          UNROLL for (int c = 0; c < C; ++c) sums[t][c] = fma(weights[c], x, sums[t][c]);
+        }
+      }
     }
   }
 }
 
-// Multiplies tile `tile` of each stream by `tokens` rows from `row` on. Stream s is the s-th quarter of the
-// matrix, so consecutive calls continue each stream where it stopped.
-template <class Fmt>
-void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Inputs<Fmt>* inputs) {
+// Does the same for a quantised format. The block's products are summed as integers, and then scaled.
+template <class Fmt, int T, int C>
+INLINE void add_integers(const Slab<Fmt>& w, int block, const uint8_t* line, const uint8_t* ahead,
+                         const SlabInputs<Fmt>* inputs, F (&sums)[T][C]) {
+  I tile[T][C];
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int c = 0; c < C; ++c) tile[t][c] = splat(Dot::kKeepsOffset ? inputs[t][block].offset : 0);
+  }
+#pragma GCC unroll 1
+  for (int l = 0; l < Fmt::kLines; ++l, line += kLineBytes<Fmt>, ahead += w.ahead_step) {
+    w.template prefetch<C>(ahead, w.data_gap);
+    UNROLL for (int i = 0; i < kPerLine<Fmt>; ++i) {
+      Dot weights[C];
+      UNROLL for (int c = 0; c < C; ++c) weights[c] = Dot::of(Fmt::weights(w.weights_at(line, c), i));
+      UNROLL for (int t = 0; t < T; ++t) {
+        const I x = splat(load<int32_t>(inputs[t][block].values + 4 * (l * kPerLine<Fmt> + i)));
+        UNROLL for (int c = 0; c < C; ++c) tile[t][c] = weights[c].add(tile[t][c], x);
+      }
+    }
+  }
+  UNROLL for (int c = 0; c < C; ++c) {
+    const F scales = Fmt::scales(w.scales_at(block, c));
+    [[maybe_unused]] F shortfalls;
+    if constexpr (Fmt::kZeroPoints) shortfalls = Fmt::shortfalls(w.scales_at(block, c)) * (-1.0f / 128);
+    UNROLL for (int t = 0; t < T; ++t) {
+      F products = to_float(tile[t][c]);
+      // Every term here is an integer below 2 ** 24, so nothing is rounded.
+      if constexpr (Fmt::kZeroPoints) products = fma(shortfalls, to_float(splat(inputs[t][block].offset)), products);
+      sums[t][c] = fma(products, scales * inputs[t][block].scale, sums[t][c]);
+    }
+  }
+}
+
+// Adds the product of a slab and T tokens to `sums`, which stay in registers meanwhile.
+template <class Fmt, int T, int C>
+NOINLINE void multiply_slab(const Slab<Fmt>& w, const SlabInputs<Fmt>* inputs, float* sums) {
+  F tile[T][C];
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int c = 0; c < C; ++c) tile[t][c] = load<F>(sums + t * kPanelWidth + c * kLanes);
+  }
+  const uint8_t *data = w.data, *ahead = w.data + w.ahead;
+  int block = 0;
+  do {  // A loop that might not run would make GCC keep a copy of the tile.
+    if constexpr (Fmt::kScaleBytes > 0) {
+      w.template prefetch<C>(w.scales_at(block, 0) + 2 * kDepth<Fmt> * Scales<Fmt>::kGroupBytes, w.scale_gap);
+    }
+    if constexpr (Fmt::kQuantised) {
+      add_integers(w, block, data, ahead, inputs, tile);
+    } else {
+      add_floats(w, block, data, ahead, inputs, tile);
+    }
+    data += kBlockBytes<Fmt>, ahead += Fmt::kLines * w.ahead_step;
+  } while (++block < w.depth);
+  UNROLL for (int t = 0; t < T; ++t) {
+    UNROLL for (int c = 0; c < C; ++c) store(sums + t * kPanelWidth + c * kLanes, tile[t][c]);
+  }
+}
+
+// Multiplies tile `tile` of each stream by `tokens` rows from `row` on, C vectors of outputs at a time.
+// Stream s is the s-th quarter of the matrix, so consecutive calls continue each stream.
+template <class Fmt, int C>
+void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const SlabInputs<Fmt>* inputs) {
   const Matrix& m = a.weight;
   const Scales<Fmt> scales(m);
   const int64_t stream_tiles = m.tiles / kStreams, stream_blocks = stream_tiles * m.blocks;
+  const auto output_at = [&](int first) { return (first / kTileRows * stream_tiles + tile) * kTileRows + first % kTileRows; };
   alignas(64) float sums[kPanelTokens][kPanelWidth];
   std::memset(sums, 0, tokens * sizeof sums[0]);
 
   // Each group of tokens does a part of the prefetching, which keeps the memory busy throughout.
   const int groups = divide_up(tokens, kTokens), group_size = divide_up(tokens, groups);
   const int ahead = prefetch_bytes(groups), ahead_step = divide_up(kLineBytes<Fmt>, groups);
-  for (int block = 0; block < m.blocks; ++block, inputs += tokens) {
-    for (int first = 0; first < kPanelWidth; first += kColumns * kLanes) {
+  for (int begin = 0; begin < m.blocks; begin += kDepth<Fmt>, inputs += tokens) {
+    const int depth = min(kDepth<Fmt>, m.blocks - begin);
+    for (int first = 0; first < kPanelWidth; first += C * kLanes) {
       const int64_t own_tile = first / kTileRows * stream_tiles + tile;
-      Columns w{m.data + (own_tile * m.blocks + block) * kBlockBytes<Fmt>, scales.of_block(own_tile, block),
-                stream_blocks * kBlockBytes<Fmt>, stream_tiles * scales.tile_bytes, ahead, ahead_step};
-      if constexpr (Fmt::kScaleBytes > 0) {
-        UNROLL for (int s = 0; s < kColumns * kLanes / kTileRows; ++s) {
-          __builtin_prefetch(w.scales + s * w.scale_gap + 8 * scales.kGroupBytes);
+      Slab<Fmt> w{m.data + (own_tile * m.blocks + begin) * kBlockBytes<Fmt>, scales.of_block(own_tile, begin),
+                  stream_blocks * kBlockBytes<Fmt>, stream_tiles * scales.tile_bytes, depth, scales.shift,
+                  ahead, ahead_step};
+      for (int t = 0; t < tokens; t += group_size, w.ahead += ahead_step * Fmt::kLines * depth) {
+        const int count = min(group_size, tokens - t);
+        // The results lie far apart, so their cache lines are fetched while the sums are still being made.
+        for (int i = t; i < t + count && begin == 0; ++i) {
+          for (int c = first; c < first + C * kLanes; c += kTileRows) {
+            const int64_t at = int64_t{row + i} * m.outputs + output_at(c);
+            __builtin_prefetch(a.out + at, 1, 2);
+            if (a.residual) __builtin_prefetch(a.residual + at, 0, 2);
+          }
         }
-      }
-      for (int t = 0; t < tokens; t += group_size, w.ahead += ahead_step * Fmt::kLines) {
-        with_count(min(group_size, tokens - t), [&](auto count) __attribute__((always_inline)) {
-          multiply_block<Fmt, count.value>(w, inputs + t, sums + t, first);
+        with_count(count, [&](auto height) __attribute__((always_inline)) {
+          multiply_slab<Fmt, height.value, C>(w, inputs + t, &sums[t][first]);
         });
       }
     }
   }
 
-  for (int t = 0; t < tokens; ++t) {
-    for (int first = 0; first < kPanelWidth; first += kLanes) {
-      const int output = (first / kTileRows * stream_tiles + tile) * kTileRows + first % kTileRows;
-      const int left = m.outputs - output;
-      const int64_t at = int64_t{row + t} * m.outputs + output;
-      F y = load<F>(&sums[t][first]);
-      if constexpr (Fmt::kRowScales) y *= scales.of_rows(output / kTileRows, first % kTileRows);
-      if (a.bias) y += load_first(a.bias + output, left);
-      if (a.residual) y += load_first(a.residual + at, left);
-      store_first(a.out + at, left, y);
-    }
+  for (int first = 0; first < kPanelWidth; first += kLanes) {
+    const int output = output_at(first), stride = m.outputs;
+    const int64_t at = int64_t{row} * stride + output;
+    const float* residual = a.residual ? a.residual + at : nullptr;
+    float* out = a.out + at;
+    const auto write = [&](int count) __attribute__((always_inline)) {
+      const F bias = a.bias ? load_first(a.bias + output, count) : F{};
+      for (int64_t t = 0; t < tokens; ++t) {
+        F y = load<F>(&sums[t][first]);
+        if constexpr (Fmt::kRowScales) y *= scales.of_rows(output / kTileRows, first % kTileRows);
+        y += bias;
+        if (residual) y += load_first(residual + t * stride, count);
+        store_first(out + t * stride, count, y);
+      }
+    };
+    stride - output >= kLanes ? write(kLanes) : write(stride - output);
   }
 }
 
 template <class Fmt>
 void linear_in(const LinearArgs& a) {
-  const int64_t blocks = a.weight.blocks;
+  const int64_t slabs = divide_up(a.weight.blocks, kDepth<Fmt>);
   const int panels = divide_up(a.rows, kPanelTokens);
   const int panel_size = min(round_up(divide_up(a.rows, panels), kTokens), kPanelTokens);
-  // The inputs are stored as [panel, block, token], the order in which multiply_panel reads them.
-  auto* inputs = static_cast<Inputs<Fmt>*>(scratch(Scope::kCall, a.rows * blocks * sizeof(Inputs<Fmt>)));
+  // The inputs are stored as [panel, slab, token], the order in which multiply_panel reads them.
+  auto* inputs = static_cast<SlabInputs<Fmt>*>(scratch(Scope::kCall, a.rows * slabs * sizeof(SlabInputs<Fmt>)));
   parallel_for(a.rows, [&](int row) {
     const int first = row - row % panel_size;
-    prepare_row(a, row, inputs + first * blocks + (row - first), min(panel_size, a.rows - first));
+    prepare_row(a, row, inputs + first * slabs + (row - first), min(panel_size, a.rows - first));
   });
-  parallel_for(a.weight.tiles / kStreams * panels, [&](int item) {
-    const int first = item % panels * panel_size;
-    multiply_panel<Fmt>(a, item / panels, first, min(panel_size, a.rows - first), inputs + first * blocks);
+  // A quantised format has two sums for each output, so only half as many outputs fit in the registers. With
+  // few tokens it matters more to read all the streams at once.
+  constexpr int kNarrow = Fmt::kQuantised && kLanes == kTileRows ? kColumns / 2 : kColumns;
+  const auto multiply = a.rows > kTokens ? multiply_panel<Fmt, kNarrow> : multiply_panel<Fmt, kColumns>;
+  // A panel takes a chunk of neighbouring tiles in turn, whose results share pages of memory.
+  const int tiles = a.weight.tiles / kStreams;
+  const int chunk = max(kChunkBytes / (kStreams * a.weight.blocks * kBlockBytes<Fmt>), 1);
+  parallel_for(tiles * panels, [&](int item) {
+    const int start = item / panels / chunk * chunk, size = min(chunk, tiles - start), within = item - start * panels;
+    const int first = within / size * panel_size;
+    multiply(a, start + within % size, first, min(panel_size, a.rows - first), inputs + first * slabs);
   });
 }
 

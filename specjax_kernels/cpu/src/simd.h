@@ -1,7 +1,7 @@
 // A thin vector type, which holds all that differs between the instruction sets.
 //
 // Each instruction set provides kLanes, the floats in a vector; the size of a register tile, kTokens x
-// kColumns vectors; the functions fma, load_half, to_half, widen_bytes and lookup (of bytes in a 16-byte
+// kColumns vectors; the functions fma, load_half, to_halves, widen_bytes and lookup (of bytes in a 16-byte
 // table); and Dot. Dot multiplies groups of four weight bytes, which are stored with an offset of 128, by
 // four signed activation bytes.
 #pragma once
@@ -9,7 +9,8 @@
 #include <cstdint>
 #include <cstring>
 
-#if defined(SPECJAX_avx512) || defined(SPECJAX_avx512bw)  // The second is for CPUs without VNNI.
+// avx512bw is for CPUs without VNNI, and avx512bf16 for those that also have dot products of bfloat16.
+#if defined(SPECJAX_avx512) || defined(SPECJAX_avx512bw) || defined(SPECJAX_avx512bf16)
 #define SPECJAX_WIDE
 #endif
 
@@ -20,6 +21,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))  // For a loop that needs all the registers to itself.
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace specjax {
@@ -41,6 +43,7 @@ using U = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
 using Half = uint16_t;
+using Halves = Half __attribute__((vector_size(2 * kLanes)));
 
 template <class V>
 INLINE V load(const void* from) {
@@ -62,13 +65,25 @@ INLINE F to_float(I x) { return __builtin_convertvector(x, F); }
 
 INLINE F fma(F a, F b, F c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE F load_half(const void* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-INLINE Half to_half(float x) { return _cvtss_sh(x, 0); }
+INLINE Halves to_halves(F x) { return (Halves)_mm512_cvtps_ph(x, 0); }
 INLINE U widen_bytes(const void* from) { return (U)_mm512_cvtepu8_epi32(load<__m128i>(from)); }
 INLINE U lookup(const uint8_t* table, U index) {
   return (U)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), (__m512i)index);
 }
 #if defined(SPECJAX_avx512bw)
 INLINE F neighbour(F x) { return _mm512_permute_ps(x, 0xb1); }  // As for AVX2, below.
+#elif defined(SPECJAX_avx512bf16)
+// These round to bfloat16. to_pairs puts one vector after the other, and interleave pairs them lane by lane.
+INLINE Halves to_bfloat16(F x) { return (Halves)_mm512_cvtneps_pbh(x); }
+INLINE U to_pairs(F first, F second) { return (U)_mm512_cvtne2ps_pbh(second, first); }
+INLINE U interleave(F first, F second) {
+  constexpr U kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return (U)_mm512_permutexvar_epi16((__m512i)(kLane | (kLane + 16) << 16), (__m512i)to_pairs(first, second));
+}
+INLINE F dot_pairs(F sum, U a, U b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
 #endif
 struct Dot {
   static constexpr bool kKeepsOffset = true;
@@ -92,7 +107,7 @@ struct Dot {
 
 INLINE F fma(F a, F b, F c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE F load_half(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE Half to_half(float x) { return _cvtss_sh(x, 0); }
+INLINE Halves to_halves(F x) { return (Halves)_mm256_cvtps_ph(x, 0); }
 INLINE U widen_bytes(const void* from) { return (U)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))); }
 INLINE U lookup(const uint8_t* table, U index) {
   return (U)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)index);
@@ -117,10 +132,7 @@ struct Dot {
 
 INLINE F fma(F a, F b, F c) { return (F)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b); }
 INLINE F load_half(const void* from) { return (F)vcvt_f32_f16(load<float16x4_t>(from)); }
-INLINE Half to_half(float x) {
-  const __fp16 half = x;
-  return load<Half>(&half);
-}
+INLINE Halves to_halves(F x) { return (Halves)vcvt_f16_f32((float32x4_t)x); }
 INLINE U widen_bytes(const void* from) { return __builtin_convertvector(load<LaneBytes>(from), U); }
 INLINE U lookup(const uint8_t* table, U index) { return (U)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)index); }
 struct Dot {
@@ -135,7 +147,6 @@ struct Dot {
 INLINE F fma(F a, F b, F c) { return a * b + c; }
 // This handles finite values only. The multiplication corrects the exponent's bias.
 INLINE F load_half(const void* from) {
-  using Halves = Half __attribute__((vector_size(2 * kLanes)));
   const U bits = __builtin_convertvector(load<Halves>(from), U);
   const I fraction = (I)(bits & 0x7fff);
   // XLA runs kernels with subnormals flushed to zero, so subnormals are converted through integers.
@@ -148,6 +159,7 @@ INLINE Half to_half(float x) {
   if (size < 0x1p-14f) return sign | static_cast<uint32_t>(__builtin_rintf(size * 0x1p24f));
   return sign | (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
 }
+INLINE Halves to_halves(F x) { return Halves{to_half(x[0]), to_half(x[1]), to_half(x[2]), to_half(x[3])}; }
 INLINE U widen_bytes(const void* from) { return __builtin_convertvector(load<LaneBytes>(from), U); }
 INLINE U lookup(const uint8_t* table, U index) {
   Bytes found{};

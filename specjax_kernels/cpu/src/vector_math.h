@@ -27,22 +27,25 @@ INLINE I lane_numbers() {
   return numbers;
 }
 
-template <class Combine>
-INLINE float fold_lanes(F x, Combine combine) {
-  float lanes[kLanes];
-  store(lanes, x);
-  UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    UNROLL for (int i = 0; i < half; ++i) lanes[i] = combine(lanes[i], lanes[i + half]);
+// Combines the two halves of a vector, and then those of the result, until one lane is left.
+template <class V, class Combine>
+INLINE float fold_lanes(V x, Combine combine) {
+  if constexpr (sizeof x == 2 * sizeof(float)) {
+    return combine(x[0], x[1]);
+  } else {
+    typedef float Part __attribute__((vector_size(sizeof(V) / 2)));
+    Part halves[2];
+    store(halves, x);
+    return fold_lanes(combine(halves[0], halves[1]), combine);
   }
-  return lanes[0];
 }
 
 INLINE float sum_lanes(F x) {
-  return fold_lanes(x, [](float a, float b) { return a + b; });
+  return fold_lanes(x, [](auto a, auto b) { return a + b; });
 }
 
 INLINE float max_lanes(F x) {
-  return fold_lanes(x, [](float a, float b) { return max(a, b); });
+  return fold_lanes(x, [](auto a, auto b) { return max(a, b); });
 }
 
 // Loads the first `count` floats at `from`, and sets the remaining lanes to `fill`.
@@ -75,7 +78,9 @@ INLINE F exp(F x) {
 
 INLINE float largest(const float* x, int count) {
   F peak = splat(-kInfinity);
-  for (int i = 0; i < count; i += kLanes) peak = max(peak, load_first(x + i, count - i, -kInfinity));
+  int i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) peak = max(max(peak, load<F>(x + i)), load<F>(x + i + kLanes));
+  for (; i < count; i += kLanes) peak = max(peak, load_first(x + i, count - i, -kInfinity));
   return max_lanes(peak);
 }
 

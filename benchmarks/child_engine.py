@@ -1,0 +1,62 @@
+"""vLLM, or any release of specjax, as a contender that runs under another Python."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+
+def _vllm_environment(python: str) -> dict[str, str]:
+    """What keeps vLLM on the loopback interface, and gives its CPU build our cores and Intel's OpenMP."""
+    openmp = Path(python).parent.parent / "lib" / "libiomp5.so"
+    return {
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_CPU_KVCACHE_SPACE": "1",
+        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+        **({"LD_PRELOAD": str(openmp)} if openmp.exists() else {}),
+    }
+
+
+class ChildEngine:
+    """An `LLM` of `package` in a child process, which is idle between jobs. Use it as a context manager."""
+
+    def __init__(self, python: str, package: str, **settings: Any) -> None:
+        read, write = os.pipe()
+        script = Path(__file__).with_name("engine_child.py")
+        self._answers, self._log = os.fdopen(read), tempfile.TemporaryFile()  # noqa: SIM115
+        self._process = subprocess.Popen(
+            [python, "-P", script, package, json.dumps(settings), str(write)],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env=(_vllm_environment(python) if package == "vllm" else {}) | dict(os.environ),
+            pass_fds=[write],
+            text=True,
+        )
+        os.close(write)
+        self._answer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._process.communicate()
+        self._answers.close()
+        self._log.close()
+
+    def run(self, prompts: list[list[int]], max_tokens: int, counts: bool = False) -> dict[str, Any]:
+        """Decode the prompts together, greedily. Return `seconds`, `replies` and, if asked, the `counts`."""
+        job = {"prompts": prompts, "max_tokens": max_tokens, "counts": counts}
+        print(json.dumps(job), file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def _answer(self) -> dict[str, Any]:
+        if not (line := self._answers.readline()):
+            self._log.seek(0)
+            sys.exit(f"{self._log.read().decode(errors='replace')[-8000:]}\nThis failed: {self._process.args!r}")
+        return json.loads(line)
