@@ -58,5 +58,7 @@ class ChildEngine:
     def _answer(self) -> dict[str, Any]:
         if not (line := self._answers.readline()):
             self._log.seek(0)
-            sys.exit(f"{self._log.read().decode(errors='replace')[-8000:]}\nThis failed: {self._process.args!r}")
+            sys.exit(
+                f"{self._log.read().decode(errors='replace')[-8000:]}\nThis failed: {self._process.args!r}"
+            )
         return json.loads(line)

@@ -23,7 +23,9 @@ from specjax.engine import LoadedModel
 
 
 class Workload(NamedTuple):
-    batches: list[list[list[int]]]  # The prompts of a batch run together, and the engines take turns by batch.
+    batches: list[
+        list[list[int]]
+    ]  # The prompts of a batch run together, and the engines take turns by batch.
     max_tokens: int
 
 
@@ -70,7 +72,9 @@ def contenders(args: argparse.Namespace) -> dict[str, tuple[str, str, dict[str, 
         "specjax, plain": (*ours, {}),
         f"{peer}, plain": (*theirs, {}),
     }
-    return field | {f"{peer}, N = {n}": (*theirs, drafter | {"num_speculative_tokens": n}) for n in args.fixed}
+    return field | {
+        f"{peer}, N = {n}": (*theirs, drafter | {"num_speculative_tokens": n}) for n in args.fixed
+    }
 
 
 def main() -> None:
@@ -79,7 +83,9 @@ def main() -> None:
     parser.add_argument("python")
     parser.add_argument("datasets", nargs="+")
     parser.add_argument("--peer", choices=["vllm", "specjax"], default="vllm")
-    parser.add_argument("--peer-settings", type=json.loads, default={}, help="more arguments of its LLM, as JSON")
+    parser.add_argument(
+        "--peer-settings", type=json.loads, default={}, help="more arguments of its LLM, as JSON"
+    )
     parser.add_argument("--model", help="default: SmolLM2-360M for plain, and 135M for drafted")
     parser.add_argument("--quantization", help="for both, which suits only a specjax as the peer")
     parser.add_argument("--drafter", default=f"{EXAMPLES}-eagle3")
@@ -96,7 +102,12 @@ def main() -> None:
     loaded = load(model, quantization=args.quantization)
     sets = encode_sets(loaded, args.datasets, None).values()
     prompts = itertools.cycle(prompt for group in zip(*sets, strict=False) for prompt in group)
-    shared = {"model": model, "dtype": "bfloat16", "quantization": args.quantization, "enable_prefix_caching": False}
+    shared = {
+        "model": model,
+        "dtype": "bfloat16",
+        "quantization": args.quantization,
+        "enable_prefix_caching": False,
+    }
     shared |= {"max_model_len": max(args.prompt_tokens + 16, 1024), "max_num_seqs": args.streams}
     with ExitStack() as stack:
         engines = {}
@@ -110,7 +121,9 @@ def main() -> None:
                 results.setdefault(title, []).append(tokens_per_second(engines, workload, repeat))
 
     leader = next(iter(engines))
-    print(f"{model}; {machine(loaded)}\n\n| Tokens/s, and how many times faster {leader} is | {' | '.join(results)} |")
+    print(
+        f"{model}; {machine(loaded)}\n\n| Tokens/s, and how many times faster {leader} is | {' | '.join(results)} |"
+    )
     print("|---" * (len(results) + 1) + "|")
     for name in engines:
         cells = [
@@ -122,7 +135,9 @@ def main() -> None:
     if args.suite == "plain":
         each, [_, *runs] = prefill_operations(loaded, args.prompt_tokens), next(iter(results.values()))
         for name in engines:
-            print(f"{name} prefills at {statistics.median(run[name] for run in runs) * each / 1e9:.0f} GFLOP/s.")
+            print(
+                f"{name} prefills at {statistics.median(run[name] for run in runs) * each / 1e9:.0f} GFLOP/s."
+            )
 
 
 if __name__ == "__main__":

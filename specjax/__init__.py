@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from specjax.config import SamplingParams, StructuredOutputsParams
 from specjax.errors import CheckpointError, DeviceError, GenerationError, InputError, SpecjaxError
+from specjax.importing import without_collections
 from specjax.inputs import TextPrompt, TokensPrompt
 from specjax.metrics import Counter, Gauge, Histogram, Metric, Vector
 from specjax.outputs import (
@@ -57,9 +58,11 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import JAX only when it is needed, so that `specjax --help` answers at once."""
     if name in ("LLM", "generate"):
-        from specjax import api
+        with without_collections():
+            from specjax import api
 
-        return getattr(api, name)
+        globals()[name] = getattr(api, name)
+        return globals()[name]
     if name == "__version__":
         from importlib.metadata import version
 

@@ -32,6 +32,7 @@ class Backend:
     description: str = "XLA reference"
     on_host: bool = True  # Whether the device is the CPU.
     skips_padding: bool = False  # Whether the padding rows, those from `live` on, cost no time.
+    tiles_weights: bool = False  # Whether loading rearranges every matrix, in the host's memory.
     notice: str | None = None  # A warning that says why this is not the fastest backend, and what to do.
     summary: str | None = None  # One line that says what the trial of the GPU's kernels chose.
     # Whether a compiled call may contain conditionals and loops of unknown length. It may not on a GPU, which

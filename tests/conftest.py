@@ -48,6 +48,11 @@ LONGEST = [
 ]
 
 
+class NoProgramCache(programs.ProgramCache):
+    def __init__(self, *facts):
+        self._key = self._folder = None
+
+
 def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [*LONGEST, item.path.stem].index(item.path.stem))
 
@@ -61,6 +66,8 @@ def isolated(tmp_path_factory):
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)  # Downloads stay where they are.
         drafters.METHODS.append(scripted.METHOD)
         no_clock.apply(patch.setattr)
+        # Tests patch the code that is traced, which no key would show. test_warm_start.py turns this back on.
+        patch.setattr(programs, "ProgramCache", NoProgramCache)
         yield
 
 

@@ -229,6 +229,15 @@ class Checkpoint:
         folder = _download(self.name, self.revision, patterns, "*/*") if fetches else self.folder
         return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
 
+    def local_files(self) -> list[Path]:
+        """The files on this machine that the tensors can depend on: the weights and the JSON files."""
+        shards = [self.folder / name for name in self._shard_names(None)]
+        paths = [
+            *self.folder.glob("*.json"),
+            *((self.folder / WEIGHTS).rglob("*") if self.manifest else shards),
+        ]
+        return sorted(path for path in paths if path.is_file())
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self._optional_json("generation_config.json")

@@ -4,12 +4,14 @@ That import also imports torch, if torch is installed. So the class that `AutoTo
 cache folder, with a digest of the tokenizer. Later starts use that class directly, for as long as it gives
 the same tokenizer from the same settings.
 
-With transformers 5.27 and torch 2.13 installed, this cut the CPU time to open SmolLM2's tokenizer from 4.0 s
-to 1.5 s (medians of three runs). Without torch it saves nothing: both ways took about 1.3 s.
+With transformers 5.27 and torch 2.13 installed, this takes about a third of the time to open SmolLM2's
+tokenizer. Without torch, it still saves one of transformers' two scans of all its models' source files.
 """
 
 from __future__ import annotations
 
+import importlib.util
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,10 +21,12 @@ import xxhash
 from specjax.checkpoint.default_templates import with_default_template
 from specjax.checkpoint.files import cache_folder
 from specjax.checkpoint.tekken import TEKKEN
+from specjax.importing import without_collections
 
 
 def open_tokenizer(folder: Path) -> Any:
-    return with_default_template(_open(folder), folder)
+    with without_collections():
+        return with_default_template(_open(folder), folder)
 
 
 def _open(folder: Path) -> Any:
@@ -37,8 +41,8 @@ def _open(folder: Path) -> Any:
     options = {"trust_remote_code": False, "fix_mistral_regex": (folder / TEKKEN).exists()}
     entry = cache_folder() / "tokenizers" / _digest(transformers.__version__, *settings)
     with suppress(Exception):  # If the entry is absent or stale, `AutoTokenizer` works or gives the error.
-        name, digest = entry.read_text().split()
-        kind = getattr(transformers, name)
+        module, name, digest = entry.read_text().split()
+        kind = getattr(_import_alone(module, Path(transformers.__file__).parent), name)
         if issubclass(kind, transformers.PreTrainedTokenizerBase):
             tokenizer = kind.from_pretrained(folder, **options)
             if _fingerprint(tokenizer) == digest:
@@ -47,8 +51,20 @@ def _open(folder: Path) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, mistral_format=False, **options)
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_text(f"{type(tokenizer).__name__} {_fingerprint(tokenizer)}")
+        entry.write_text(f"{type(tokenizer).__module__} {type(tokenizer).__name__} {_fingerprint(tokenizer)}")
     return tokenizer
+
+
+def _import_alone(name: str, root: Path) -> Any:
+    """Import a module of transformers without its packages, since `models` reads every model's files."""
+    if name not in sys.modules:
+        spec: Any = importlib.util.spec_from_file_location(
+            name, root.joinpath(*name.split(".")[1:]).with_suffix(".py")
+        )
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        sys.modules.setdefault(name, module)
+    return sys.modules[name]
 
 
 def _fingerprint(tokenizer: Any) -> str:

@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.checkpoint.cache_scales import fit_cache_scales
-from specjax.checkpoint.placeholders import Precision, Stored, tensor_shapes, weight_bytes
+from specjax.checkpoint.placeholders import Precision, Stored, placeholders, tensor_shapes, weight_bytes
+from specjax.checkpoint.source import Checkpoint
 from specjax.checkpoint.tensors import FLOATS, Index, Tensors
+from specjax.checkpoint.weight_cache import WeightCache
 from specjax.errors import CheckpointError
 from specjax.progress import progress_bar
 from specjax_kernels import Backend, Format, Matrix, Placement, Weight, abstract_weight, format_for_width
@@ -113,19 +115,38 @@ def load_weights(
     precision: Precision,
     spare: str,
     placement: Placement,
+    source: Checkpoint | None = None,
 ) -> Module:
-    """Return `module` with its weights on the devices."""
+    """Return `module` with its weights on the devices.
+
+    If `found` are just the tensors of the checkpoint `source`, a CPU keeps the converted matrices on disk.
+    """
     found = fit_cache_scales(name, found, tensor_shapes(module))
     check_tensors(module, name, found, spare)
     if any(info.format for info in found.values()):  # Random weights have no format, and follow the config.
         precision = precision._replace(packing=lambda tensor: found[tensor].format)
+    size, cache = weight_bytes(module, precision), None
+    if source and not source.dummy and ops.tiles_weights and placement.split.count == 1:
+        recipe = [(x, precision.format(x)) for x in placeholders(module) if x.role != "vector"]
+        settings = source.folder, precision.dtype, precision.quantization, type(module).__name__
+        cache = WeightCache(settings, source.local_files(), (recipe, source.overrides), size)
+    with jax.default_device(placement.devices[0]):
+        kept = cache.load() if cache else None
+    matrices, ready = [], iter(kept or ())
 
     def share(stored: Stored, device: int) -> Any:
-        format = None if stored.role == "vector" else precision.format(stored)
-        values = read_share(stored, found, format, device, placement.split.count)
-        return ops.load_weight(values, format, stored.groups) if format else jax.device_put(values)
+        if stored.role == "vector":
+            return jax.device_put(read_share(stored, found, None, device, placement.split.count))
+        if kept:
+            return next(ready)
+        format = precision.format(stored)
+        weight = ops.load_weight(
+            read_share(stored, found, format, device, placement.split.count), format, stored.groups
+        )
+        matrices.extend([weight] if cache else [])
+        return weight
 
-    with progress_bar(f"Loading {name}", weight_bytes(module, precision)) as advance:
+    with progress_bar(f"Loading {name}", size) as advance:
 
         def load(leaf: object) -> object:
             if not isinstance(leaf, Stored):
@@ -133,7 +154,10 @@ def load_weights(
             advance(precision.bytes(leaf))
             return placement.put(functools.partial(share, leaf), differs=leaf.cut is not None)
 
-        return jax.tree.map(load, module)
+        module = jax.tree.map(load, module)
+        if cache and not kept:
+            cache.save(matrices)
+    return module
 
 
 def abstract_weights(module: Module, precision: Precision, placement: Placement) -> Module:

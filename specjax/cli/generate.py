@@ -24,6 +24,7 @@ from specjax.cli.options import (
 )
 from specjax.config import EngineConfig
 from specjax.errors import InputError
+from specjax.importing import without_collections
 from specjax.outputs import Completion, Delta, RequestOutput, SpeculationStats
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -94,9 +95,10 @@ def generate(
     if compare and sampling.get("n", 1) > 1:
         raise InputError("--compare times a single sample. Remove -n.")
 
-    from specjax.bench import measure
-    from specjax.engine import Engine, encode_prompt, load_model, resolve_target
-    from specjax.replies.harmony.parser import HarmonyConfig
+    with without_collections():
+        from specjax.bench import measure
+        from specjax.engine import Engine, encode_prompt, load_model, resolve_target
+        from specjax.replies.harmony.parser import HarmonyConfig
 
     config = resolve_target(config)
     if compare and config.speculative_config is None:

@@ -110,9 +110,9 @@ def prepare(setup: Setup) -> DrafterSpec:
     drafter = DraftModel(model, setup.ops, max_len)
 
     def load() -> Drafter:
-        tensors = checkpoint.tensors_for(model)
+        tensors, spare = checkpoint.tensors_for(model), model.spare_tensors
         return load_weights(
-            drafter, checkpoint.name, tensors, setup.ops, precision, model.spare_tensors, setup.placement
+            drafter, checkpoint.name, tensors, setup.ops, precision, spare, setup.placement, checkpoint
         )
 
     return DrafterSpec(

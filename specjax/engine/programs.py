@@ -23,6 +23,7 @@ from specjax.decoding.plan import Plan
 from specjax.decoding.round import Models
 from specjax.decoding.state import Layout, State, admit, copy_recurrent, guide, new_state
 from specjax.drafters import Memory
+from specjax.engine.startup.program_cache import ProgramCache
 from specjax.layers.cache import Cache
 from specjax_kernels import AXIS, DeltaState, spec_of
 
@@ -89,6 +90,7 @@ class Programs:
         # Walking the modules on every call would cost more than a small model's whole step.
         self.weights, self._structure = jax.tree.flatten(models)
         self._ready: dict[Call, Any] = {}
+        self._saved = ProgramCache(layout, self._structure, self.weights)
         self._steps_on_host = rounds.steps_on_host(layout, models)
         self.token_buckets, self.plain_buckets, self.request_buckets = self._choose_buckets()
         catches_up = Plan.blank(layout).backlog is not None
@@ -154,27 +156,31 @@ class Programs:
         advance: Callable[[int], None] = lambda count: None,
         fall_back: bool = True,
     ) -> None:
-        """Compile the calls that are not ready yet.
+        """Load or compile the calls that are not ready yet.
 
         Tracing holds Python's lock but XLA does not, so they compile side by side. With `fall_back`, a kernel
         that does not compile gives way to its reference.
         """
         ops, cores = self._layout.ops, min(psutil.cpu_count() or 1, _MOST_COMPILERS)
 
-        def finish(call: Call, lowered: Any) -> None:
-            self._ready[call] = lowered.compile()
+        def finish(call: Call, compile: Callable[[], Any]) -> None:
+            self._ready[call] = compile()
             advance(1)
 
+        for call in dict.fromkeys(calls):
+            if call not in self._ready and (program := self._saved.load(call)):
+                self._ready[call] = program
+                advance(1)
         while missing := [call for call in dict.fromkeys(calls) if call not in self._ready]:
             dropped = set(ops.dropped)  # Another replica may drop the broken kernel first.
             try:
                 with ThreadPoolExecutor(cores) as pool:
-                    jobs = [
-                        pool.submit(
-                            finish, call, self.build(*call).lower(*self.abstract_arguments(call.name))
+                    jobs = []
+                    for call in missing:
+                        compile = self._saved.lower(
+                            call, self.build(*call), *self.abstract_arguments(call.name)
                         )
-                        for call in missing
-                    ]
+                        jobs.append(pool.submit(finish, call, compile))
                 for job in jobs:
                     job.result()
             except Exception:

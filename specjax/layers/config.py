@@ -16,7 +16,7 @@ from specjax.layers.rope import RopeConfig
 class DecoderConfig(BaseModel):
     """The config fields that all families have. The defaults are Llama's, and a subclass may give its own."""
 
-    model_config = ConfigDict(frozen=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)  # A start needs only one family's validator.
 
     # The options that change the computation, each with the values that are implemented. Null is always
     # allowed, and an empty list allows any value.

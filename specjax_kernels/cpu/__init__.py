@@ -17,6 +17,7 @@ __all__ = ["CpuBackend", "library"]
 class CpuBackend(Backend):
     """The backend for a CPU. The ops that are not listed here run as their references."""
 
+    tiles_weights: bool = True
     rounds_attention: bool = False  # Whether attention may multiply in bfloat16.
 
     load_weight = staticmethod(tiling.load_weight)

@@ -21,6 +21,6 @@ def test_auto_tokenizer_runs_once_and_again_after_a_change(target, tmp_path, mon
     (folder / "chat_template.jinja").write_text("new")
     assert open_tokenizer(folder).chat_template == "new"
     [note] = (tmp_path / "cache").glob("*/tokenizers/*")
-    note.write_text("pipeline 0")
+    note.write_text("transformers.utils.logging get_logger 0")
     assert open_tokenizer(folder).chat_template == "new"
     assert len(calls) == 3

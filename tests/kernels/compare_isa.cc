@@ -23,6 +23,11 @@ constexpr bool kOwnRounding = true;
 #else
 constexpr bool kOwnRounding = false;
 #endif
+#if defined(SPECJAX_avx512bf16)
+constexpr float kBfloat16Tolerance = 5e-3;
+#else
+constexpr float kBfloat16Tolerance = 0;
+#endif
 
 Floats normal(size_t count) {
   Floats values(count);
@@ -65,7 +70,8 @@ void check_weights(Format format, int block_bytes, int unit, int scale_bytes, in
     const Floats x = normal(rows * 2 * inputs), norm = normal(inputs), bias = normal(outputs);
     const Floats residual = normal(rows * outputs);
     // AVX2 rounds activations with a scale of its own.
-    compare("linear", scale_bytes && format != Format::kFp8 ? (kOwnRounding ? 2e-2 : 1e-3) : 1e-5, [&](const Kernels& kernels) {
+    const float tolerance = scale_bytes && format != Format::kFp8 ? (kOwnRounding ? 2e-2 : 1e-3) : 1e-5;
+    compare("linear", tolerance + (format == Format::kBfloat16) * kBfloat16Tolerance, [&](const Kernels& kernels) {
       Floats out(rows * outputs);
       kernels.linear({weight, x.data(), norm.data(), bias.data(), residual.data(), 1e-5, true, rows, out.data()});
       return out;
@@ -79,13 +85,13 @@ void check_weights(Format format, int block_bytes, int unit, int scale_bytes, in
   });
 }
 
-void check_attention(bool half, int dim) {
-  const int rows = 70, heads = 6, kv_heads = 2;
+void check_attention(bool half, int dim, bool may_round = false) {
+  const int rows = 71, heads = 6, kv_heads = 2;
   const Floats qkv = normal(rows * (heads + 2 * kv_heads) * dim), norm = normal(dim), frequencies = normal(dim / 2);
   const Ints table = {4, 0, 3, 1, 2}, start = {0}, count = {rows};
   Ints positions, places;
   for (int i = 0; i < rows; ++i) positions.push_back(i), places.push_back(table[i / kPage] * kPage + i % kPage);
-  compare("attention", half ? 1e-4 : 1e-5, [&](const Kernels& kernels) {
+  compare("attention", (half ? 1e-4 : 1e-5) + may_round * kBfloat16Tolerance, [&](const Kernels& kernels) {
     Floats q(rows * heads * dim), k(rows * kv_heads * dim), v(k), out(q);
     Floats keys(5 * kPage * kv_heads * dim / (half ? 2 : 1)), values(keys);
     const CacheLayer cache{keys.data(), values.data(), half, kv_heads, dim, dim};
@@ -93,7 +99,7 @@ void check_attention(bool half, int dim) {
                          kv_heads, dim, dim / 4, q.data(), k.data(), v.data()});
     kernels.write_cache({cache, k.data(), v.data(), places.data(), rows});
     kernels.attention({cache, q.data(), table.data(), start.data(), count.data(), count.data(), 0.1, !half, 40, 1, 5, heads,
-                       dim, out.data()});
+                       dim, out.data(), nullptr, may_round});
     kernels.rms_norm({out.data(), norm.data(), 1e-5, rows * heads, dim, q.data()});
     return q;
   });
@@ -162,7 +168,7 @@ int main() {
   check_weights(Format::kNvfp4, 8, 0, 1, 6, 6);
   check_latent();
   check_delta();
-  for (int dim : {16, 80}) check_attention(false, dim), check_attention(true, dim);
+  for (int dim : {16, 80}) check_attention(false, dim), check_attention(true, dim), check_attention(true, dim, true);
   check_sampling();
   return failures;
 }

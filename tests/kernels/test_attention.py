@@ -88,6 +88,27 @@ def test_the_cpu_kernel_matches_dense_attention(native, shape, dtype):
     np.testing.assert_allclose(case.run(native.paged_attention), case.dense(), atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("shape", "mask"),
+    [*((shape, CAUSAL) for shape in [*SHAPES[:3], (2, 1, 272)]), *((SHAPES[0], mask) for mask in MASKS)],
+    ids=str,
+)
+def test_a_bfloat16_model_loses_only_the_rounding_of_its_products(native, shape, mask):
+    """With the inputs exact in bfloat16, what is left is the rounding of the softmax's weights."""
+    case = Case(native, *shape, "float16").with_sinks()
+    exact, half, rounded = (
+        case.run(native.for_dtype(dtype).paged_attention, mask=mask)
+        for dtype in ("float32", "float16", "bfloat16")
+    )
+    if rounds := "avx512bf16" in native.description:
+        case.k, case.v, case.q = (
+            x.astype(jnp.bfloat16).astype(float) for x in (case.k, case.v, case.q * 0.3)
+        )
+        case.q /= 0.3
+    np.testing.assert_allclose(rounded, case.dense(mask), atol=6e-3 if rounds else 2e-5)
+    assert np.array_equal(half, exact) and np.array_equal(rounded, exact) != rounds
+
+
 @pytest.mark.parametrize("mask", MASKS, ids=str)
 def test_the_cpu_kernel_applies_masks(native, mask):
     case = Case(native, 9, 3, 64, "float16")
@@ -117,11 +138,13 @@ def test_the_reference_and_the_pallas_kernel_count_sinks_and_scale_each_head():
 
 @pytest.mark.parametrize("sinks", [False, True])
 @pytest.mark.parametrize("mask", [CAUSAL, Mask(window=35)], ids=str)
-def test_a_cpu_query_has_the_same_bits_in_any_block(native, mask, sinks):
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_cpu_query_has_the_same_bits_in_any_block(native, dtype, mask, sinks):
+    native = native.for_dtype(dtype)
     case = Case(native, 9, 3, 64, "float16")
     case = case.with_sinks() if sinks else case
     block = case.run(native.paged_attention, mask=mask)[-37:]
-    for row in range(0, 37, 4):
+    for row in range(0, 37, 3):
         alone = case.run(
             native.paged_attention, np.array([0, 0, 0, 0, 1]), np.array([0, 0, 0, 0, 94 + row]), mask=mask
         )

@@ -14,6 +14,10 @@ def normal(*shape, seed=0):
     return np.random.default_rng([seed, *shape]).normal(size=shape).astype(np.float32)
 
 
+def rounds_to_bfloat16(ops, format):
+    return format == "bfloat16" and "avx512bf16" in ops.description
+
+
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
@@ -58,8 +62,10 @@ def test_mxfp4_is_the_ocp_format():
 
 
 @pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize(("outputs", "inputs"), [(192, 128), (70, 41)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(192, 128), (70, 41), (450, 1160)])
 def test_linear_matches_the_reference(native, format, outputs, inputs):
+    """The largest matrix has several slabs and chunks, of which the last are cut short."""
+    tolerance = 0.01 if format in ROUND_ACTIVATIONS else 2e-3 if rounds_to_bfloat16(native, format) else 5e-6
     matrix, live = normal(outputs, inputs) / inputs**0.5, jnp.int32(53)
     for width, options in [
         (inputs, {}),
@@ -70,7 +76,14 @@ def test_linear_matches_the_reference(native, format, outputs, inputs):
             ops.linear(normal(56, width), ops.load_weight(matrix, format), live=live, **options)[:53]
             for ops in (native, REFERENCE)
         )
-        assert relative_error(actual, expected) < (0.01 if format in ROUND_ACTIVATIONS else 5e-6)
+        assert relative_error(actual, expected) < tolerance
+
+
+def test_bfloat16_products_lose_nothing_but_the_rounding_of_activations(native):
+    matrix, x = normal(70, 300).astype(ml_dtypes.bfloat16), normal(53, 300)
+    seen = x.astype(ml_dtypes.bfloat16) if rounds_to_bfloat16(native, "bfloat16") else x
+    actual = native.linear(x, native.load_weight(matrix, "bfloat16"), live=jnp.int32(53))
+    assert relative_error(actual, seen.astype(float) @ matrix.astype(float).T) < 1e-6
 
 
 @pytest.mark.parametrize("format", ROUND_ACTIVATIONS)

@@ -40,7 +40,7 @@ def compare_with_portable(folder, compiler, name, isa_flags, flags, launcher=())
         "compare",
     )
     result = subprocess.run([*launcher, folder / "compare"], capture_output=True, text=True)
-    assert (result.returncode, result.stdout.count("ok ")) == (0, 73), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count("ok ")) == (0, 75), result.stdout + result.stderr
 
 
 def test_neon_agrees_with_the_portable_kernels(tmp_path):
@@ -55,3 +55,11 @@ def test_no_kernel_strays_from_its_buffers(tmp_path):
         pytest.skip("needs Linux and AVX2")
     flags = ["-O0", "-fsanitize=address"]
     compare_with_portable(tmp_path, "g++", "avx2", ["-mavx2", "-mfma", "-mf16c"], flags)
+
+
+def test_no_kernel_for_bfloat16_pairs_strays_from_its_buffers(tmp_path):
+    cpuinfo = Path("/proc/cpuinfo")
+    if not cpuinfo.exists() or " avx512_bf16" not in cpuinfo.read_text():
+        pytest.skip("needs Linux and AVX-512 with bfloat16")
+    wide = [f"-mavx512{part}" for part in ("f", "bw", "vl", "dq", "vnni", "bf16")] + ["-mfma", "-mf16c"]
+    compare_with_portable(tmp_path, "g++", "avx512bf16", wide, ["-O0", "-fsanitize=address"])

@@ -59,7 +59,7 @@ class DrafterConfig(BaseModel):
     hooks that it needs.
     """
 
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
+    model_config = ConfigDict(frozen=True, protected_namespaces=(), defer_build=True)
 
     method: ClassVar[str]
     architecture: ClassVar[str]  # The "architectures" entry that specjax writes.

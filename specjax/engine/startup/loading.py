@@ -110,7 +110,7 @@ class ModelSpec:
             if target is None:
                 tensors, spare = files.tensors_for(self.target), self.target.spare_tensors
                 target = load_weights(
-                    self.target, files.name, tensors, ops, self.precision, spare, layout.placement
+                    self.target, files.name, tensors, ops, self.precision, spare, layout.placement, files
                 )
             models = Models(target, drafter)
             copies = [models, *(placement.copy(models) for placement in self.placements[1:])]
