@@ -4,6 +4,8 @@
 // An absent optional operand arrives as an empty buffer. `live` is the number of rows to compute.
 #include "xla/ffi/api/ffi.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -35,6 +37,21 @@ auto* zeroed(Out<Buffer>& buffer) {
   return buffer->typed_data();
 }
 
+// Returns a result's memory, of which the kernel will write the first `rows` rows.
+//
+// XLA allocates a call's working memory anew each time, and glibc reuses no block above 32 MB. In huge pages,
+// such a block takes a few faults, and not one for every 4 KB.
+float* rows_of(Out<Floats>& buffer, [[maybe_unused]] int64_t rows) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t start = reinterpret_cast<uintptr_t>(buffer->typed_data());
+  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+  const uintptr_t end = (start + rows * size(*buffer, 1) * sizeof(float)) / kHugePage * kHugePage;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+  return buffer->typed_data();
+}
+
 Matrix matrix(int32_t format, const Any& data, const Any& scales, int outputs, int inputs) {
   return {static_cast<Format>(format), static_cast<const uint8_t*>(data.untyped_data()),
           static_cast<const uint8_t*>(scales.untyped_data()), size(data, 0), size(data, 1), outputs, inputs};
@@ -57,9 +74,10 @@ CacheLayer cache_layer(const Any& keys, const Any& values, const Ints& layer) {
 
 ffi::Error linear(Floats x, Any data, Any scales, Floats norm, Floats bias, Floats residual, Ints live,
                   Out<Floats> out, int32_t format, float eps, bool gated) {
+  const int rows = live_rows(live, size(x, 0));
   active_kernels().linear({matrix(format, data, scales, size(*out, 1), size(x, 1) / (gated ? 2 : 1)),
                            x.typed_data(), optional(norm), optional(bias), optional(residual), eps, gated,
-                           live_rows(live, size(x, 0)), out->typed_data()});
+                           rows, rows_of(out, rows)});
   return ffi::Error::Success();
 }
 

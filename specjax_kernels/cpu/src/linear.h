@@ -15,6 +15,7 @@ constexpr int kPanelTokens = 48;  // The running sums of this many tokens and on
 constexpr int kPanelWidth = kStreams * kTileRows;
 constexpr int kSlabBytes = 4096;         // In each stream.
 constexpr int kChunkBytes = 256 << 10;  // The weights that stay in L2 while all the panels pass over them.
+alignas(64) constexpr float kZeros[kTokens * kPanelWidth] = {};
 
 // Returns how far ahead to prefetch the weights, when `groups` groups of tokens read each slab.
 INLINE int prefetch_bytes(int groups) {
@@ -119,12 +120,12 @@ INLINE void add_integers(const Slab<Fmt>& w, int block, const uint8_t* line, con
   }
 }
 
-// Adds the product of a slab and T tokens to `sums`, which stay in registers meanwhile.
+// Adds the product of a slab and T tokens to the sums `before`, in registers, and stores them in `sums`.
 template <class Fmt, int T, int C>
-NOINLINE void multiply_slab(const Slab<Fmt>& w, const SlabInputs<Fmt>* inputs, float* sums) {
+NOINLINE void multiply_slab(const Slab<Fmt>& w, const SlabInputs<Fmt>* inputs, const float* before, float* sums) {
   F tile[T][C];
   UNROLL for (int t = 0; t < T; ++t) {
-    UNROLL for (int c = 0; c < C; ++c) tile[t][c] = load<F>(sums + t * kPanelWidth + c * kLanes);
+    UNROLL for (int c = 0; c < C; ++c) tile[t][c] = load<F>(before + t * kPanelWidth + c * kLanes);
   }
   const uint8_t *data = w.data, *ahead = w.data + w.ahead;
   int block = 0;
@@ -144,6 +145,25 @@ NOINLINE void multiply_slab(const Slab<Fmt>& w, const SlabInputs<Fmt>* inputs, f
   }
 }
 
+// Finishes one vector of outputs, from `output` on, for `count` rows from `row` on.
+template <class Fmt>
+INLINE void write_results(const LinearArgs& a, int64_t row, int count, int output, const float* sums) {
+  const int64_t stride = a.weight.outputs, at = row * stride + output;
+  const float* residual = a.residual ? a.residual + at : nullptr;
+  float* out = a.out + at;
+  const auto write = [&](int lanes) __attribute__((always_inline)) {
+    const F bias = a.bias ? load_first(a.bias + output, lanes) : F{};
+    for (int t = 0; t < count; ++t) {
+      F y = load<F>(sums + t * kPanelWidth);
+      if constexpr (Fmt::kRowScales) y *= Scales<Fmt>(a.weight).of_rows(output / kTileRows, output % kTileRows);
+      y += bias;
+      if (residual) y += load_first(residual + t * stride, lanes);
+      store_first(out + t * stride, lanes, y);
+    }
+  };
+  stride - output >= kLanes ? write(kLanes) : write(stride - output);
+}
+
 // Multiplies tile `tile` of each stream by `tokens` rows from `row` on, C vectors of outputs at a time.
 // Stream s is the s-th quarter of the matrix, so consecutive calls continue each stream.
 template <class Fmt, int C>
@@ -153,13 +173,13 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Sl
   const int64_t stream_tiles = m.tiles / kStreams, stream_blocks = stream_tiles * m.blocks;
   const auto output_at = [&](int first) { return (first / kTileRows * stream_tiles + tile) * kTileRows + first % kTileRows; };
   alignas(64) float sums[kPanelTokens][kPanelWidth];
-  std::memset(sums, 0, tokens * sizeof sums[0]);
 
   // Each group of tokens does a part of the prefetching, which keeps the memory busy throughout.
   const int groups = divide_up(tokens, kTokens), group_size = divide_up(tokens, groups);
   const int ahead = prefetch_bytes(groups), ahead_step = divide_up(kLineBytes<Fmt>, groups);
   for (int begin = 0; begin < m.blocks; begin += kDepth<Fmt>, inputs += tokens) {
     const int depth = min(kDepth<Fmt>, m.blocks - begin);
+    const bool is_last = begin + depth == m.blocks;
     for (int first = 0; first < kPanelWidth; first += C * kLanes) {
       const int64_t own_tile = first / kTileRows * stream_tiles + tile;
       Slab<Fmt> w{m.data + (own_tile * m.blocks + begin) * kBlockBytes<Fmt>, scales.of_block(own_tile, begin),
@@ -167,37 +187,23 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Sl
                   ahead, ahead_step};
       for (int t = 0; t < tokens; t += group_size, w.ahead += ahead_step * Fmt::kLines * depth) {
         const int count = min(group_size, tokens - t);
-        // The results lie far apart, so their cache lines are fetched while the sums are still being made.
-        for (int i = t; i < t + count && begin == 0; ++i) {
-          for (int c = first; c < first + C * kLanes; c += kTileRows) {
-            const int64_t at = int64_t{row + i} * m.outputs + output_at(c);
-            __builtin_prefetch(a.out + at, 1, 2);
-            if (a.residual) __builtin_prefetch(a.residual + at, 0, 2);
+        // A group's results lie far apart. Their cache lines are fetched during its last slab, and its stores
+        // complete during the next group's.
+        for (int c = first; is_last && c < first + C * kLanes; c += kTileRows) {
+          for (int64_t i = 0, at = int64_t{row + t} * m.outputs + output_at(c); i < count; ++i, at += m.outputs) {
+            __builtin_prefetch(a.out + at, 1);
+            if (a.residual) __builtin_prefetch(a.residual + at);
           }
         }
+        const float* before = begin ? &sums[t][first] : kZeros;
         with_count(count, [&](auto height) __attribute__((always_inline)) {
-          multiply_slab<Fmt, height.value, C>(w, inputs + t, &sums[t][first]);
+          multiply_slab<Fmt, height.value, C>(w, inputs + t, before, &sums[t][first]);
         });
+        for (int c = first; is_last && c < first + C * kLanes; c += kLanes) {
+          write_results<Fmt>(a, row + t, count, output_at(c), &sums[t][c]);
+        }
       }
     }
-  }
-
-  for (int first = 0; first < kPanelWidth; first += kLanes) {
-    const int output = output_at(first), stride = m.outputs;
-    const int64_t at = int64_t{row} * stride + output;
-    const float* residual = a.residual ? a.residual + at : nullptr;
-    float* out = a.out + at;
-    const auto write = [&](int count) __attribute__((always_inline)) {
-      const F bias = a.bias ? load_first(a.bias + output, count) : F{};
-      for (int64_t t = 0; t < tokens; ++t) {
-        F y = load<F>(&sums[t][first]);
-        if constexpr (Fmt::kRowScales) y *= scales.of_rows(output / kTileRows, first % kTileRows);
-        y += bias;
-        if (residual) y += load_first(residual + t * stride, count);
-        store_first(out + t * stride, count, y);
-      }
-    };
-    stride - output >= kLanes ? write(kLanes) : write(stride - output);
   }
 }
 
