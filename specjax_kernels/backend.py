@@ -150,6 +150,10 @@ class Backend:
         """Whether the kernels should be checked and their tile sizes timed on the device before use."""
         return False
 
+    def new_scratch(self, shape: tuple[int, ...]) -> tuple[Array, ...]:
+        """Return two float32 arrays, whose content means nothing until it is written."""
+        return jnp.zeros(shape), jnp.zeros(shape)
+
     def for_dtype(self, dtype: str) -> Backend:
         """Return the backend for a target of this dtype, whose ops may round as coarsely as that dtype."""
         return self

@@ -15,11 +15,11 @@ from specjax.errors import InputError
 
 
 @contextmanager
-def writing(path: Path, private: bool = False) -> Iterator[Path]:
+def writing(path: Path, private: bool = False, durable: bool = True) -> Iterator[Path]:
     """Yield a temporary path to write to, and rename that file to `path` once it is complete.
 
     A process that is killed meanwhile never leaves half a file at `path`. Only its owner can read a `private`
-    file.
+    file. A file that is not `durable` does not wait for the disk, so a loss of power may damage it.
     """
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
@@ -28,8 +28,9 @@ def writing(path: Path, private: bool = False) -> Iterator[Path]:
         mode = partial.stat().st_mode
         yield partial
         partial.chmod(mode)  # safetensors makes its files private.
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
+        if durable:
+            with partial.open("rb") as file:
+                os.fsync(file.fileno())
         partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot write {path}: {error}. Check the folder and the free space.") from error

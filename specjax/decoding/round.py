@@ -57,7 +57,11 @@ def verify(layout: Layout, width: int, models: Models, state: State, plan: Plan)
 
     with jax.named_scope("accept"):
         decide = functools.partial(judge, layout, logit_rows=logit_rows, draft=draft)
-        verdict, not_finite = with_adjusted(layout, logits, logit_rows, draft.tokens, decide, state.allowed)
+        spare = state.logits[1] if layout.keeps_logits(width) else None
+        (verdict, not_finite), spare = with_adjusted(
+            layout, logits, logit_rows, draft.tokens, decide, state.allowed, spare
+        )
+        state = state if spare is None else state._replace(logits=(logits, spare))
         requests, emitted = _append(state.requests, verdict, batch.samples)
         scores = _logprobs(layout, logits, logit_rows, requests)
 
@@ -158,7 +162,8 @@ def _score_rows(
     """Compute logits for the rows that need them: each slot's block, and a prompt that asks for logprobs."""
     rows = batch.rows
     needed = jnp.where(requests.scores_prompt, rows.counts, batch.samples * (batch.draft.counts + 1))
-    outs = Ragged.pack(needed, min(len(rows.slots), layout.max_logit_rows))
+    width, most = len(rows.slots), layout.max_logit_rows
+    outs = Ragged.pack(needed, most if layout.keeps_logits(width) else min(width, most))
     source = (rows.starts + rows.counts - outs.counts)[outs.slots] + outs.offsets
     logits = layout.for_sampling(models.target.logits(hidden.final[source], outs.live))
     return logits, LogitRows(requests, outs, step.positions[source] + 1 - requests.length[outs.slots])

@@ -93,21 +93,28 @@ def with_adjusted(
     drafts: Array,
     use: Callable[[Array], Result],
     allowed: Array | None = None,
-) -> Result:
+    into: Array | None = None,
+) -> tuple[Result, Array | None]:
     """Call `use` on the logits after bias, penalties, min_tokens and grammars. Drafts count as output.
 
     `use` sits inside both branches, so that a batch which adjusts nothing does not copy its logits.
     Without branches they are always adjusted, which changes nothing for a request that has no such setting.
+    If `into` is given, the adjusted logits take its memory, and are the second result.
     """
     requests, rows = logit_rows.requests, logit_rows.rows
     needed = requests.adjusts | (requests.length < requests.min_length)
     needed |= allowed is not None and requests.guided
     adjust = functools.partial(_adjust, layout.sampling_split, requests, drafts, allowed)
+    is_needed, arrays = (needed & (rows.counts > 0)).any(), (logits, rows.slots, logit_rows.num_drafts)
+    if into is not None:  # A branch that returned it would copy it.
+        into = for_live_rows(
+            layout.ops, rows._replace(live=rows.live * is_needed), adjust, *arrays, into=into
+        )
     return layout.ops.when(
-        (needed & (rows.counts > 0)).any(),
-        lambda: use(for_live_rows(layout.ops, rows, adjust, logits, rows.slots, logit_rows.num_drafts)),
+        is_needed,
+        lambda: use(for_live_rows(layout.ops, rows, adjust, *arrays) if into is None else into),
         lambda: use(logits),
-    )
+    ), into
 
 
 def distribution(logits: Array, filters: Filters, tokens: Array, cutoffs: Array) -> Float[Array, "R V"]:
@@ -149,7 +156,7 @@ def pick_draft(
     def put(whole: Array, values: Any) -> Array:
         return whole.at[rows.owners, step].set(values, mode="drop")
 
-    tokens, probs = with_adjusted(
+    (tokens, probs), _ = with_adjusted(
         layout, logits, logit_rows, draft.tokens[:, :0] if at_once else draft.tokens, choose
     )
     draft = draft._replace(

@@ -145,6 +145,15 @@ class Layout:
         """The most rows of logits in a pass: a block for every slot, and enough to score prompts quickly."""
         return min(self.max_tokens, max(self.num_slots * ((self.default_drafts or self.max_drafts) + 1), 64))
 
+    def keeps_logits(self, width: int) -> bool:
+        """Return whether a pass of `width` rows writes its logits into the state's memory.
+
+        On a CPU, XLA allocates a call's working memory anew each time, and glibc reuses no block above 32 MB.
+        With the logits in that block, most passes would take a page fault for every 4 KB that they touch.
+        """
+        is_wide = width > 64 or width >= self.max_logit_rows
+        return is_wide and self.ops.skips_padding and self.placement.split.count == 1
+
     @property
     def pages_per_round(self) -> int:
         """The most pages that a round adds to one pool's tables.
@@ -192,6 +201,8 @@ class State(NamedTuple):
     wanted: Int[Array, " S"]  # How many tokens the drafter is to propose next.
     draft_step: Int[Array, ""]  # The calls of `propose` since the last pass.
     allowed: UInt32[Array, "S N+1 V/32"]  # For each row of a block, a bit for each token a grammar allows.
+    # The memory of a wide pass's logits, raw and adjusted. See `Layout.keeps_logits`.
+    logits: tuple[Float[Array, "max_logit_rows V"], ...] = ()
 
     @property
     def caches(self) -> list[Cache]:
@@ -254,7 +265,9 @@ def new_state(layout: Layout, drafter: Drafter | None) -> State:
     tokens = zeros(jnp.int32, columns)
     draft = Draft(tokens, count, probs, zeros(jnp.float32, columns) + 1, tokens + UNGRADED)
     allowed = zeros(jnp.uint32, layout.max_drafts + 1, -(-vocab // 32))
-    return State(requests, caches[0], memory, draft, count, jnp.int32(0), allowed).with_caches(caches)
+    kept = layout.keeps_logits(layout.max_tokens)
+    logits = layout.ops.new_scratch((layout.max_logit_rows, vocab)) if kept else ()
+    return State(requests, caches[0], memory, draft, count, jnp.int32(0), allowed, logits).with_caches(caches)
 
 
 def admit(state: State, slot: Array, request: Requests, tables: list[Array], cached: Array) -> State:

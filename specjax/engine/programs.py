@@ -198,7 +198,9 @@ class Programs:
             return getattr(rounds, name)(self._layout, width, models, state, plan)
 
         flat.__name__, specs = name, ([spec_of(array) for array in self.weights], self._specs, P())
-        return self._jit(flat, specs, (self._specs, P()), donate_argnums=1)
+        # The state's logits are written and never read, and JAX would not donate an argument that it drops.
+        keep = name in ("verify", "plain") and self._layout.keeps_logits(width)
+        return self._jit(flat, specs, (self._specs, P()), donate_argnums=1, keep_unused=keep)
 
     def abstract_arguments(self, name: str) -> tuple[Any, ...]:
         return self.weights, self._abstract_state, self._place(P(), pack(self._blank_plan(name)))

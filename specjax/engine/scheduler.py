@@ -75,6 +75,8 @@ class Schedule:
     rows: int  # The most rows that the pass has.
     draft_rows: int  # The rows that are kept for drafts. The device divides them between the slots.
     prompt_rows: int
+    # Whether all the running samples came at once, with none behind them. Their caller waits for the last.
+    together: bool = False
 
 
 def _priority(sample: Sample) -> int:
@@ -101,8 +103,10 @@ class Scheduler:
         self.running: dict[Sample, Slot] = {}
         self._free_slots = list(range(layout.num_slots))[::-1]
         self.num_preemptions = 0
+        self._came_at_once = True  # It is false from a late arrival until the engine is next idle.
 
     def add(self, sample: Sample) -> None:
+        self._came_at_once = not self.running
         bisect.insort_right(self.waiting, sample, key=_priority)
 
     def schedule(self, may_preempt: bool, draft_rows: int) -> Schedule | None:
@@ -154,7 +158,12 @@ class Scheduler:
             return None
         for slot, _, max_gain in entries:
             slot.in_flight += max_gain
-        sizes = layout.max_tokens - budget, draft_rows, for_prompts - budget
+        sizes = (
+            layout.max_tokens - budget,
+            draft_rows,
+            for_prompts - budget,
+            self._came_at_once and not self.waiting,
+        )
         return Schedule(self._map_pages(entries), admitted, entries, self._take_snapshots(entries), *sizes)
 
     def withdraw(self, slot: Slot, schedule: Schedule) -> None:

@@ -53,11 +53,13 @@ class Ragged(NamedTuple):
         return jnp.where((kept > 0)[:, None], x[self.starts + kept - 1], otherwise)
 
 
-def for_live_rows(ops: Backend, rows: Ragged, work: Callable[..., Result], *arrays: Array) -> Result:
+def for_live_rows(
+    ops: Backend, rows: Ragged, work: Callable[..., Result], *arrays: Array, into: Result | None = None
+) -> Result:
     """Return `work(*arrays)`, where `work` treats each row independently.
 
     On a backend whose kernels skip padding, most rows of a pass may be padding. There `work` runs on the live
-    rows one by one, and the results of the other rows are 0.
+    rows one by one, and the results of the other rows are 0, or stay as they are in `into`.
     """
     if not ops.skips_padding or len(rows.slots) == 1:
         return work(*arrays)
@@ -68,4 +70,5 @@ def for_live_rows(ops: Backend, rows: Ragged, work: Callable[..., Result], *arra
             lambda whole, x: jax.lax.dynamic_update_slice_in_dim(whole, x, index, 0), results, row
         )
 
-    return jax.lax.fori_loop(0, rows.live, one, jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *arrays)))
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(work, *arrays)) if into is None else into
+    return jax.lax.fori_loop(0, rows.live, one, blank)

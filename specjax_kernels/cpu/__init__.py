@@ -27,6 +27,7 @@ class CpuBackend(Backend):
     grouped_linear = staticmethod(ops.grouped_linear)
     split_heads = staticmethod(ops.split_heads)
     new_cache = staticmethod(ops.new_cache)
+    new_scratch = staticmethod(ops.new_scratch)
     write_cache = staticmethod(ops.write_cache)
     delta_net = staticmethod(ops.delta_net)
     sample = staticmethod(ops.sample)

@@ -137,6 +137,10 @@ def new_cache(shapes: tuple[tuple[int, ...], ...], dtype: DTypeLike) -> KVPages:
     return _allocate(shapes, dtype) if _is_native(shapes, dtype) else reference.new_cache(shapes, dtype)
 
 
+def new_scratch(shape: tuple[int, ...]) -> tuple[Array, ...]:
+    return tuple(_allocate((shape, shape), jnp.float32))
+
+
 def write_cache(cache: KVPages, layer: Array, k: Array, v: Array, places: Array) -> KVPages:
     if cache.keys.dtype == FP8:
         return reference.write_cache(cache, layer, k, v, places)

@@ -78,7 +78,7 @@ class Costs:
             "mean": self._mean.tolist(),
             "spread": self._spread.tolist(),
         }
-        with suppress(InputError), writing(path) as partial:
+        with suppress(InputError), writing(path, durable=False) as partial:
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **content}))
 
     def load(self, path: Path) -> None:

@@ -21,6 +21,18 @@ from specjax.engine.stats import AcceptanceWatch
 _TRIAL_SHARE, _LOOKUP_SHARE = 0.003, 0.002
 _SHORTEST_LOOKUP = 3  # The host learns whether a match was accepted this many rounds after the search.
 _LONGEST_LOOKUP = 60  # The lookup stops at the latest this many rounds after its last success.
+_LEAD, _NEAR_END = 8, 200  # In tokens. See `_leaders`.
+
+
+def _leaders(schedule: Schedule) -> set[Slot]:
+    """Return the slots of a batch that will reach their length limit well before its slowest slot does.
+
+    The batch takes as long as that slot, which more rows for the others would only delay. Far from its limit,
+    any slot may be the last to stop.
+    """
+    left = {slot: slot.sample.request.max_length - len(slot.sample.tokens) for slot, _, _ in schedule.entries}
+    bound = min(max(left.values()) - _LEAD, _NEAR_END) if schedule.together else 0
+    return {slot for slot, tokens in left.items() if tokens < bound}
 
 
 class Exploration:
@@ -68,7 +80,8 @@ class Exploration:
         # The drafter still takes in prompts, because their pages may serve many later requests.
         own = dict.fromkeys(allowed.max_drafts, 0 if schedule.prompt_rows else PAUSED)
         trial = {self.trial: 1} if self.trial else {}
-        others = {slot: most for slot, most in allowed.max_drafts.items() if looks_up or slot.guide}
+        searching = allowed.max_drafts.keys() - _leaders(schedule) if looks_up else set()
+        others = {slot: most for slot, most in allowed.max_drafts.items() if slot in searching or slot.guide}
         return Decision(trial | others, own | trial, looks_up)
 
     def try_again(self) -> None:

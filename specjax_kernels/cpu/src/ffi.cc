@@ -40,14 +40,16 @@ auto* zeroed(Out<Buffer>& buffer) {
 // Returns a result's memory, of which the kernel will write the first `rows` rows.
 //
 // XLA allocates a call's working memory anew each time, and glibc reuses no block above 32 MB. In huge pages,
-// such a block takes a few faults, and not one for every 4 KB.
-float* rows_of(Out<Floats>& buffer, [[maybe_unused]] int64_t rows) {
+// such a block takes a few faults, and not one for every 4 KB. The advice changes no memory's content, so it
+// may reach past the result, to the neighbours that share its pages.
+float* rows_of(Out<Floats>& buffer, [[maybe_unused]] size_t rows) {
 #if defined(MADV_HUGEPAGE)
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t start = reinterpret_cast<uintptr_t>(buffer->typed_data());
-  const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
-  const uintptr_t end = (start + rows * size(*buffer, 1) * sizeof(float)) / kHugePage * kHugePage;
-  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+  constexpr size_t kHugePage = 2 << 20, kLeastBytes = 256 << 10;
+  if (const size_t bytes = rows ? buffer->size_bytes() / size(*buffer, 0) * rows : 0; bytes >= kLeastBytes) {
+    const size_t before = reinterpret_cast<uintptr_t>(buffer->typed_data()) % kHugePage;
+    const size_t length = (before + bytes + kHugePage - 1) / kHugePage * kHugePage;
+    madvise(static_cast<char*>(buffer->untyped_data()) - before, length, MADV_HUGEPAGE);
+  }
 #endif
   return buffer->typed_data();
 }
@@ -98,27 +100,27 @@ ffi::Error grouped_linear(Floats x, Any data, Any scales, Ints counts, Out<Float
 }
 
 ffi::Error embed(Ints tokens, Any data, Any scales, Ints live, Out<Floats> out, int32_t format, int32_t vocab) {
-  active_kernels().embed({matrix(format, data, scales, vocab, size(*out, 1)), tokens.typed_data(),
-                          live_rows(live, size(tokens, 0)), out->typed_data()});
+  const int rows = live_rows(live, size(tokens, 0));
+  active_kernels().embed({matrix(format, data, scales, vocab, size(*out, 1)), tokens.typed_data(), rows, rows_of(out, rows)});
   return ffi::Error::Success();
 }
 
 ffi::Error rms_norm(Floats x, Floats weight, Ints live, Out<Floats> out, float eps) {
-  active_kernels().rms_norm(
-      {x.typed_data(), weight.typed_data(), eps, live_rows(live, size(x, 0)), size(x, 1), out->typed_data()});
+  const int rows = live_rows(live, size(x, 0));
+  active_kernels().rms_norm({x.typed_data(), weight.typed_data(), eps, rows, size(x, 1), rows_of(out, rows)});
   return ffi::Error::Success();
 }
 
 ffi::Error split_heads(Floats qkv, Ints positions, Floats frequencies, Floats q_norm, Floats k_norm, Ints live,
                        Out<Floats> q, Out<Floats> k, Out<Floats> v, float eps) {
+  const int rows = live_rows(live, size(qkv, 0));
   active_kernels().split_heads({qkv.typed_data(), frequencies.typed_data(), optional(q_norm), optional(k_norm),
-                                positions.typed_data(), eps, live_rows(live, size(qkv, 0)), size(*q, 1),
-                                size(*k, 1), size(*q, 2), size(frequencies, 0), q->typed_data(),
-                                k->typed_data(), v->typed_data()});
+                                positions.typed_data(), eps, rows, size(*q, 1), size(*k, 1), size(*q, 2),
+                                size(frequencies, 0), rows_of(q, rows), rows_of(k, rows), rows_of(v, rows)});
   return ffi::Error::Success();
 }
 
-// Allocates a cache without touching it, so the system provides a page's memory only once the page is used.
+// Allocates two arrays without touching them, so the system provides a page's memory only once the page is used.
 ffi::Error allocate(Out<Any>, Out<Any>) { return ffi::Error::Success(); }
 
 // The results alias the first two operands.

@@ -1,6 +1,8 @@
 // Arithmetic over the vector type, the same for every instruction set.
 #pragma once
 
+#include <utility>
+
 #include "simd.h"
 
 namespace specjax {
@@ -46,6 +48,31 @@ INLINE float sum_lanes(F x) {
 
 INLINE float max_lanes(F x) {
   return fold_lanes(x, [](auto a, auto b) { return max(a, b); });
+}
+
+using Lanes = std::make_integer_sequence<int, kLanes>;
+
+// Returns every other lane of `a` and then of `b`, from lane First on.
+template <int First, int... Lane>
+INLINE F every_other(F a, F b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (2 * Lane + First)...);
+#else
+  return __builtin_shuffle(a, b, I{(2 * Lane + First)...});
+#endif
+}
+
+// Folds each of kLanes vectors, and returns the results as one vector. It takes far fewer steps than folding
+// them one by one, but in another order.
+template <class Combine>
+INLINE F fold_each(F (&x)[kLanes], Combine combine) {
+  UNROLL for (int count = kLanes / 2; count > 0; count /= 2) {
+    UNROLL for (int i = 0; i < count; ++i) {
+      const F a = x[2 * i], b = x[2 * i + 1];
+      x[i] = combine(every_other<0>(a, b, Lanes{}), every_other<1>(a, b, Lanes{}));
+    }
+  }
+  return x[0];
 }
 
 // Loads the first `count` floats at `from`, and sets the remaining lanes to `fill`.
