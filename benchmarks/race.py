@@ -4,6 +4,7 @@ They take turns of a fraction of a second, and the next turn goes to the one tha
 """
 
 import functools
+import gc
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -46,6 +47,7 @@ def warm(loaded: LoadedModel, like: Engine | None = None) -> Engine:
     if like:
         engine.runner.programs = like.runner.programs
     engine.warm_up()
+    gc.collect()  # Otherwise the one full collection that is now due would fall on one entrant's clock.
     return engine
 
 

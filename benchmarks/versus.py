@@ -60,7 +60,7 @@ def prefill_operations(loaded: LoadedModel, tokens: int) -> float:
 
 
 def contenders(args: argparse.Namespace) -> dict[str, tuple[str, str, dict[str, Any]]]:
-    """Return the Python, the package and the `speculative_config` of each. The first is the one to compare."""
+    """Return the Python, the package and the `speculative_config` of each. Ratios refer to the first."""
     ours, theirs = (sys.executable, "specjax"), (args.python, args.peer)
     peer = "vLLM" if args.peer == "vllm" else "The other specjax"
     if args.suite == "plain":
@@ -122,7 +122,8 @@ def main() -> None:
 
     leader = next(iter(engines))
     print(
-        f"{model}; {machine(loaded)}\n\n| Tokens/s, and how many times faster {leader} is | {' | '.join(results)} |"
+        f"{model}; {machine(loaded)}\n\n"
+        f"| Tokens/s, and how many times faster {leader} is | {' | '.join(results)} |"
     )
     print("|---" * (len(results) + 1) + "|")
     for name in engines:

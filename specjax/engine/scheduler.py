@@ -39,6 +39,7 @@ class Slot:
     in_flight: int = 0  # The most tokens that the rounds in flight can add.
     drafts: int = 0  # The most drafts that can be waiting for its next round.
     caught_up: int = 0  # The positions up to which a draft model has been told to catch up.
+    unread: bool = False  # Whether the drafter skips its prompt.
     guide: Guide | None = None  # It is set while the slot's rows need masks from the host.
     captured: bool = False  # Whether its answer is kept for learning, with the target's likeliest tokens.
 

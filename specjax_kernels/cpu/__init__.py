@@ -33,7 +33,7 @@ class CpuBackend(Backend):
     sample = staticmethod(ops.sample)
     top_logprobs = staticmethod(ops.top_logprobs)
 
-    def paged_attention(self, *arrays: Any, **options: Any) -> Array:  # type: ignore[override]
+    def paged_attention(self, *arrays: Any, **options: Any) -> Array:
         return ops.paged_attention(*arrays, **options, may_round=self.rounds_attention)
 
     def for_dtype(self, dtype: str) -> Backend:

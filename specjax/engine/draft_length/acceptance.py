@@ -17,6 +17,7 @@ from specjax.decoding.budget import FIRST_GUESSES, FORCED, MATCHED
 _TEMPERATURES = (0.3, 0.85, 1.2)  # The borders between the ranges.
 _GRADES = len(FIRST_GUESSES)
 _FIRST_ACCEPTANCE = 0.7  # This is hopeful, so that a new engine tries its drafter.
+_GUESS_WEIGHT = 5  # A first guess counts as this many drafts.
 _BY_CONFIDENCE, _BY_MATCH, _BY_POSITION = range(3)
 
 
@@ -50,7 +51,11 @@ class Acceptance:
     def of(self, requests: Sequence[RequestAcceptance]) -> tuple[np.ndarray, np.ndarray]:
         """Return the acceptance by grade and the acceptance by position, with a row for each request."""
         offsets = np.array([request.offsets for request in requests])[:, self._offset_of]
-        means = self._means[[request.temperature_range for request in requests]]
+        ranges = [request.temperature_range for request in requests]
+        means, later = self._means[ranges], np.s_[:, _GRADES + 1 :]
+        # A later position is seldom reached if the first one fails, so its first guess follows that one's mean.
+        guessed = _GUESS_WEIGHT / (_GUESS_WEIGHT + self._counts[ranges][later])
+        means[later] += guessed * (means[:, _GRADES : _GRADES + 1] - _FIRST_ACCEPTANCE)
         # An offset counts for less where the mean is close to 0 or 1.
         chances = (means + offsets * np.minimum(4 * means * (1 - means) + 0.2, 1)).clip(0.001, 0.995)
         chances[:, FORCED] = 1
@@ -64,6 +69,6 @@ class Acceptance:
             at, own = (request.temperature_range, column), self._offset_of[column]
             error = hit - self._means[at]
             self._counts[at] = min(self._counts[at] + 1, 95)
-            self._means[at] += error / (self._counts[at] + 5)
+            self._means[at] += error / (self._counts[at] + _GUESS_WEIGHT)
             request.counts[own] += 1
             request.offsets[own] += (error - request.offsets[own]) * max(1 / (request.counts[own] + 15), 0.04)

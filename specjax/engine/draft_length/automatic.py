@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 import time
 import weakref
@@ -10,9 +12,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from specjax.decoding.budget import MATCHED, UNGRADED, DraftBudget
-from specjax.decoding.plan import blank_budget
+from specjax.decoding.plan import PAUSED, blank_budget
 from specjax.engine.draft_length.acceptance import Acceptance, RequestAcceptance
-from specjax.engine.draft_length.choice import Batch, Choice, choose, overhead_seconds
+from specjax.engine.draft_length.choice import Batch, Choice, choose, overhead_seconds, pays_alone
 from specjax.engine.draft_length.costs import initial_costs, profile_path
 from specjax.engine.draft_length.exploration import Exploration
 from specjax.engine.draft_length.fixed import Decision, DraftLength, Outcome
@@ -23,8 +25,10 @@ from specjax.engine.timing import Timing
 
 # Choosing and timing take some of the host's time, so both are rarer while the drafter clearly does not pay.
 _ROUNDS_PER_CHOICE, _ROUNDS_PER_IDLE_CHOICE = 12, 128
+_ROUNDS_PER_CLOSE_CHOICE, _CLOSE = 4, 1.3  # A speedup below this may soon turn into a loss.
 _SECONDS_PER_TIMING, _SECONDS_PER_IDLE_TIMING = 0.4, 2
 _FIRST_TIMINGS, _SECONDS_PER_SAVE = 24, 30
+_PROMPTS_PER_TRIAL = 8  # A drafter that does not pay reads one prompt in so many, for fair trial drafts.
 _NEVER = 2.0  # A threshold that no survival reaches.
 
 
@@ -44,6 +48,7 @@ class AutomaticDraftLength(DraftLength):
         self._requests: weakref.WeakKeyDictionary[Slot, RequestAcceptance] = weakref.WeakKeyDictionary()
         self._exploration = Exploration(self.layout, watch)
         self._slots: list[Slot] = []
+        self._hopeless = itertools.count()  # The requests for which the drafter did not seem to pay.
         self._rounds_left = 0  # Until the next choice.
         self._matched_rows = 0  # The last round's promising drafts by the lookup or a grammar.
         self._next_timing = self._next_save = -math.inf  # On the clock of `time.monotonic`.
@@ -59,7 +64,11 @@ class AutomaticDraftLength(DraftLength):
         slots = [slot for slot, _, max_gain in schedule.entries if max_gain]
         trial, self._exploration.trial = self._exploration.trial, None
         if not slots:  # The round has only the early chunks of prompts.
-            return Decision({}, {}, timed=timed) if self.layout.policy.automatic else allowed
+            return (
+                Decision({}, self._unread_prompts(schedule), timed=timed)
+                if self.layout.policy.automatic
+                else allowed
+            )
         self._rounds_left -= 1
         if self._rounds_left <= 0 or slots != self._slots:
             self._choose(slots, [allowed.max_drafter_drafts[slot] for slot in slots], load)
@@ -71,6 +80,8 @@ class AutomaticDraftLength(DraftLength):
             decision = allowed._replace(max_drafter_drafts=own)
         else:
             decision = self._exploration.decide(schedule, allowed, has_match=self._matched_rows > 0)
+        for slot, paused in self._unread_prompts(schedule).items():
+            decision.max_drafter_drafts[slot] = decision.max_drafter_drafts.get(slot) or paused
         if not (self.layout.policy.automatic and decision.is_plain(schedule)):
             decision = decision._replace(budget=self._budget(schedule, trial))
         return decision._replace(timed=timed or bool(trial or self._exploration.trial))
@@ -116,6 +127,25 @@ class AutomaticDraftLength(DraftLength):
             self.costs.save(self._profile)
             self._next_save = time.monotonic() + _SECONDS_PER_SAVE
 
+    def _unread_prompts(self, schedule: Schedule) -> dict[Slot, int]:
+        """Pause the drafter for the requests that it could not speed up even if they ran alone.
+
+        That saves its share of their prefill, unless the device computes padding rows anyway.
+        """
+        policy = self.layout.policy
+        if not (schedule.prompt_rows and policy.automatic and policy.lags and self.layout.ops.skips_padding):
+            return {}
+
+        @functools.cache
+        def pays(temperature: float) -> bool:
+            _, [by_position] = self._acceptance.of([RequestAcceptance(temperature)])
+            return pays_alone(self.layout, self.costs, by_position)
+
+        for slot in schedule.admitted:
+            if not pays(slot.sample.request.params.temperature):
+                slot.unread = next(self._hopeless) % _PROMPTS_PER_TRIAL > 0
+        return {slot: PAUSED for slot, _, _ in schedule.entries if slot.unread}
+
     def _request(self, slot: Slot) -> RequestAcceptance:
         if slot not in self._requests:
             self._requests[slot] = RequestAcceptance(slot.sample.request.params.temperature)
@@ -137,6 +167,9 @@ class AutomaticDraftLength(DraftLength):
                 request.fade()
         may_change = self._choice.rows or self._exploration.looks_up or any(r.is_low for r in requests)
         self._slots, self._rounds_left = slots, _ROUNDS_PER_CHOICE if may_change else _ROUNDS_PER_IDLE_CHOICE
+        plain_rate = load / self.costs.verify_seconds(np.array(load), load)
+        if policy.automatic and self._choice.rows and self._choice.rate < _CLOSE * plain_rate:
+            self._rounds_left = _ROUNDS_PER_CLOSE_CHOICE
 
     def _budget(self, schedule: Schedule, trial: Slot | None) -> DraftBudget:
         """Put the choice in the device's terms. `trial` is a slot whose one draft has to be verified."""

@@ -17,6 +17,9 @@ from specjax.decoding.state import Layout
 from specjax.engine.draft_length.costs import Costs
 
 _MARGIN = 1.03  # Drafting must promise this speedup over plain decoding, since both figures are estimates.
+# It must also promise to repay this share of the drafter's time again. That time is spent whatever becomes of
+# the drafts, and the requests that look best are partly those whose estimates are too high.
+_CAUTION = 0.3
 _HORIZON = 200  # A reply is assumed to end within this many tokens.
 
 
@@ -76,6 +79,14 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
     return Choice(drafts, num_rows, rate, rate * np.diff(seconds), row_costs, gain, stop_below)
 
 
+def pays_alone(layout: Layout, costs: Costs, acceptance: Float[np.ndarray, " N"]) -> bool:
+    """Return whether the drafter would speed up a request that had the engine to itself."""
+    counts = np.arange(len(acceptance) + 1)
+    verify = costs.verify_seconds(counts + 1, 1)
+    draft = costs.draft_seconds(1, counts) + overhead_seconds(layout, 1, verify[0])
+    return bool(best_drafts(acceptance.cumprod()[None], 1, verify, draft)[0].any())
+
+
 def best_drafts(
     survival: Float[np.ndarray, "R N"],
     requests: int,
@@ -99,9 +110,9 @@ def best_drafts(
         order = np.argsort(-scores, kind="stable")[: len(verify_seconds) - 1]
         seconds = verify_seconds[1 : len(order) + 1] + draft_seconds[steps]
         rates = (requests + scores[order].cumsum()) / seconds
-        if (best := float(rates.max())) > to_beat:
-            rate = to_beat = best
-            drafts = np.bincount(order[: rates.argmax() + 1] // steps, minlength=len(survival))
+        best = float(rates[last := rates.argmax()])
+        if best > rate and best / (1 + _CAUTION * draft_seconds[steps] / seconds[last]) > to_beat:
+            drafts, rate = np.bincount(order[: last + 1] // steps, minlength=len(survival)), best
         elif best < previous:
             break
         previous = best

@@ -61,7 +61,9 @@ class Exploration:
         catch_up = np.where(can_draft, batch.catch_up_seconds, math.inf)
         # A trial takes a drafting step and a row, and it has two rounds with overhead that are both timed.
         trial = catch_up.min() + costs.draft_seconds(1, np.array(1)) + with_draft - plain + 4 * self._overhead
-        self._cheapest, self._trial_interval = slots[catch_up.argmin()], float(trial / (_TRIAL_SHARE * plain))
+        # Of equally cheap slots, one whose prompt the drafter has read shows better what it can do.
+        self._cheapest = slots[np.lexsort(np.array([[slot.unread for slot in slots], catch_up]))[0]]
+        self._trial_interval = float(trial / (_TRIAL_SHARE * plain))
         self._lookup_interval = float(_SHORTEST_LOOKUP * self._overhead / (_LOOKUP_SHARE * plain))
         if 4 * arrivals >= batch.load:  # New requests may repeat text, although the ones before did not.
             self._lookup_until = max(self._lookup_until, self._round + _SHORTEST_LOOKUP)

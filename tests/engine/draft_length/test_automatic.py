@@ -9,7 +9,7 @@ from exactness import ON_CPU_KERNELS, check_every_way, essence, one_by_one, toge
 from specjax import InputError, SamplingParams, SpeculationStats
 from specjax.config import SpeculativeConfig
 from specjax.drafters import Lookup
-from specjax.engine.draft_length import AutomaticDraftLength, costs
+from specjax.engine.draft_length import AutomaticDraftLength, automatic, costs
 from specjax.engine.draft_length.corpus import Corpus
 from specjax.engine.draft_length.costs import Costs
 
@@ -110,7 +110,10 @@ def test_a_draft_model_that_lagged_catches_up_and_costs_no_prefix_hit(llms):
     assert stats.num_accepted_tokens == stats.num_draft_tokens > 30
 
 
-def test_a_drafter_that_slept_shares_only_the_pages_before_its_gap(llms):
+def test_a_drafter_that_slept_shares_only_the_pages_before_its_gap(llms, monkeypatch):
+    monkeypatch.setattr(
+        automatic, "_PROMPTS_PER_TRIAL", 1
+    )  # It reads every prompt, although it does not pay.
     llm, prompt = with_costs(llms("dspark", "auto", **SMALL), share=1), tiny.random_tokens(20)
     engine, reply = llm._engine, tiny.complete(llm, prompt, LONG).token_ids
     [again] = llm.generate(tiny.ids(prompt + reply), SamplingParams(max_tokens=1))
@@ -126,6 +129,45 @@ def test_a_lookup_takes_over_where_an_earlier_reply_recurs(llms):
     assert second.num_accepted_tokens_per_pos[llm._loaded.layout.max_drafter_drafts] > 0
     llm.reset_prefix_cache()
     assert total(llm, [prompt]).num_accepted_tokens < 20
+
+
+def test_a_useless_drafter_reads_few_prompts_until_it_has_new_weights(llms):
+    llm = with_costs(llms("eagle3", "auto", {"enable_lookup": False}, max_num_seqs=1, **SMALL))
+
+    def prompts_read(seeds):
+        read = 0
+        for seed in seeds:
+            tiny.complete(llm, tiny.random_tokens(40, seed), LONG.model_copy(update={"max_tokens": 2}))
+            read += int(llm._engine.runner.state.memory.cache.length[0]) >= 40
+        return read
+
+    assert prompts_read(range(2)) == 2
+    total(llm, [tiny.random_tokens(9, seed) for seed in range(4)])
+    assert prompts_read(range(2, 18)) == 2
+    llm._engine.draft_length.forget_acceptance()
+    assert prompts_read(range(18, 20)) == 2
+
+
+def test_the_lookup_spares_its_rows_for_the_slowest_of_a_batch(llms):
+    llm, known, new = with_costs(llms("suffix", "auto")), tiny.random_tokens(9), tiny.random_tokens(10)
+
+    def greatest_lead(delay):
+        """The second request's reply can be copied from an earlier one, and the first request's cannot."""
+        llm.reset_prefix_cache()
+        total(llm, [known])
+        engine, lead = llm._engine, 0
+        slow, fast = (engine.prepare(prompt, LONG) for prompt in (new, known))
+        engine.submit(slow)
+        for _ in range(delay):
+            engine.step()
+        engine.submit(fast)
+        while engine.busy:
+            engine.step()
+            lead = max(lead, len(fast.samples[0].tokens) - len(slow.samples[0].tokens))
+        return lead
+
+    # A request that comes later has a caller of its own. Two rounds of 15 drafts are in flight at a time.
+    assert greatest_lead(0) <= 8 + 3 * 15 < greatest_lead(1)
 
 
 def test_a_schedule_sets_n_by_the_batch(llms):

@@ -81,6 +81,13 @@ def test_a_batch_spends_its_rows_on_the_likeliest_drafts():
     assert rate == pytest.approx((3 + 0.95 + 0.9 + 0.85 + 0.6) / 1.03)
 
 
+def test_a_dear_drafter_must_promise_more_than_a_cheap_one():
+    """Both would be 10% faster than plain decoding."""
+    verify = np.ones(2)
+    for chance, seconds, drafts in ((0.21, 0.1, 1), (0.76, 0.6, 0)):
+        assert choice.best_drafts(np.array([[chance]]), 1, verify, np.array([0, seconds]))[0] == [drafts]
+
+
 def test_confidence_is_calibrated_for_each_temperature_and_request():
     acceptance, usual, odd, rng = (
         Acceptance(1),
@@ -95,6 +102,14 @@ def test_confidence_is_calibrated_for_each_temperature_and_request():
     own, fresh, hot = acceptance.of([odd, RequestAcceptance(0), RequestAcceptance(1.5)])[0][:, 7]
     assert fresh == pytest.approx(0.45, abs=0.1)
     assert fresh + 0.15 < own < hot == 0.9
+
+
+def test_positions_that_were_never_reached_follow_the_first():
+    acceptance = Acceptance(3)
+    for index in range(50):
+        acceptance.update(RequestAcceptance(0), 0, 0, index % 10 == 0)
+    first, *later = acceptance.of([RequestAcceptance(0)])[1][0]
+    assert first < 0.2 and later == pytest.approx([first, first])
 
 
 def learn(costs, rounds=400):
