@@ -5,11 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
 
-def _vllm_environment(python: str) -> dict[str, str]:
+
+def vllm_environment(python: str) -> dict[str, str]:
     """What keeps vLLM on the loopback interface, and gives its CPU build our cores and Intel's OpenMP."""
     openmp = Path(python).parent.parent / "lib" / "libiomp5.so"
     return {
@@ -34,7 +37,7 @@ class ChildEngine:
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
-            env=(_vllm_environment(python) if package == "vllm" else {}) | dict(os.environ),
+            env=(vllm_environment(python) if package == "vllm" else {}) | dict(os.environ),
             pass_fds=[write],
             text=True,
         )
@@ -53,7 +56,19 @@ class ChildEngine:
         """Decode the prompts together, greedily. Return `seconds`, `replies` and, if asked, the `counts`."""
         job = {"prompts": prompts, "max_tokens": max_tokens, "counts": counts}
         print(json.dumps(job), file=self._process.stdin, flush=True)
-        return self._answer()
+        answer = self._answer()
+        self._wait_until_idle()
+        return answer
+
+    def _wait_until_idle(self) -> None:
+        """Wait for the child's threads to stop spinning, since they would slow the next contender."""
+        family = [child := psutil.Process(self._process.pid), *child.children(recursive=True)]
+        for _ in range(50):
+            before = sum(sum(process.cpu_times()[:2]) for process in family)
+            time.sleep(0.1)
+            if sum(sum(process.cpu_times()[:2]) for process in family) - before < 0.015:
+                return
+        sys.exit(f"This does not become idle, so nothing can be timed beside it: {self._process.args!r}")
 
     def _answer(self) -> dict[str, Any]:
         if not (line := self._answers.readline()):

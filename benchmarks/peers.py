@@ -1,4 +1,4 @@
-"""Time specjax, llama.cpp and transformers in turns on the same prompts: greedy, batch 1, automatic N.
+"""Time specjax and its peers in turns on the same prompts: greedy, batch 1, automatic N.
 
     python benchmarks/peers.py plain DATASET...
     python benchmarks/peers.py speculative DATASET...
@@ -8,12 +8,14 @@ docs/performance.md says what to install.
 """
 
 import argparse
+import atexit
 import functools
 import itertools
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from child_engine import ChildEngine
 from common import EXAMPLES, LARGE, MEDIUM, SMALL, encode_sets, load, loops, machine
 from llama_cpp_peer import LlamaCpp
 
@@ -104,6 +106,19 @@ def transformers(model: str, drafter: str | None, dtype: str) -> Contender:
     return run
 
 
+def vllm(python: str, model: str, /, **drafter: Any) -> Contender:
+    """Its offline interface gives no first token, so a run of one token stands for that."""
+    sizes = {"max_model_len": 1024, "max_num_seqs": 12, "speculative_config": drafter or None}
+    engine = ChildEngine(python, "vllm", model=model, dtype="bfloat16", enable_prefix_caching=False, **sizes)
+    atexit.register(engine.__exit__)
+
+    def run(prompt: list[int], limit: int) -> Timing:
+        first, whole = engine.run([prompt], 1), engine.run([prompt], limit)
+        return Timing(len(prompt), whole["replies"][0], first["seconds"], whole["seconds"])
+
+    return run
+
+
 def plain_field(args: argparse.Namespace) -> tuple[LoadedModel, dict[str, Contender]]:
     model = args.model or MEDIUM
     loaded = load(model, quantization="int8")
@@ -149,11 +164,15 @@ def report(
     """Tokens/s by data set, then each contender's ratio with the leader on the prompts that both ran."""
     measure, sets = METRICS[metric], list(timings[leader])
     heading, power = (f"this / {leader}", -1) if as_speedup else (f"{leader} / this", 1)
-    print(f"\n| {metric}, tokens/s | {' | '.join(sets)} | all | {heading} (range over sets) |")
+    over = "sets" if len(sets) > 1 else "prompts"
+    print(f"\n| {metric}, tokens/s | {' | '.join(sets)} | all | {heading} (range over {over}) |")
     print("|---" * (len(sets) + 3) + "|")
     for name, by_set in timings.items():
         shared = {key: timings[leader][key][: len(runs)] for key, runs in by_set.items()}
-        ratios = [(measure(shared[key]) / measure(by_set[key])) ** power for key in sets]
+        pairs = [(shared[key], by_set[key]) for key in sets]
+        if over == "prompts":
+            pairs = [([a], [b]) for a, b in zip(*pairs[0], strict=True)]
+        ratios = [(measure(a) / measure(b)) ** power for a, b in pairs]
         ours, theirs = ([run for runs in group.values() for run in runs] for group in (shared, by_set))
         cells = " | ".join(f"{measure(runs):.1f}" for runs in [*by_set.values(), theirs])
         ratio = (measure(ours) / measure(theirs)) ** power
@@ -177,6 +196,7 @@ def main() -> None:
     parser.add_argument(
         "--flash-attention", action=argparse.BooleanOptionalAction, default=True, help="for llama.cpp"
     )
+    parser.add_argument("--vllm", metavar="PYTHON", help="that of an environment with vLLM, to time it too")
     parser.add_argument("--transformers-prompts", type=int, default=2, help="0 leaves it out")
     parser.add_argument("--transformers-dtype", default="float32")
     args = parser.parse_args()
@@ -188,6 +208,12 @@ def main() -> None:
         field["transformers" + " assisted" * speculative] = transformers(
             loaded.config.model, drafter, args.transformers_dtype
         )
+    if args.vllm:
+        field["vLLM bfloat16"] = vllm(args.vllm, loaded.config.model)
+        if args.suite != "plain":
+            own = (args.drafter, "draft_model", 5) if speculative else (f"{EXAMPLES}-eagle3", "eagle3", 3)
+            settings = dict(zip(("model", "method", "num_speculative_tokens"), own, strict=True))
+            field[f"vLLM bfloat16 {own[1]}, N = {own[2]}"] = vllm(args.vllm, loaded.config.model, **settings)
     sets = encode_sets(loaded, args.datasets, args.prompts)
     if args.suite == "drafters":  # The first prompts whose replies do not loop.
         for key, prompts in encode_sets(loaded, args.datasets, None).items():
@@ -209,7 +235,7 @@ def main() -> None:
         for leader in list(field)[: 2 if args.suite == "plain" else 1]:
             report(timings, metric, leader, as_speedup=args.suite == "drafters")
     if args.suite != "plain":
-        ours = [name for name in field if not name.startswith(("llama.cpp", "transformers"))]
+        ours = [name for name in field if not name.startswith(("llama.cpp", "transformers", "vLLM"))]
         texts = [[run.output for runs in timings[name].values() for run in runs] for name in ours]
         same = sum(all(text == group[0] for text in group) for group in zip(*texts, strict=True))
         print(f"\nspecjax's drafted text equals its plain text on {same} of {len(texts[0])} prompts.")

@@ -1,8 +1,9 @@
-"""The server beside the offline engine and llama-server, in turns, at several numbers of streams."""
+"""The server beside the offline engine, llama-server and vLLM, in turns, at several numbers of streams."""
 
 import argparse
 import asyncio
 import itertools
+import os
 import socket
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from child_engine import vllm_environment
 from common import MEDIUM, load, machine
 from gguf_export import export
 
@@ -31,11 +33,12 @@ def free_port() -> int:
 
 
 @contextmanager
-def running(*command: object) -> Iterator[str]:
+def running(*command: object, **variables: str) -> Iterator[str]:
     """A server's URL, once it is healthy."""
     port = free_port()
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    quiet = subprocess.DEVNULL
+    with subprocess.Popen(words, stdout=quiet, stderr=quiet, env=variables | dict(os.environ)) as process:
         try:
             while process.poll() is None:
                 with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
@@ -45,7 +48,7 @@ def running(*command: object) -> Iterator[str]:
                 sys.exit(f"This did not start: {' '.join(words)}")
             yield f"http://127.0.0.1:{port}"
         finally:
-            process.kill()
+            process.terminate()
 
 
 def offline(engine: Engine, jobs: Sequence[Job], streams: int) -> tuple[list[Timing], float]:
@@ -76,6 +79,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("datasets", nargs="+")
     parser.add_argument("--llama-server", help="The program, built for this machine.")
+    parser.add_argument(
+        "--vllm", metavar="PYTHON", help="That of an environment with vLLM. It runs bfloat16."
+    )
     parser.add_argument("--model", default=MEDIUM)
     parser.add_argument("--drafter", help="For specjax. llama-server decodes plainly.")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 4, 16])
@@ -118,12 +124,20 @@ def main() -> None:
         if args.llama_server:
             command = args.llama_server, "-m", export(args.model, "Q8_0"), *theirs.split()
             urls["llama-server"] = stack.enter_context(running(*command))
+        if args.vllm:
+            flags = f"--max-model-len {CONTEXT} --max-num-seqs {SLOTS} --max-num-batched-tokens {args.chunk}"
+            program = args.vllm, "-P", "-m", "vllm.entrypoints.cli.main", "serve", args.model
+            server = running(
+                *program, *flags.split(), "--no-enable-prefix-caching", **vllm_environment(args.vllm)
+            )
+            urls["vLLM"] = stack.enter_context(server)
 
         def measure(name: str, jobs: list[Job], streams: int) -> tuple[list[Timing], float]:
             if name == "offline":
                 return offline(engine, jobs, streams)
             timings, seconds = asyncio.run(run_load(Endpoint(urls[name]), jobs, streams))
             assert not any(timing.error for timing in timings), timings
+            time.sleep(1.1 if name == "vLLM" else 0)  # Until its threads have stopped spinning.
             return timings, seconds
 
         for name in urls:

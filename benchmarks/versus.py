@@ -11,13 +11,15 @@ import itertools
 import json
 import statistics
 import sys
-import time
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from child_engine import ChildEngine
 from common import EXAMPLES, MEDIUM, SMALL, encode_sets, load, machine, spread
+from peak import Peak
 
 from specjax.engine import LoadedModel
 
@@ -34,7 +36,6 @@ def tokens_per_second(engines: dict[str, ChildEngine], workload: Workload, turn:
     tokens, seconds = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0.0)
     for index, batch in enumerate(workload.batches, turn):
         for name in list(engines)[:: -1 if index % 2 else 1]:
-            time.sleep(0.3)  # Until the last contender's threads have stopped spinning.
             answer = engines[name].run(batch, workload.max_tokens)
             tokens[name] += sum(map(len, batch if workload.max_tokens == 1 else answer["replies"]))
             seconds[name] += answer["seconds"]
@@ -115,8 +116,10 @@ def main() -> None:
             settings = shared | {"speculative_config": drafter or None}
             settings |= {} if name.startswith("specjax") else args.peer_settings
             engines[name] = stack.enter_context(ChildEngine(python, package, **settings))
+        peak, peaks = Peak(Path(stack.enter_context(tempfile.TemporaryDirectory()))), []
         results: dict[str, list[dict[str, float]]] = {}
         for repeat in range(args.repeats + 1):  # The first one only warms the engines up.
+            peaks.append(peak.operations_per_second(args.quantization is not None))
             for title, workload in workloads(args, prompts).items():
                 results.setdefault(title, []).append(tokens_per_second(engines, workload, repeat))
 
@@ -135,10 +138,10 @@ def main() -> None:
         print(f"| {name} | {' | '.join(cells)} |")
     if args.suite == "plain":
         each, [_, *runs] = prefill_operations(loaded, args.prompt_tokens), next(iter(results.values()))
+        print(f"\nThe CPU's peak is {spread([rate / 1e12 for rate in peaks[1:]])} TFLOP/s.")
         for name in engines:
-            print(
-                f"{name} prefills at {statistics.median(run[name] for run in runs) * each / 1e9:.0f} GFLOP/s."
-            )
+            shares = [run[name] * each / rate for run, rate in zip(runs, peaks[1:], strict=True)]
+            print(f"{name} prefills at {spread(shares)} of it.")
 
 
 if __name__ == "__main__":

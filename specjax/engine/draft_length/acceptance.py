@@ -53,7 +53,7 @@ class Acceptance:
         offsets = np.array([request.offsets for request in requests])[:, self._offset_of]
         ranges = [request.temperature_range for request in requests]
         means, later = self._means[ranges], np.s_[:, _GRADES + 1 :]
-        # A later position is seldom reached if the first one fails, so its first guess follows that one's mean.
+        # A later position is seldom reached if the first one fails, so its guess follows that one's mean.
         guessed = _GUESS_WEIGHT / (_GUESS_WEIGHT + self._counts[ranges][later])
         means[later] += guessed * (means[:, _GRADES : _GRADES + 1] - _FIRST_ACCEPTANCE)
         # An offset counts for less where the mean is close to 0 or 1.
