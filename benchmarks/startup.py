@@ -117,7 +117,8 @@ def main() -> None:
         times = [result["first"] for result in results]
         print(
             f"| {name} | {middle['first']:.2f} ({min(times):.2f}-{max(times):.2f}) "
-            f"| {middle['again'] * 1e3:.0f} | {middle['peak'] / 1e9:.2f} | {middle.get('weights', math.nan) / 1e9:.2f} |"
+            f"| {middle['again'] * 1e3:.0f} | {middle['peak'] / 1e9:.2f} "
+            f"| {middle.get('weights', math.nan) / 1e9:.2f} |"
         )
 
 

@@ -167,20 +167,11 @@ class Programs:
             self._ready[call] = compile()
             advance(1)
 
-        for call in dict.fromkeys(calls):
-            if call not in self._ready and (program := self._saved.load(call)):
-                self._ready[call] = program
-                advance(1)
         while missing := [call for call in dict.fromkeys(calls) if call not in self._ready]:
             dropped = set(ops.dropped)  # Another replica may drop the broken kernel first.
             try:
                 with ThreadPoolExecutor(cores) as pool:
-                    jobs = []
-                    for call in missing:
-                        compile = self._saved.lower(
-                            call, self.build(*call), *self.abstract_arguments(call.name)
-                        )
-                        jobs.append(pool.submit(finish, call, compile))
+                    jobs = [pool.submit(finish, call, self._prepare(call)) for call in missing]
                 for job in jobs:
                     job.result()
             except Exception:
@@ -219,6 +210,12 @@ class Programs:
             [cache._replace(pages=cast(Any, None), recurrent=None) for cache in state.caches]
         )
         return most + sum(array.size * array.dtype.itemsize for array in jax.tree.leaves(state))
+
+    def _prepare(self, call: Call) -> Callable[[], Any]:
+        """Load a call's program, or else lower it. Return the step that remains, which yields the program."""
+        if program := self._saved.load(call):
+            return lambda: program
+        return self._saved.lower(call, self.build(*call), *self.abstract_arguments(call.name))
 
     def _choose_buckets(self) -> tuple[list[int], list[int], list[int]]:
         """Return the buckets for the tokens of `verify`, the tokens of `plain`, and the requests of

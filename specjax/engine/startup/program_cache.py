@@ -46,9 +46,7 @@ class ProgramCache:
         self._key: str | None = None
         if self._folder and all(isinstance(array, jax.Array) for array in weights):
             shapes = [(array.shape, array.dtype.name, tuple(spec_of(array))) for array in weights]
-            settings = repr(sorted(jax.config.values.items()))
-            compiler = self._describe_devices(), self._ops.compiler_options, os.environ.get("XLA_FLAGS")
-            self._key = key_of(layout, structure, shapes, settings, compiler)
+            self._key = key_of(layout, structure, shapes, self._describe_devices())
 
     def load(self, name: object) -> jax.stages.Compiled | None:
         """Return the program called `name`, or None if it has no entry that loads."""
@@ -85,7 +83,10 @@ class ProgramCache:
     def _entry(self, name: object) -> Path | None:
         if self._folder is None or self._key is None:
             return None
-        return self._folder / str(key_of(self._key, name, self._ops.dropped))
+        # These may change while the engine lives.
+        settings = repr(sorted(jax.config.values.items())), os.environ.get("XLA_FLAGS")
+        key = key_of(self._key, name, settings, self._ops.compiler_options, self._ops.dropped)
+        return self._folder / key if key else None
 
     def _describe_devices(self) -> tuple[str, int | None]:
         """Return the runtime's version, and a digest of the devices that covers a CPU's instruction sets."""

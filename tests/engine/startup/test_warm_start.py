@@ -1,6 +1,7 @@
 """A later start loads its programs and maps its weights, and never takes one that was made for another."""
 
 import gc
+import json
 import os
 import shutil
 import subprocess
@@ -122,20 +123,23 @@ def test_code_that_no_digest_covers_has_no_key():
 
 
 _START = """
-import sys, specjax
+import json, sys, specjax
 from specjax.engine.programs import Programs
 build, Programs.build = Programs.build, lambda *args: print("traced") or build(*args)
 drafter = {"method": "ngram", "num_speculative_tokens": 2}
-llm = specjax.LLM(sys.argv[1], speculative_config=drafter, max_num_seqs=1)
+llm = specjax.LLM(sys.argv[1], speculative_config=drafter, max_num_seqs=1, **json.loads(sys.argv[2]))
 print(llm.generate("Hello", specjax.SamplingParams(seed=0, max_tokens=4))[0].outputs[0].token_ids)
 print([name for name in ("torch", "transformers.models") if name in sys.modules])
 """
 
 
-def test_a_second_process_neither_traces_nor_imports_what_it_does_not_need(target, tmp_path):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_second_process_neither_traces_nor_imports_what_it_does_not_need(target, tmp_path, devices):
     def start(seed):
         variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "PYTHONHASHSEED": seed}
-        return subprocess.check_output([sys.executable, "-c", _START, target], env=variables, text=True)
+        variables |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+        command = [sys.executable, "-c", _START, target, json.dumps({"tensor_parallel_size": devices})]
+        return subprocess.check_output(command, env=variables, text=True)
 
     first, second = start("1").splitlines(), start("2").splitlines()
     assert first[0] == "traced" and second == [first[-2], "[]"]
