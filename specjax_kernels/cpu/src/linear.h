@@ -13,7 +13,8 @@ namespace {
 
 constexpr int kPanelTokens = 48;  // The running sums of this many tokens and one slab of weights fit in L1.
 constexpr int kPanelWidth = kStreams * kTileRows;
-constexpr int kSlabBytes = 4096;         // In each stream.
+constexpr int kSlabBytes = 4096;        // In each stream.
+constexpr int kTurnBytes = 1024;        // What a few tokens read of one stream, if they cannot read all at once.
 constexpr int kChunkBytes = 256 << 10;  // The weights that stay in L2 while all the panels pass over them.
 alignas(64) constexpr float kZeros[kTokens * kPanelWidth] = {};
 
@@ -57,10 +58,11 @@ struct Slab {
   }
 };
 
-// Adds the product of one block of a float format and inputs[t] to sums[t], for T tokens.
+// Adds the product of one block of a float format and each of T tokens to its `sums`. The tokens' inputs lie
+// kDepth apart.
 template <class Fmt, int T, int C>
 INLINE void add_floats(const Slab<Fmt>& w, int block, const uint8_t* line, const uint8_t* ahead,
-                       const SlabInputs<Fmt>* inputs, F (&sums)[T][C]) {
+                       const Inputs<Fmt>* inputs, F (&sums)[T][C]) {
 #pragma GCC unroll 1  // If this is unrolled, GCC shuffles the tile between registers and halves the speed.
   for (int l = 0; l < Fmt::kLines; ++l, line += kLineBytes<Fmt>, ahead += w.ahead_step) {
     w.template prefetch<C>(ahead, w.data_gap);
@@ -68,7 +70,7 @@ INLINE void add_floats(const Slab<Fmt>& w, int block, const uint8_t* line, const
       U weights[C];
       UNROLL for (int c = 0; c < C; ++c) weights[c] = load<U>(w.weights_at(line, c));
       UNROLL for (int t = 0; t < T; ++t) {
-        const I pair = splat(load<int32_t>(inputs[t][block].values + 2 * l));
+        const I pair = splat(load<int32_t>(inputs[t * kDepth<Fmt>].values + 2 * l));
         UNROLL for (int c = 0; c < C; ++c) sums[t][c] = Fmt::add_pairs(sums[t][c], weights[c], pair);
       }
     } else {
@@ -79,7 +81,7 @@ INLINE void add_floats(const Slab<Fmt>& w, int block, const uint8_t* line, const
           if constexpr (Fmt::kScaleBytes > 0) weights[c] *= Fmt::scales(w.scales_at(block, c));
         }
         UNROLL for (int t = 0; t < T; ++t) {
-          const F x = splat(inputs[t][block].values[l * kPerLine<Fmt> + i]);
+          const F x = splat(inputs[t * kDepth<Fmt>].values[l * kPerLine<Fmt> + i]);
           UNROLL for (int c = 0; c < C; ++c) sums[t][c] = fma(weights[c], x, sums[t][c]);
         }
       }
@@ -90,10 +92,10 @@ INLINE void add_floats(const Slab<Fmt>& w, int block, const uint8_t* line, const
 // Does the same for a quantised format. The block's products are summed as integers, and then scaled.
 template <class Fmt, int T, int C>
 INLINE void add_integers(const Slab<Fmt>& w, int block, const uint8_t* line, const uint8_t* ahead,
-                         const SlabInputs<Fmt>* inputs, F (&sums)[T][C]) {
+                         const Inputs<Fmt>* inputs, F (&sums)[T][C]) {
   I tile[T][C];
   UNROLL for (int t = 0; t < T; ++t) {
-    UNROLL for (int c = 0; c < C; ++c) tile[t][c] = splat(Dot::kKeepsOffset ? inputs[t][block].offset : 0);
+    UNROLL for (int c = 0; c < C; ++c) tile[t][c] = splat(Dot::kKeepsOffset ? inputs[t * kDepth<Fmt>].offset : 0);
   }
 #pragma GCC unroll 1
   for (int l = 0; l < Fmt::kLines; ++l, line += kLineBytes<Fmt>, ahead += w.ahead_step) {
@@ -102,7 +104,7 @@ INLINE void add_integers(const Slab<Fmt>& w, int block, const uint8_t* line, con
       Dot weights[C];
       UNROLL for (int c = 0; c < C; ++c) weights[c] = Dot::of(Fmt::weights(w.weights_at(line, c), i));
       UNROLL for (int t = 0; t < T; ++t) {
-        const I x = splat(load<int32_t>(inputs[t][block].values + 4 * (l * kPerLine<Fmt> + i)));
+        const I x = splat(load<int32_t>(inputs[t * kDepth<Fmt>].values + 4 * (l * kPerLine<Fmt> + i)));
         UNROLL for (int c = 0; c < C; ++c) tile[t][c] = weights[c].add(tile[t][c], x);
       }
     }
@@ -114,15 +116,15 @@ INLINE void add_integers(const Slab<Fmt>& w, int block, const uint8_t* line, con
     UNROLL for (int t = 0; t < T; ++t) {
       F products = to_float(tile[t][c]);
       // Every term here is an integer below 2 ** 24, so nothing is rounded.
-      if constexpr (Fmt::kZeroPoints) products = fma(shortfalls, to_float(splat(inputs[t][block].offset)), products);
-      sums[t][c] = fma(products, scales * inputs[t][block].scale, sums[t][c]);
+      if constexpr (Fmt::kZeroPoints) products = fma(shortfalls, to_float(splat(inputs[t * kDepth<Fmt>].offset)), products);
+      sums[t][c] = fma(products, scales * inputs[t * kDepth<Fmt>].scale, sums[t][c]);
     }
   }
 }
 
 // Adds the product of a slab and T tokens to the sums `before`, in registers, and stores them in `sums`.
 template <class Fmt, int T, int C>
-NOINLINE void multiply_slab(const Slab<Fmt>& w, const SlabInputs<Fmt>* inputs, const float* before, float* sums) {
+NOINLINE void multiply_slab(const Slab<Fmt>& w, const Inputs<Fmt>* inputs, const float* before, float* sums) {
   F tile[T][C];
   UNROLL for (int t = 0; t < T; ++t) {
     UNROLL for (int c = 0; c < C; ++c) tile[t][c] = load<F>(before + t * kPanelWidth + c * kLanes);
@@ -138,7 +140,7 @@ NOINLINE void multiply_slab(const Slab<Fmt>& w, const SlabInputs<Fmt>* inputs, c
     } else {
       add_floats(w, block, data, ahead, inputs, tile);
     }
-    data += kBlockBytes<Fmt>, ahead += Fmt::kLines * w.ahead_step;
+    ++inputs, data += kBlockBytes<Fmt>, ahead += Fmt::kLines * w.ahead_step;
   } while (++block < w.depth);
   UNROLL for (int t = 0; t < T; ++t) {
     UNROLL for (int c = 0; c < C; ++c) store(sums + t * kPanelWidth + c * kLanes, tile[t][c]);
@@ -177,8 +179,11 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Sl
   // Each group of tokens does a part of the prefetching, which keeps the memory busy throughout.
   const int groups = divide_up(tokens, kTokens), group_size = divide_up(tokens, groups);
   const int ahead = prefetch_bytes(groups), ahead_step = divide_up(kLineBytes<Fmt>, groups);
-  for (int begin = 0; begin < m.blocks; begin += kDepth<Fmt>, inputs += tokens) {
-    const int depth = min(kDepth<Fmt>, m.blocks - begin);
+  // A few tokens wait for memory, which is faster if the streams take short turns.
+  const int step = groups == 1 && C * kLanes < kPanelWidth ? max(kTurnBytes / kBlockBytes<Fmt>, 1) : kDepth<Fmt>;
+  for (int begin = 0; begin < m.blocks; begin += step) {
+    const int depth = min(step, m.blocks - begin);
+    const Inputs<Fmt>* blocks = &inputs[begin / kDepth<Fmt> * tokens][begin % kDepth<Fmt>];
     const bool is_last = begin + depth == m.blocks;
     for (int first = 0; first < kPanelWidth; first += C * kLanes) {
       const int64_t own_tile = first / kTileRows * stream_tiles + tile;
@@ -197,7 +202,7 @@ void multiply_panel(const LinearArgs& a, int tile, int row, int tokens, const Sl
         }
         const float* before = begin ? &sums[t][first] : kZeros;
         with_count(count, [&](auto height) __attribute__((always_inline)) {
-          multiply_slab<Fmt, height.value, C>(w, inputs + t, before, &sums[t][first]);
+          multiply_slab<Fmt, height.value, C>(w, blocks + t * kDepth<Fmt>, before, &sums[t][first]);
         });
         for (int c = first; is_last && c < first + C * kLanes; c += kLanes) {
           write_results<Fmt>(a, row + t, count, output_at(c), &sums[t][c]);
