@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -36,6 +37,7 @@ class Runner:
 
     def __init__(self, layout: Layout, models: Models) -> None:
         self._layout, self.programs = layout, Programs(layout, models)
+        self.on_host = layout.ops.on_host
         with explain_out_of_memory("making the KV cache", "Lower gpu_memory_utilization or the cache's size"):
             self.state: State = jax.block_until_ready(self.programs.new_state())
 
@@ -71,12 +73,19 @@ class Runner:
     def guide(self, index: int, block: Guidance) -> None:
         self.state = self.programs.guide(self.state, np.int32(index), block)
 
-    def run(self, plan: Plan, tokens: int, drafting: int) -> Report:
-        """Launch a round: a pass over at most `tokens` rows, and then drafts for at most `drafting` slots."""
+    def run(
+        self, plan: Plan, tokens: int, drafting: int, between: Callable[[], None] | None = None
+    ) -> Report:
+        """Launch a round: a pass over at most `tokens` rows, and then drafts for at most `drafting` slots.
+
+        `between` is called when only the pass has been launched.
+        """
         (first, *rest), words = self.programs.calls_for(plan, tokens, drafting), pack(plan)
-        if rest and not self._layout.ops.on_host:  # One transfer for all the calls.
+        if rest and not self.on_host:  # One transfer for all the calls.
             words = jax.device_put(words, self._layout.placement.sharding(P()))
         self.state, report = self.programs.run(first, self.state, words)
+        if between:
+            between()
         for call in rest:
             self.state, cached = self.programs.run(call, self.state, words)
             report = report if cached is None else report._replace(cached=cached)

@@ -51,11 +51,18 @@ def run_timed(runner: Runner, schedule: Schedule, plan: Plan, drafting: int) -> 
     programs = runner.programs.num_compiled
     runner.wait()
     moments = [time.perf_counter()]
-    report = runner.run(plan, schedule.rows, drafting)  # All calls are queued, as in any other round.
-    report.cached.block_until_ready()
-    moments.append(time.perf_counter())
-    runner.wait()
-    moments.append(time.perf_counter())
+
+    def note_end() -> None:
+        runner.wait()
+        moments.append(time.perf_counter())
+
+    if runner.on_host:  # XLA may run the drafter's call in the thread that launches it.
+        report = runner.run(plan, schedule.rows, drafting, note_end)
+    else:  # All calls are queued, as in any other round.
+        report = runner.run(plan, schedule.rows, drafting)
+        report.cached.block_until_ready()
+        moments.append(time.perf_counter())
+    note_end()
     wanted, counts = np.array(runner.state.wanted), np.array(runner.state.draft.counts)
     emitted, verified = np.asarray(report.emitted), np.asarray(report.verified)
     # A request that ended in the round before is still scheduled, but takes no row.

@@ -29,6 +29,7 @@ _ROUNDS_PER_CLOSE_CHOICE, _CLOSE = 4, 1.3  # A speedup below this may soon turn 
 _SECONDS_PER_TIMING, _SECONDS_PER_IDLE_TIMING = 0.4, 2
 _FIRST_TIMINGS, _SECONDS_PER_SAVE = 24, 30
 _PROMPTS_PER_TRIAL = 8  # A drafter that does not pay reads one prompt in so many, for fair trial drafts.
+_GAIN_AT_MATCHES = 1.5  # Text that repeats is easy for the drafter too, which there beats its mean gain.
 _NEVER = 2.0  # A threshold that no survival reaches.
 
 
@@ -49,6 +50,7 @@ class AutomaticDraftLength(DraftLength):
         self._exploration = Exploration(self.layout, watch)
         self._slots: list[Slot] = []
         self._hopeless = itertools.count()  # The requests for which the drafter did not seem to pay.
+        self._budgets: dict[object, DraftBudget] = {}  # Those that were made from the latest choice.
         self._rounds_left = 0  # Until the next choice.
         self._matched_rows = 0  # The last round's promising drafts by the lookup or a grammar.
         self._next_timing = self._next_save = -math.inf  # On the clock of `time.monotonic`.
@@ -161,6 +163,7 @@ class AutomaticDraftLength(DraftLength):
         catch_up = self.costs.catch_up_seconds(np.array(lags))
         batch = Batch(load, by_position, np.array(max_drafts), left, catch_up)
         self._choice = choose(self.layout, self._buckets, self.costs, batch)
+        self._budgets.clear()
         self._exploration.prepare(slots, batch, self.costs, arrivals)
         for request, drafts in zip(requests, self._choice.max_drafts, strict=True):
             if not drafts:
@@ -173,16 +176,24 @@ class AutomaticDraftLength(DraftLength):
 
     def _budget(self, schedule: Schedule, trial: Slot | None) -> DraftBudget:
         """Put the choice in the device's terms. `trial` is a slot whose one draft has to be verified."""
-        layout, choice, entries = self.layout, self._choice, schedule.entries
-        budget, indices = blank_budget(layout), [slot.index for slot in self._slots]
-        budget.acceptance[indices], budget.drafter_gain[indices] = self._by_grade, choice.drafter_gain
-        budget.stop_below[indices, : choice.stop_below.shape[1]] = choice.stop_below
-        budget.row_costs[:] = choice.row_costs
+        layout, entries = self.layout, schedule.entries
         # Drafts may fill what is left of the pass's bucket. Those rows are free where padding is computed.
         rows = schedule.rows - schedule.draft_rows
         width = next(width for width in self._buckets if width >= schedule.rows)
         logits = sum(count if slot.scores_prompt and count > gain else 1 for slot, count, gain in entries)
         room = max(min(width - rows, layout.max_logit_rows - logits), schedule.draft_rows)
+        # Most rounds repeat the one before, and on a CPU the host's time is taken from the kernels.
+        if (key := (rows, room, trial, self._exploration.trial)) not in self._budgets:
+            self._budgets[key] = self._new_budget(*key)
+        return self._budgets[key]
+
+    def _new_budget(self, rows: int, room: int, trial: Slot | None, next_trial: Slot | None) -> DraftBudget:
+        layout, choice = self.layout, self._choice
+        budget, indices = blank_budget(layout), [slot.index for slot in self._slots]
+        budget.acceptance[indices] = self._by_grade
+        budget.drafter_gain[indices] = _GAIN_AT_MATCHES * choice.drafter_gain
+        budget.stop_below[indices, : choice.stop_below.shape[1]] = choice.stop_below
+        budget.row_costs[:] = choice.row_costs
         budget.thresholds[room:] = _NEVER
         if layout.ops.skips_padding:
             budget.thresholds[:room] = np.maximum.accumulate(choice.next_row[rows : rows + room]).clip(
@@ -191,6 +202,6 @@ class AutomaticDraftLength(DraftLength):
         if trial:
             budget.acceptance[trial.index, :MATCHED] = 1
             budget.thresholds[0] = min(budget.thresholds[0], 0.99)
-        if self._exploration.trial:  # The lookup must not take the place of the next trial draft.
-            budget.drafter_gain[self._exploration.trial.index] = np.inf
+        if next_trial:  # The lookup must not take the place of the next trial draft.
+            budget.drafter_gain[next_trial.index] = np.inf
         return budget

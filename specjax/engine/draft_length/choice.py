@@ -73,8 +73,10 @@ def choose(layout: Layout, buckets: Sequence[int], costs: Costs, batch: Batch) -
     stop_below = np.zeros_like(survival[:, 1:])
     if layout.policy.automatic and layout.policy.stepwise and layout.ops.branches:
         # The device can stop by itself, so a sure drafter may go further. In a batch it may go only a little
-        # further, because each step holds up all the other requests.
-        stop_below = draft_costs[1:] / batch.acceptance[:, 1:]
+        # further, because each step holds up all the other requests. One request is enough to bring about a
+        # step that was not planned, so that request alone has to repay it.
+        alone = row_costs[:most] + rate * np.diff(draft)
+        stop_below = np.where(positions < drafts.max(), draft_costs, alone)[1:] / batch.acceptance[:, 1:]
         drafts = np.minimum(drafts + max(most // drafting**2, 1), batch.max_drafts) * (drafts > 0)
     return Choice(drafts, num_rows, rate, rate * np.diff(seconds), row_costs, gain, stop_below)
 

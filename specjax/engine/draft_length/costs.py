@@ -110,6 +110,8 @@ class Costs:
         # An outlier means that another process was running, so it moves the level and not the shape.
         if error**2 > 9 * (x @ spread @ x + _NOISE):
             spread[_LEVEL, _LEVEL] += error**2
+            if _DRAFTER in terms:  # A share that is far off, as a saved one may be, must be able to recover.
+                spread[_DRAFTER, _DRAFTER] += error**2 / 4
         pull = spread @ x
         gain = pull / (x @ pull + _NOISE)
         self._mean, self._spread = self._mean + gain * error, spread - np.outer(gain, pull)

@@ -1,5 +1,7 @@
 """Automatic N and lookups in a running engine. Costs are given, so that no test depends on a clock."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import scripted
@@ -9,6 +11,7 @@ from exactness import ON_CPU_KERNELS, check_every_way, essence, one_by_one, toge
 from specjax import InputError, SamplingParams, SpeculationStats
 from specjax.config import SpeculativeConfig
 from specjax.drafters import Lookup
+from specjax.engine import timing
 from specjax.engine.draft_length import AutomaticDraftLength, automatic, costs
 from specjax.engine.draft_length.corpus import Corpus
 from specjax.engine.draft_length.costs import Costs
@@ -75,6 +78,21 @@ def test_rounds_are_timed_and_the_next_engine_starts_from_that(llms, monkeypatch
     total(llms("near", "auto", **SMALL), [[5], [6]])
     second = AutomaticDraftLength(engine.loaded, engine.runner.programs.token_buckets)
     assert second.costs.observations == first.costs.observations >= 24
+
+
+def test_a_drafter_that_runs_in_the_launching_thread_is_timed_as_the_drafter(llms, monkeypatch):
+    llm, now, timings = with_costs(llms("self", "auto", {"enable_lookup": False})), [0], []
+    programs = llm._engine.runner.programs
+
+    def run(call, *arguments, launch=programs.run):
+        now[0] += 3 if call.name == "propose" else 10
+        return launch(call, *arguments)
+
+    monkeypatch.setattr(programs, "run", run)
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    llm._engine.draft_length.learn_timing = timings.append
+    total(llm, [tiny.random_tokens(9)])
+    assert {(each.verify_seconds, each.draft_seconds) for each in timings if each.drafted} == {(10, 3)}
 
 
 def test_it_stops_drafting_for_a_wrong_drafter_and_starts_again_for_a_right_one(llms):

@@ -134,6 +134,16 @@ def test_costs_are_learned_from_a_wrong_start(knee):
     assert shape(learn(Costs(knee, 0.4, True))) == pytest.approx([1, 1, 4, 16, 0.4], rel=0.15)
 
 
+def test_a_drafter_that_was_thought_to_be_free_soon_gets_its_price():
+    costs = Costs(6, 0.4, True)
+    for rounds, share in ((300, 0.005), (30, 0.4)):
+        for _ in range(rounds):
+            costs.saw_verify(0.02, 1, 1, 0)
+            costs.saw_draft(0.02 * share, 1, 1)
+        found = costs.draft_seconds(1, np.array(1)) / costs.verify_seconds(np.array(1), 1)
+        assert found == pytest.approx(share, rel=0.2)
+
+
 def test_costs_are_kept_and_a_bad_file_is_passed_over(tmp_path):
     path, learned, fresh = (
         tmp_path / "new" / "costs.json",
