@@ -1,6 +1,7 @@
 """From starting Python to the first token, and the peak memory, each in a fresh process.
 
 "Cold" has an empty cache folder, and "warm" the one that the cold start left. The checkpoint is on disk.
+The engines take turns within a case, and the last column tells whether the system kept their files in memory.
 
 Usage: python benchmarks/startup.py
 """
@@ -87,7 +88,8 @@ def main() -> None:
     if args.child:
         run = {"specjax": run_specjax, "transformers": run_transformers, "vllm": run_vllm}[args.child[0]]
         result = run(json.loads(args.child[1]))
-        print(json.dumps(result | {"peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024}))
+        usage = resource.getrusage(resource.RUSAGE_SELF)
+        print(json.dumps(result | {"peak": usage.ru_maxrss * 1024, "read": usage.ru_inblock * 512}))
         return
 
     from child_engine import vllm_environment
@@ -96,29 +98,31 @@ def main() -> None:
     runs: defaultdict[str, list[dict[str, float]]] = defaultdict(list)
     pythons = {"specjax": sys.executable} | ({"the other specjax": args.other} if args.other else {})
     with tempfile.TemporaryDirectory() as caches:
-        for repeat in range(args.repeats + 1):
-            for (case, settings), (name, python) in itertools.product(CASES.items(), pythons.items()):
+        for (case, settings), repeat in itertools.product(CASES.items(), range(args.repeats + 1)):
+            for name, python in pythons.items():
                 variables = {"XDG_CACHE_HOME": f"{caches}/{name} {case}", "HF_HOME": HF_HOME}
                 result = measure(python, "specjax", settings, variables)
                 runs[f"{name} {case}, {'warm' if repeat else 'cold'}"].append(result)
-            for model in (MEDIUM, LARGE):
-                result = measure(sys.executable, "transformers", {"model": model, "dtype": "bfloat16"}, {})
-                runs[f"transformers {model.split('-')[1]} bfloat16"] += [result] if repeat else []
+            plain = {"model": settings["model"], "dtype": "bfloat16"}
+            result = measure(sys.executable, "transformers", plain, {})
+            runs[f"transformers {case.split()[0]} bfloat16"] += [result] if repeat else []
     if args.vllm:
         result = measure(
             args.vllm, "vllm", {"model": MEDIUM, "dtype": "bfloat16"}, vllm_environment(args.vllm)
         )
-        runs["vLLM 360M bfloat16"] = [result | {"peak": math.nan}]  # Its memory is in other processes.
+        runs["vLLM 360M bfloat16"] = [
+            result | {"peak": math.nan, "read": math.nan}
+        ]  # It has child processes.
 
-    print("| | First token, s | Once loaded, ms | Peak, GB | Weights, GB |")
-    print("|---" * 5 + "|")
+    print("| | First token, s | Once loaded, ms | Peak, GB | Weights, GB | Read from disk, MB |")
+    print("|---" * 6 + "|")
     for name, results in sorted(runs.items()):
         middle = {key: statistics.median(result[key] for result in results) for key in results[0]}
         times = [result["first"] for result in results]
         print(
             f"| {name} | {middle['first']:.2f} ({min(times):.2f}-{max(times):.2f}) "
             f"| {middle['again'] * 1e3:.0f} | {middle['peak'] / 1e9:.2f} "
-            f"| {middle.get('weights', math.nan) / 1e9:.2f} |"
+            f"| {middle.get('weights', math.nan) / 1e9:.2f} | {middle['read'] / 1e6:.0f} |"
         )
 
 
