@@ -12,16 +12,29 @@ from typing import Any, Self
 import psutil
 
 
-def vllm_environment(python: str) -> dict[str, str]:
-    """What keeps vLLM on the loopback interface, and gives its CPU build our cores and Intel's OpenMP."""
+def vllm_environment(python: str, server: bool = False) -> dict[str, str]:
+    """What keeps vLLM on the loopback interface, and gives its CPU build our cores and Intel's OpenMP.
+
+    By default its scheduler has a process of its own, which spins on the cores that the model needs. Offline
+    it can run in one process instead, but does not then set up OpenMP, so we set what it would have.
+    """
     openmp = Path(python).parent.parent / "lib" / "libiomp5.so"
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+    one_process = {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+        "OMP_NUM_THREADS": str(len(os.sched_getaffinity(0))),
+        "KMP_AFFINITY": f"granularity=fine,explicit,proclist=[{cores}]",
+        "KMP_BLOCKTIME": "5",
+        "KMP_TPAUSE": "0",
+    }
     return {
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_CPU_KVCACHE_SPACE": "1",
-        "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
+        "VLLM_CPU_OMP_THREADS_BIND": cores,
         **({"LD_PRELOAD": str(openmp)} if openmp.exists() else {}),
+        **({} if server else one_process),
     }
 
 

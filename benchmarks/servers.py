@@ -126,9 +126,10 @@ def main() -> None:
             urls["llama-server"] = stack.enter_context(running(*command))
         if args.vllm:
             flags = f"--max-model-len {CONTEXT} --max-num-seqs {SLOTS} --max-num-batched-tokens {args.chunk}"
-            program = args.vllm, "-P", "-m", "vllm.entrypoints.cli.main", "serve", args.model
+            program = args.vllm, "-P", "-m", "vllm.entrypoints.launchers.api_server.entry"
+            variables = vllm_environment(args.vllm, server=True)
             server = running(
-                *program, *flags.split(), "--no-enable-prefix-caching", **vllm_environment(args.vllm)
+                *program, "--model", args.model, *flags.split(), "--no-enable-prefix-caching", **variables
             )
             urls["vLLM"] = stack.enter_context(server)
 

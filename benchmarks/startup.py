@@ -107,12 +107,8 @@ def main() -> None:
             result = measure(sys.executable, "transformers", plain, {})
             runs[f"transformers {case.split()[0]} bfloat16"] += [result] if repeat else []
     if args.vllm:
-        result = measure(
-            args.vllm, "vllm", {"model": MEDIUM, "dtype": "bfloat16"}, vllm_environment(args.vllm)
-        )
-        runs["vLLM 360M bfloat16"] = [
-            result | {"peak": math.nan, "read": math.nan}
-        ]  # It has child processes.
+        settings = {"model": MEDIUM, "dtype": "bfloat16"}
+        runs["vLLM 360M bfloat16"] = [measure(args.vllm, "vllm", settings, vllm_environment(args.vllm))]
 
     print("| | First token, s | Once loaded, ms | Peak, GB | Weights, GB | Read from disk, MB |")
     print("|---" * 6 + "|")
