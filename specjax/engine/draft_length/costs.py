@@ -47,6 +47,7 @@ class Costs:
         apart = np.abs(np.subtract.outer(*2 * [np.arange(_DOUBLINGS)]))
         self._prior[_SLOPES, _SLOPES] = 0.15**2 * 0.7**apart
         self._spread = self._prior.copy()
+        self._last_rows = 1.0
         self.observations = 0
 
     def verify_seconds(self, rows: np.ndarray, requests: int) -> np.ndarray:
@@ -112,10 +113,13 @@ class Costs:
             spread[_LEVEL, _LEVEL] += error**2
             if _DRAFTER in terms:  # A share that is far off, as a saved one may be, must be able to recover.
                 spread[_DRAFTER, _DRAFTER] += error**2 / 4
+            # After a call of a very different size, it may instead mean that the slopes are wrong.
+            apart = abs(math.log2(rows / self._last_rows)) / _DOUBLINGS
+            spread[_SLOPES, _SLOPES] += apart / 4 * self._prior[_SLOPES, _SLOPES]
         pull = spread @ x
         gain = pull / (x @ pull + _NOISE)
         self._mean, self._spread = self._mean + gain * error, spread - np.outer(gain, pull)
-        self.observations += 1
+        self.observations, self._last_rows = self.observations + 1, rows
 
 
 def initial_costs(loaded: LoadedModel) -> Costs:

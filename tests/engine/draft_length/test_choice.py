@@ -144,6 +144,16 @@ def test_a_drafter_that_was_thought_to_be_free_soon_gets_its_price():
         assert found == pytest.approx(share, rel=0.2)
 
 
+@pytest.mark.parametrize("slowdown", [3, 10])
+def test_one_slow_early_prompt_does_not_make_rows_dear_for_good(slowdown):
+    costs = Costs(6, 0.4, True)
+    for index, rows in enumerate([1, 40, *[1] * 7, *[90, 1] * 12]):
+        seconds = (1 + (rows - 1) / 20) * (slowdown if index == 1 else 1)
+        costs.saw_verify(0.004 * seconds, rows, 1, rows if rows > 1 else 0)
+    one, eight = costs.verify_seconds(np.array([1, 8]), 1)
+    assert eight / one == pytest.approx(1.35, rel=0.25)
+
+
 def test_costs_are_kept_and_a_bad_file_is_passed_over(tmp_path):
     path, learned, fresh = (
         tmp_path / "new" / "costs.json",
