@@ -61,6 +61,10 @@ class Acceptance:
         chances[:, FORCED] = 1
         return chances[:, :_GRADES], chances[:, _GRADES:]
 
+    def doubt(self, request: RequestAcceptance) -> None:
+        """Let the next first drafts at this temperature count as much as those of a new engine."""
+        self._counts[request.temperature_range, _GRADES] = 0
+
     def update(self, request: RequestAcceptance, grade: int, position: int, hit: bool) -> None:
         """Count a draft whose predecessors were all accepted."""
         if grade == FORCED:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import time
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +29,9 @@ _ROUNDS_PER_CLOSE_CHOICE, _CLOSE = 4, 1.3  # A speedup below this may soon turn 
 _SECONDS_PER_TIMING, _SECONDS_PER_IDLE_TIMING = 0.4, 2
 _FIRST_TIMINGS, _SECONDS_PER_SAVE = 24, 30
 _PROMPTS_PER_TRIAL = 8  # A drafter that does not pay reads one prompt in so many, for fair trial drafts.
+# A few odd requests can make a good drafter look useless, and single trials would take long to undo that. So
+# after these numbers of requests without a gain, the next one starts with several trials in a row.
+_SECOND_CHANCES, _TRIALS_PER_CHANCE = {0, *(_PROMPTS_PER_TRIAL**power for power in range(1, 8))}, 6
 _GAIN_AT_MATCHES = 1.5  # Text that repeats is easy for the drafter too, which there beats its mean gain.
 _NEVER = 2.0  # A threshold that no survival reaches.
 
@@ -49,7 +52,8 @@ class AutomaticDraftLength(DraftLength):
         self._requests: weakref.WeakKeyDictionary[Slot, RequestAcceptance] = weakref.WeakKeyDictionary()
         self._exploration = Exploration(self.layout, watch)
         self._slots: list[Slot] = []
-        self._hopeless = itertools.count()  # The requests for which the drafter did not seem to pay.
+        # By range of temperature: the requests in a row for which the drafter did not seem to pay.
+        self._hopeless: Counter[int] = Counter()
         self._budgets: dict[object, DraftBudget] = {}  # Those that were made from the latest choice.
         self._rounds_left = 0  # Until the next choice.
         self._matched_rows = 0  # The last round's promising drafts by the lookup or a grammar.
@@ -65,12 +69,9 @@ class AutomaticDraftLength(DraftLength):
         timed = self.costs.observations < _FIRST_TIMINGS or time.monotonic() > self._next_timing
         slots = [slot for slot, _, max_gain in schedule.entries if max_gain]
         trial, self._exploration.trial = self._exploration.trial, None
+        unread = self._judge_arrivals(schedule) if self.layout.policy.automatic else {}
         if not slots:  # The round has only the early chunks of prompts.
-            return (
-                Decision({}, self._unread_prompts(schedule), timed=timed)
-                if self.layout.policy.automatic
-                else allowed
-            )
+            return Decision({}, unread, timed=timed) if self.layout.policy.automatic else allowed
         self._rounds_left -= 1
         if self._rounds_left <= 0 or slots != self._slots:
             self._choose(slots, [allowed.max_drafter_drafts[slot] for slot in slots], load)
@@ -82,7 +83,7 @@ class AutomaticDraftLength(DraftLength):
             decision = allowed._replace(max_drafter_drafts=own)
         else:
             decision = self._exploration.decide(schedule, allowed, has_match=self._matched_rows > 0)
-        for slot, paused in self._unread_prompts(schedule).items():
+        for slot, paused in unread.items():
             decision.max_drafter_drafts[slot] = decision.max_drafter_drafts.get(slot) or paused
         if not (self.layout.policy.automatic and decision.is_plain(schedule)):
             decision = decision._replace(budget=self._budget(schedule, trial))
@@ -129,13 +130,13 @@ class AutomaticDraftLength(DraftLength):
             self.costs.save(self._profile)
             self._next_save = time.monotonic() + _SECONDS_PER_SAVE
 
-    def _unread_prompts(self, schedule: Schedule) -> dict[Slot, int]:
-        """Pause the drafter for the requests that it could not speed up even if they ran alone.
+    def _judge_arrivals(self, schedule: Schedule) -> dict[Slot, int]:
+        """Pause the drafter for most of the requests that it could not speed up even if they ran alone.
 
-        That saves its share of their prefill, unless the device computes padding rows anyway.
+        That saves its share of their prefill, unless the device computes padding rows anyway. A few of those
+        requests are its second chances instead.
         """
-        policy = self.layout.policy
-        if not (schedule.prompt_rows and policy.automatic and policy.lags and self.layout.ops.skips_padding):
+        if not (schedule.prompt_rows and self.layout.max_drafter_drafts):
             return {}
 
         @functools.cache
@@ -143,9 +144,17 @@ class AutomaticDraftLength(DraftLength):
             _, [by_position] = self._acceptance.of([RequestAcceptance(temperature)])
             return pays_alone(self.layout, self.costs, by_position)
 
+        may_skip = self.layout.policy.lags and self.layout.ops.skips_padding
         for slot in schedule.admitted:
-            if not pays(slot.sample.request.params.temperature):
-                slot.unread = next(self._hopeless) % _PROMPTS_PER_TRIAL > 0
+            request = RequestAcceptance(temperature := slot.sample.request.params.temperature)
+            before = self._hopeless.pop(request.temperature_range, 0)
+            if pays(temperature):
+                continue
+            self._hopeless[request.temperature_range] = before + 1
+            slot.unread = may_skip and before % _PROMPTS_PER_TRIAL > 0
+            if before in _SECOND_CHANCES:
+                self._acceptance.doubt(request)
+                self._exploration.try_again(_TRIALS_PER_CHANCE)
         return {slot: PAUSED for slot, _, _ in schedule.entries if slot.unread}
 
     def _request(self, slot: Slot) -> RequestAcceptance:

@@ -48,6 +48,7 @@ class Exploration:
         self._layout, self._watch = layout, watch
         self.trial: Slot | None = None  # The slot for which the latest round made a trial draft.
         self._round, self._last_trial, self._lookup_until = 0, 0.0, float(_LONGEST_LOOKUP)
+        self._trials_due = 0
 
     @property
     def looks_up(self) -> bool:
@@ -70,10 +71,10 @@ class Exploration:
 
     def decide(self, schedule: Schedule, allowed: Decision, has_match: bool) -> Decision:
         """Cut the drafts that the settings allow down to a trial, the lookup's and those of grammars."""
-        if self._watch and self._watch.undecided:
-            self.try_again()
-        if self._round - self._last_trial > self._trial_interval:
+        is_due = self._trials_due > 0 or (self._watch and self._watch.undecided)
+        if is_due or self._round - self._last_trial > self._trial_interval:
             self.trial, self._last_trial = self._cheapest, self._round
+            self._trials_due -= 1
         if self._round - self._lookup_until > self._lookup_interval:
             self._lookup_until = self._round + _SHORTEST_LOOKUP
         grace = 2 * _SHORTEST_LOOKUP if has_match else 0  # A promising match gets time to prove itself.
@@ -86,9 +87,9 @@ class Exploration:
         others = {slot: most for slot, most in allowed.max_drafts.items() if slot in searching or slot.guide}
         return Decision(trial | others, own | trial, looks_up)
 
-    def try_again(self) -> None:
-        """Make the next trial at once."""
-        self._last_trial = -math.inf
+    def try_again(self, trials: int = 1) -> None:
+        """Make the next trials at once."""
+        self._trials_due = max(self._trials_due, trials)
 
     def extend_lookup(self, seconds: float) -> None:
         """Let the lookup run on for as many rounds as `seconds` pay for. A loss shortens its run."""

@@ -106,6 +106,17 @@ def test_it_stops_drafting_for_a_wrong_drafter_and_starts_again_for_a_right_one(
     assert right[-1].num_accepted_tokens > 85
 
 
+@pytest.mark.parametrize("odd", [1, 9])
+def test_a_drafter_that_failed_on_the_first_requests_gets_a_second_chance(llms, odd):
+    llm, short = with_costs(llms("scripted", "auto", {"enable_lookup": False})), {"max_tokens": 40}
+    for index in range(odd + 1):
+        prompt = [5 + index % 9, 5 + index // 9]
+        text = prompt + tiny.complete(llms(), prompt, LONG).token_ids
+        scripted.follow(llm, text, 0 if index < odd else 15)
+        stats = total(llm, [prompt], LONG.model_copy(update=short))
+    assert stats.num_accepted_tokens > 20  # Of 40.
+
+
 def test_it_drafts_less_as_rows_and_steps_get_dearer(llms):
     def drafted(prompts, **machine):
         llm = with_costs(llms("near", "auto", **SMALL), **machine)
